@@ -1,0 +1,42 @@
+"""Build, check, view and run Ascend Graph Engine graphs, with or without an NPU.
+
+GE's own API is in the subpackages of the same names: `es`, `graph`, `session`, `ge_global`, `error` and `utils`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ge_builder.error import GeError, PortabilityWarning
+    from ge_builder.es.graph_builder import name_scope
+    from ge_builder.ops.registry import register_kernel
+
+__version__ = "0.1.0"
+__all__ = [
+    "GeError",
+    "PortabilityWarning",
+    "name_scope",
+    "register_kernel",
+]
+
+_HOMES = {
+    "GeError": "error",
+    "PortabilityWarning": "error",
+    "name_scope": "es.graph_builder",
+    "register_kernel": "ops.registry",
+}
+_SUBPACKAGES = {"allocator", "comm", "error", "es", "ge_global", "graph", "parallel", "session", "utils"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBPACKAGES, "__version__"})

@@ -1,0 +1,3 @@
+from ge_builder.cli import main
+
+main()

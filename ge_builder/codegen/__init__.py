@@ -1,0 +1,1 @@
+"""From prototypes, ours or those in REG_OP headers, to typed ES functions. Internal."""

@@ -1,0 +1,76 @@
+"""Warn of what runs in creation order here, and may be pruned or reordered on a board."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ge_builder._source import warn
+from ge_builder.compiler.passes.prune import with_ancestors
+from ge_builder.compiler.state import Buffer, State
+from ge_builder.error import PortabilityWarning
+from ge_builder.ir import Graph, Node
+from ge_builder.ops.registry import op_for
+
+
+def warn_of_hazards(graph: Graph, state: State) -> None:
+    if state.effects:
+        for member in (graph, *graph.subgraphs()):
+            warned = _warn_of_loose_effects(member, state)
+            if state.writes:
+                _warn_of_races(member, state, warned)
+
+
+def _warn_of_loose_effects(graph: Graph, state: State) -> set[Node]:
+    net_output = graph.net_output
+    needed = with_ancestors([] if net_output is None else [net_output])
+    loose = [node for node in graph.nodes if node in state.effects and node not in needed]
+    for node in loose:
+        if node in state.writes or node.subgraphs or op_for(node).communicate:
+            warn(
+                f'{node.label} reaches no output of graph "{graph.name}". It runs here, but a board may prune it: '
+                "use its result, or tie it to an output with add_control_dependency",
+                PortabilityWarning,
+                node.source,
+            )
+    return set(loose)
+
+
+def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:
+    order = graph.ordered()
+    writers = [node for node in order if node in state.writes]
+    bit = {node: 1 << position for position, node in enumerate(writers)}
+    writers_of: dict[Buffer, int] = defaultdict(int)
+    for node in writers:
+        for written in state.writes[node] if node not in warned else ():
+            writers_of[written] |= bit[node]
+    before, after = {}, {node: bit.get(node, 0) for node in order}  # each node's writers upstream and downstream
+    for node in order:
+        before[node] = bit.get(node, 0)
+        for other in node.predecessors():
+            before[node] |= before[other]
+    for node in reversed(order):
+        for other in node.predecessors():
+            after[other] |= after[node]
+
+    latest: dict[Buffer, Node] = {}
+    for node in order:
+        for value in node.inputs if node not in warned else ():
+            if value is None or (buffer := state.buffer.get(value)) is None:
+                continue
+            unordered = writers_of.pop(buffer, 0) if writers_of[buffer] & ~(before[node] | after[node]) else 0
+            if unordered:
+                writer = writers[(unordered & ~(before[node] | after[node])).bit_length() - 1]
+                warn(
+                    f"{node.label} uses {buffer}, and no edge orders it against the write by {writer.label}. They run "
+                    "in creation order here, and in any order on a board: use the write's output, or a control edge",
+                    PortabilityWarning,
+                    node.source,
+                )
+            elif value.node in bit and writers_of[buffer] and latest.get(buffer, value.node) is not value.node:
+                warn(
+                    f"{node.label} reads the output of {value.node.label}, which is {buffer} itself and by then holds "
+                    f"what {latest[buffer].label} wrote; keep the earlier value with Identity",
+                    PortabilityWarning,
+                    node.source or value.node.source,
+                )
+        latest.update(dict.fromkeys(state.writes.get(node, ()), node))

@@ -1,0 +1,72 @@
+"""The compiler's stages, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from ge_builder._source import Source
+from ge_builder.compiler.hazards import warn_of_hazards
+from ge_builder.compiler.passes.fold_constants import fold_constants
+from ge_builder.compiler.passes.prune import prune
+from ge_builder.compiler.plan import Plan
+from ge_builder.compiler.schedule import schedule
+from ge_builder.compiler.state import State
+from ge_builder.error import GeError
+from ge_builder.ir import Graph, Node, TensorType
+from ge_builder.ops.infer import infer_graph, input_types
+from ge_builder.ops.registry import op_for, prototype
+from ge_builder.ops.vet import warn_if_unportable
+
+
+def compile_graph(
+    source: Graph,
+    feeds: Sequence[TensorType],
+    variables: Mapping[str, TensorType],
+    *,
+    unwritten: Collection[str] = (),
+    fetch: Sequence[tuple[int, int]] = (),
+    node_by_node: bool = False,
+    warns: bool = True,
+) -> Plan:
+    """Compile a copy of `source`. `fetch` adds outputs, each given by its node's position and its index."""
+    if source.cannot_run:
+        raise GeError(f'graph "{source.name}" can be viewed and checked, but not run: {source.cannot_run}')
+    graph = source.copy()
+    graph.loose_subgraphs = []
+    for member in (graph, *graph.subgraphs()):
+        if not member.outputs:
+            member.set_outputs(member.results())
+    infer_graph(graph, feeds, variables)
+    if warns:
+        _warn(graph)
+    if fetch:
+        _add_outputs(graph, fetch)
+    graphs = [graph, *graph.subgraphs()]
+    for member in graphs:
+        fold_constants(member)
+    state = State(graph)
+    for member in graphs:
+        prune(member, state)
+    return schedule(graph, unwritten, node_by_node)
+
+
+def _warn(graph: Graph) -> None:
+    for node in graph.all_nodes():
+        if not node.vetted and node.inputs and (op := op_for(node)).has_function:
+            warn_if_unportable(op, input_types(node), node.source or Source(graph.name, 0))
+    warn_of_hazards(graph, State(graph))
+
+
+def _add_outputs(graph: Graph, fetch: Sequence[tuple[int, int]]) -> None:
+    """An Identity right after each producer keeps the value as it was then, whatever is written later."""
+    taps: dict[int, list[Node]] = {}
+    outputs = graph.outputs
+    for position, index in fetch:
+        value = graph.nodes[position].outputs[index]
+        name = f"fetch_{len(outputs)}_{value.node.name}"
+        tap = Node(name, prototype("Identity"), [value], {}, 1, value.node.source, value.node.scope)
+        tap.outputs[0].type = value.type
+        taps.setdefault(position, []).append(tap)
+        outputs.append(tap.outputs[0])
+    graph.nodes = [member for position, node in enumerate(graph.nodes) for member in (node, *taps.get(position, ()))]
+    graph.set_outputs(outputs)

@@ -1,0 +1,102 @@
+"""A compiled graph: steps that read and write numbered slots. Sub-plans share their parent's slots."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ge_builder.ir import Array, Node, Value
+from ge_builder.ops.base import Op
+
+
+@dataclass(eq=False)
+class Step:
+    frees: list[int] = field(default_factory=list, kw_only=True)
+    """Slots that nothing reads after this step."""
+
+
+@dataclass(eq=False)
+class Segment(Step):
+    """A run of pure nodes as one ONNX model. Its inputs and outputs map ONNX names to values."""
+
+    model: bytes
+    ops: Sequence[Op]
+    inputs: Mapping[str, Value]
+    outputs: Mapping[str, Value]
+    slots: Mapping[Value, int]
+    needs_alignment: Sequence[str]
+    """The inputs that a reduction reads directly."""
+
+
+@dataclass(eq=False)
+class Call(Step):
+    op: Op
+    inputs: Sequence[int | None]
+    outputs: Sequence[int]
+
+
+@dataclass(eq=False)
+class Kernel(Call):
+    """One node, computed with NumPy."""
+
+    copies: Sequence[int] = ()
+    """The operands that the kernel writes to although they are no buffers, so it gets copies of them."""
+
+
+@dataclass(eq=False)
+class Store(Call):
+    """An Assign that may be the first write to a variable."""
+
+    variable: str
+
+
+@dataclass(eq=False)
+class Communicate(Call):
+    """One node that exchanges data with other ranks."""
+
+
+@dataclass(eq=False)
+class RequireWritten(Step):
+    variable: str
+    slot: int
+    reader: Node
+
+
+@dataclass(eq=False)
+class Move(Step):
+    """Set all the targets at once; a buffer is copied, because a later write would change it."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    copied: Sequence[bool]
+
+
+@dataclass(eq=False)
+class Branch(Step):
+    """If, Case or PartitionedCall: run one of the blocks."""
+
+    node: Node
+    selector: int | None
+    blocks: Sequence[Sequence[Step]]
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    node: Node
+    test: Sequence[Step]
+    condition: int
+    body: Sequence[Step]
+
+
+@dataclass(eq=False)
+class Plan:
+    steps: Sequence[Step]
+    initial: list[Array | None]
+    """Every slot, with the constants in place."""
+    feeds: Sequence[int]
+    variables: Mapping[str, int]
+    written: frozenset[str]
+    """The variables that a step writes to."""
+    outputs: Sequence[int]
+    copied: Sequence[bool]
+    """For each output, whether something else holds the same array."""

@@ -1,0 +1,95 @@
+"""Which values are buffers (a Variable or a RefData input, under any alias), and which nodes write to them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ge_builder.ir import Graph, Node, Value
+from ge_builder.ir.graph import INPUT_TYPES, input_index
+from ge_builder.ops.base import Op
+from ge_builder.ops.registry import op_for
+
+
+class Buffer(NamedTuple):
+    name: str
+    is_variable: bool
+
+    def __str__(self) -> str:
+        return f'{"variable" if self.is_variable else "input"} "{self.name}"'
+
+
+def passed_operands(node: Node) -> Sequence[Value]:
+    """What a control-flow node hands to its subgraphs: its last, dynamic, input."""
+    operands: Sequence[Value] = node.by_input_port(node.inputs)[-1]
+    return operands
+
+
+def aliased_slots(op: Op) -> dict[int, int]:
+    """Output slot to the input slot that it writes in place."""
+    if not op.aliases:
+        return {}
+    slots = op.operands(range(len(op.node.inputs)))
+    return {output: slots[port] for output, port in op.aliases.items() if isinstance(slots[port], int)}
+
+
+class State:
+    """The analysis of a graph and all its subgraphs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.buffer: dict[Value, Buffer] = {}
+        self.writes: dict[Node, set[Buffer]] = {}
+        """A control-flow node counts as writing what its subgraphs write."""
+        self.effects: set[Node] = set()
+        """The nodes that must run even if nothing uses their outputs."""
+        self._analyse(graph, [Buffer(node.name, False) if node.op_type == "RefData" else None for node in graph.inputs])
+
+    def _analyse(self, graph: Graph, passed: Sequence[Buffer | None]) -> None:
+        for node in graph.ordered():
+            written: set[Buffer] = set()
+            has_effect = False
+            if node.op_type in INPUT_TYPES:
+                self._set(node.outputs[0], passed[input_index(node)])
+            elif node.op_type == "Variable":
+                self._set(node.outputs[0], Buffer(node.name, True))
+            elif node.subgraphs and node.input_counts:
+                self._analyse_subgraphs(node)
+                inner = [member for subgraph in node.subgraphs for member in subgraph.nodes]
+                written = written.union(*(self.writes.get(member, ()) for member in inner))
+                has_effect = not self.effects.isdisjoint(inner)
+            else:
+                op = op_for(node)
+                has_effect = op.has_effect
+                for output, slot in aliased_slots(op).items():
+                    operand = node.inputs[slot]
+                    if buffer := self._set(node.outputs[output], self.buffer.get(operand) if operand else None):
+                        written.add(buffer)
+            self.writes.pop(node, None)
+            self.effects.discard(node)
+            if written:
+                self.writes[node] = written
+            if written or has_effect:
+                self.effects.add(node)
+
+    def _analyse_subgraphs(self, node: Node) -> None:
+        passed = [self.buffer.get(value) for value in passed_operands(node)]
+        while True:
+            for subgraph in node.subgraphs:
+                self._analyse(subgraph, passed)
+            if node.op_type != "While":
+                return
+            # A loop value stays a buffer only if the body hands that same buffer on.
+            returned = [self.buffer.get(value) for value in node.subgraphs[1].outputs]
+            kept = [buffer if buffer == after else None for buffer, after in zip(passed, returned, strict=True)]
+            if kept == passed:
+                break
+            passed = kept
+        for value, buffer in zip(node.outputs, passed, strict=True):
+            self._set(value, buffer)
+
+    def _set(self, value: Value, buffer: Buffer | None) -> Buffer | None:
+        if buffer is None:
+            self.buffer.pop(value, None)
+        else:
+            self.buffer[value] = buffer
+        return buffer

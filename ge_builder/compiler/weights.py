@@ -1,0 +1,47 @@
+"""The arrays behind Const and FileConstant nodes."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from ge_builder.error import GeError
+from ge_builder.ir import Array, Node, TensorData
+from ge_builder.ir.dtypes import to_numpy
+
+CONSTANT_TYPES = frozenset({"Const", "Constant", "FileConstant"})
+
+
+def constant_array(node: Node, folder: str) -> Array:
+    """`folder` is where a relative path starts; empty for the working directory."""
+    if node.op_type == "FileConstant":
+        return _map_file(node, folder)
+    data: TensorData | None = node.attrs.get("value")
+    array = None if data is None else data.read()
+    if array is None:
+        raise GeError(
+            f"{node.label} has no data, so the graph can be viewed and checked but not run. A text dump leaves the "
+            "weights out: use save_to_air, or DUMP_GE_GRAPH=1"
+        )
+    return array
+
+
+def _map_file(node: Node, folder: str) -> Array:
+    x = node.outputs[0].type
+    dtype = to_numpy(x.dtype)
+    name = node.attrs.get("file_path") or node.attrs.get("location")
+    offset, needed = node.attrs.get("offset", 0), x.size * dtype.itemsize
+    if not isinstance(name, str) or not isinstance(offset, int) or offset < 0:
+        raise GeError(f"{node.label} names no file; give it file_path, and any offset as a number of bytes from 0")
+    if node.attrs.get("length") not in (None, 0, needed):
+        raise GeError(f"{node.label}: length is {node.attrs['length']} bytes, but {x} takes {needed}")
+    path = os.path.join(folder, name)
+    try:
+        if (size := os.path.getsize(path)) < offset + needed:
+            raise GeError(f"{node.label}: {x} takes {needed} bytes from offset {offset}, but {path} has only {size}")
+        if not needed:
+            return np.empty(x.shape, dtype)
+        return np.asarray(np.memmap(path, np.uint8, "r", offset, (needed,))).view(dtype).reshape(x.shape)
+    except OSError as error:
+        raise GeError(f"{node.label}: can't read {path}: {error.strerror}") from None

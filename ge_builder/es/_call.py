@@ -1,0 +1,194 @@
+"""What every operator function does: promote literals, store attributes, infer, and only then add the nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ge_builder._source import Source, user_source
+from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, OperatorError, OutOfRangeError
+from ge_builder.es._draft import Draft
+from ge_builder.es._literals import literal_data
+from ge_builder.es.tensor_holder import TensorHolder
+from ge_builder.graph import Graph, Tensor
+from ge_builder.graph._arguments import expect, expect_int, expect_list, wrong_type
+from ge_builder.ir import AttrType, DataType, Desc, Kind, Node, Proto, Value
+from ge_builder.ops.attrs import BAD_VALUE, CONVERTERS, to_float
+from ge_builder.ops.infer import infer_node, input_types
+from ge_builder.ops.registry import op_for, operators
+from ge_builder.ops.vet import warn_if_unportable
+
+if TYPE_CHECKING:
+    from ge_builder.es.graph_builder import GraphBuilder
+
+_MOST_OUTPUTS = 1 << 16
+
+
+class Derived(int):
+    """The default of a count such as `N`: equal to GE's default, yet known to be left out."""
+
+
+class _NoTensor(InvalidValueError, AttributeError):
+    """GE raises ValueError for a call with no tensor, or AttributeError if the operator has one input."""
+
+
+def call(
+    proto: Proto,
+    inputs: Sequence[Any],
+    attrs: dict[str, Any],
+    builder: Any = None,
+    counts: Sequence[Any] = (),
+    subgraphs: Sequence[Any] = (),
+) -> Any:
+    """Add one node. `inputs`, `counts` and `subgraphs` have an item per port, dynamic output and subgraph.
+
+    Returns a TensorHolder or a list of them for one output port, and a list of such items for several.
+    """
+    if proto.has_dynamic_input:
+        inputs = _with_lists(proto, inputs)
+    owner = _find_builder(proto, inputs, builder)
+    draft = owner._draft
+    draft.require_open()
+    draft.refresh()
+    source = user_source()
+    staged: list[Node] = []
+    slots = _slots(proto, inputs, draft, staged, source)
+    if proto.has_dynamic_input or proto.has_dynamic_output:
+        counts = _settle_counts(proto, inputs, attrs, counts)
+    handed: list[Tensor | Graph] = []
+    output_count = len(proto.outputs) - len(counts) + sum(counts)
+    node = draft.stage(staged, proto, slots, _stored_attrs(proto, attrs, handed), output_count, source)
+    node.output_counts = counts
+    if proto.has_dynamic_input:
+        node.input_counts = [len(x) for port, x in zip(proto.inputs, inputs, strict=True) if port.kind is Kind.DYNAMIC]
+    if subgraphs:
+        node.subgraphs = _subgraphs(proto, subgraphs, handed)
+
+    op, types = op_for(node), input_types(node)
+    for value, result in zip(node.outputs, infer_node(op, types, at_call=True), strict=True):
+        value.type = result
+    warn_if_unportable(op, types)
+    if op.knows_values and not slots and (data := node.attrs.get("value")):
+        node.outputs[0].desc = Desc(data.dtype, data.shape, data.format, data.shape, data.format)
+
+    draft.add(staged)
+    for item in handed:
+        item._handed_over = True
+        if isinstance(item, Graph):
+            item._root = draft.graph
+    return _holders(owner, node)
+
+
+def _holders(builder: GraphBuilder, node: Node) -> Any:
+    ports = node.proto.outputs
+    if len(ports) == 1 and not node.output_counts:
+        return TensorHolder._of(builder, node.outputs[0])
+    if not ports:
+        return TensorHolder._of(builder, Value(node, -1))
+    grouped = node.by_output_port([TensorHolder._of(builder, value) for value in node.outputs])
+    results = [list(item) if isinstance(item, tuple) else item for item in grouped]
+    return results[0] if len(ports) == 1 else results
+
+
+def _with_lists(proto: Proto, inputs: Sequence[Any]) -> list[Any]:
+    listed = list(inputs)
+    for position, (port, x) in enumerate(zip(proto.inputs, inputs, strict=True)):
+        if port.kind is Kind.DYNAMIC:
+            if x is not None and not isinstance(x, list | tuple):
+                raise wrong_type(f"{proto.name}: {port.name}", "a list of tensors", x)
+            listed[position] = list(x or ())
+    return listed
+
+
+def _find_builder(proto: Proto, inputs: Sequence[Any], builder: Any) -> GraphBuilder:
+    if builder is not None or not proto.inputs:
+        from ge_builder.es.graph_builder import GraphBuilder
+
+        return expect(f"{proto.name}: the owner builder", builder, GraphBuilder)
+    for x in inputs:
+        if isinstance(x, TensorHolder):
+            return x._builder
+    for x in inputs:
+        for item in x if isinstance(x, list) else ():
+            if isinstance(item, TensorHolder):
+                return item._builder
+    if len(inputs) == 1 and proto.has_dynamic_input and not inputs[0]:
+        raise OutOfRangeError(f"{proto.name}: {proto.inputs[0].name} must hold at least one tensor")
+    raise _NoTensor(f"{proto.name}: no input is a TensorHolder, so no graph is known; use builder.create_const")
+
+
+def _slots(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[Node], source: Source) -> list[Value | None]:
+    slots: list[Value | None] = []
+    for port, given in zip(proto.inputs, inputs, strict=True):
+        for x in given if port.kind is Kind.DYNAMIC else (given,):
+            if isinstance(x, TensorHolder):
+                if x._builder._draft is not draft:
+                    draft.require_own(x._value, x._builder._draft, f"{proto.name}: its input {port.name}")
+                if x._value.index < 0:
+                    raise OperatorError(f"{proto.name}: {x._value.node.label} has no output to pass as {port.name}")
+                slots.append(x._value)
+            elif x is None and port.kind is Kind.OPTIONAL:
+                slots.append(None)
+            else:
+                doubles = any(isinstance(y, TensorHolder) and y.dtype is DataType.DT_DOUBLE for y in inputs)
+                slots.append(draft.stage_const(staged, literal_data(f"{proto.name}: {port.name}", x, doubles), source))
+    return slots
+
+
+def _settle_counts(proto: Proto, inputs: Sequence[Any], attrs: dict[str, Any], counts: Sequence[Any]) -> list[int]:
+    """The number of tensors in each dynamic output. Counts that were left out are derived, in `attrs` too."""
+    outputs = dict(zip((port.name for port in proto.outputs if port.kind is Kind.DYNAMIC), counts, strict=True))
+    lengths = {port.name: len(x) for port, x in zip(proto.inputs, inputs, strict=True) if port.kind is Kind.DYNAMIC}
+    linked = operators()[proto.name].same_count if proto.name in operators() else ()
+    stated = ((lengths | outputs | attrs).get(name) for name in linked)
+    count = next((n for n in stated if n is not None and not isinstance(n, Derived)), None)
+    for name in linked:
+        for given in (outputs, attrs):
+            if name in given and (given[name] is None or isinstance(given[name], Derived)):
+                if count is None:
+                    raise ArgumentTypeError(f"{proto.name}: say how many outputs it has, as {linked[-1]}=...")
+                given[name] = count
+    settled = [expect_int(f"{proto.name}: {name}_num", n) for name, n in outputs.items()]
+    if not all(0 <= n <= _MOST_OUTPUTS for n in settled):
+        raise OperatorError(f"{proto.name}: the number of outputs must be from 0 to {_MOST_OUTPUTS}, not {settled}")
+    return settled
+
+
+def _stored_attrs(proto: Proto, attrs: Mapping[str, Any], handed: list[Tensor | Graph]) -> dict[str, Any]:
+    stored = {}
+    for name, value in attrs.items():
+        attr = proto.attr[name]
+        if attr.type is AttrType.Tensor:
+            tensor = expect(f"{proto.name}: {name}", value, Tensor)
+            if tensor._array is not None:  # the empty default is shared by every call
+                _hand_over(tensor, f"{proto.name}: the Tensor {name}", handed)
+            stored[name] = tensor._snapshot()
+            continue
+        default = attr.default
+        if type(value) is type(default) and value == default and value is not None:
+            continue
+        try:
+            value = CONVERTERS[attr.type](value)
+        except OverflowError:
+            raise OperatorError(f"{proto.name}: {name}={value} is too large for an attribute") from None
+        except BAD_VALUE:
+            raise wrong_type(f"{proto.name}: {name}", f"of type {attr.type.value}", value) from None
+        if value != (to_float(default) if attr.type is AttrType.Float and default is not None else default):
+            stored[name] = value
+    return stored
+
+
+def _subgraphs(proto: Proto, given: Sequence[Any], handed: list[Tensor | Graph]) -> list[Any]:
+    graphs: list[Graph] = []
+    for subgraph, x in zip(proto.subgraphs, given, strict=True):
+        name = f"{proto.name}: {subgraph.name}"
+        for graph in expect_list(name, x, Graph) if subgraph.dynamic else [expect(name, x, Graph)]:
+            _hand_over(graph, f'{name}: the graph "{graph.name}"', handed)
+            graphs.append(graph)
+    return [graph._graph for graph in graphs]
+
+
+def _hand_over(item: Tensor | Graph, what: str, handed: list[Tensor | Graph]) -> None:
+    if item._handed_over or item in handed or (isinstance(item, Graph) and item._root is not item._graph):
+        raise GeError(f"{what} already belongs to a node; make another one")
+    handed.append(item)

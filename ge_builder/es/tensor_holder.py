@@ -1,0 +1,147 @@
+"""`TensorHolder`: one output of a node in a graph that is being built."""
+
+from __future__ import annotations
+
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+
+from ge_builder.error import ArgumentTypeError, GeError
+from ge_builder.es._indexing import strided_slice_arguments
+from ge_builder.graph._arguments import Ints, expect, expect_shape
+from ge_builder.graph.tensor_desc import Shape
+from ge_builder.graph.types import DataType, Format
+from ge_builder.ir import Desc, TensorType, Value
+
+if TYPE_CHECKING:
+    from ge_builder.es.graph_builder import GraphBuilder
+    from ge_builder.es.tensor_like import TensorLike
+
+__all__ = ["TensorHolder"]
+
+_Index: TypeAlias = int | slice | EllipsisType | None
+
+
+class TensorHolder:
+    """Made by a `GraphBuilder` and by the operator functions. `+ - * / @`, unary minus and slicing add nodes."""
+
+    _builder: GraphBuilder
+    _value: Value
+    __array_ufunc__ = None  # so that `array + tensor` reaches __radd__
+
+    def __init__(self) -> None:
+        raise GeError("a TensorHolder can't be made directly; use a GraphBuilder's create_ methods, or an operator")
+
+    @classmethod
+    def _of(cls, builder: GraphBuilder, value: Value) -> Self:
+        self = cls.__new__(cls)
+        self._builder, self._value = builder, value
+        return self
+
+    @property
+    def _type(self) -> TensorType:
+        self._builder._draft.refresh()
+        return self._value.type
+
+    @property
+    def name(self) -> str:
+        """The name of the node that makes it, which all that node's outputs share."""
+        return self._value.node.name
+
+    @property
+    def shape(self) -> Shape | None:
+        """The inferred sizes, -1 for each that is known only at run time; None while the rank is unknown."""
+        return Shape(self._type.shape) if self._type.ranked else None
+
+    @property
+    def dtype(self) -> DataType | None:
+        """The inferred dtype; None while it is unknown."""
+        return self._type.dtype if self._type.typed else None
+
+    def get_owner_builder(self) -> GraphBuilder:
+        return self._builder
+
+    def _desc(self) -> Desc:
+        self._builder._draft.require_open()
+        if self._value.index < 0:
+            raise GeError(f"{self._value.node.label} has no output to describe")
+        return self._value.declare()
+
+    def set_data_type(self, data_type: DataType) -> Self:
+        """Declare the dtype of an input or a variable, or of an operator that has no shape rule. To convert, Cast."""
+        self._desc().dtype = expect("data_type", data_type, DataType)
+        self._builder._draft.redeclared(self._value)
+        return self
+
+    def set_shape(self, shape: Ints) -> Self:
+        """Declare the shape of an input or a variable, or of an operator that has no shape rule."""
+        sizes, desc = expect_shape("shape", shape), self._desc()
+        desc.shape = desc.origin_shape = sizes
+        self._builder._draft.redeclared(self._value)
+        return self
+
+    def set_format(self, format: Format) -> Self:
+        """Tag the layout; no data moves."""
+        tag, desc = expect("format", format, Format), self._desc()
+        desc.format = desc.origin_format = tag
+        self._builder._draft.redeclared(self._value)
+        return self
+
+    def _apply(self, op_type: str, *operands: Any, **attrs: Any) -> TensorHolder:
+        return self._builder._call(op_type, operands, attrs)
+
+    def add(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Add", self, other)
+
+    def sub(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Sub", self, other)
+
+    def mul(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Mul", self, other)
+
+    def div(self, other: TensorLike) -> TensorHolder:
+        """GE's Div, which floors on integers."""
+        return self._apply("Div", self, other)
+
+    # As in GE, `2 + t` and `2 * t` keep the tensor first.
+    __add__ = __radd__ = add
+    __mul__ = __rmul__ = mul
+    __sub__ = sub
+    __truediv__ = div
+
+    def __rsub__(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Sub", other, self)
+
+    def __rtruediv__(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Div", other, self)
+
+    def __neg__(self) -> TensorHolder:
+        return self._apply("Neg", self)
+
+    def __matmul__(self, other: TensorLike) -> TensorHolder:
+        """MatMul for two matrices, BatchMatMul for anything else."""
+        return self._matmul(self, other)
+
+    def __rmatmul__(self, other: TensorLike) -> TensorHolder:
+        return self._matmul(other, self)
+
+    def _matmul(self, x1: Any, x2: Any) -> TensorHolder:
+        return self._apply("MatMul" if _rank(x1) == _rank(x2) == 2 else "BatchMatMul", x1, x2)
+
+    def __getitem__(self, index: _Index | tuple[_Index, ...]) -> TensorHolder:
+        """NumPy's basic indexing (integers, slices, `...` and None), as one StridedSlice."""
+        begin, end, strides, masks = strided_slice_arguments(index)
+        return self._apply("StridedSlice", self, begin, end, strides, **masks)
+
+    def __iter__(self) -> NoReturn:
+        raise ArgumentTypeError(f"{self!r} is one tensor and can't be unpacked; use Split or Unpack, or index it")
+
+    def __repr__(self) -> str:
+        node = self._value.node
+        output = f", output {self._value.index}" if len(node.outputs) > 1 else ""
+        return f"<TensorHolder {self._type if node.outputs else 'with no output'} from {node.label}{output}>"
+
+
+def _rank(x: Any) -> int:
+    if isinstance(x, TensorHolder):
+        return x._type.rank
+    return 1 + _rank(x[0]) if isinstance(x, list | tuple) and x else getattr(x, "ndim", 0)

@@ -1,0 +1,29 @@
+"""What a running graph asks of the other ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ge_builder._arrays import Array
+
+
+class Origin(NamedTuple):
+    """Which operator makes a call, and where it was written."""
+
+    operator: str
+    """GE's name for it, such as "HcomAllReduce"."""
+    source: str
+    """Such as "model.py:31"; the node's name where there is no source line."""
+
+
+@dataclass(slots=True)
+class Request:
+    """One call of a communicator's method, as data."""
+
+    method: str
+    group: str
+    origin: Origin
+    data: Array | None
+    options: dict[str, Any]
+    """The method's keyword arguments."""

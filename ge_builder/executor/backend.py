@@ -1,0 +1,56 @@
+"""What a back end offers to `GeApi` and `Session`, and the job that is initialised in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from ge_builder.error import GeError
+from ge_builder.ir import Array, Graph, Value
+
+
+class Engine(Protocol):
+    """One session. The caller has checked the graph ids, and hands over a snapshot of each graph."""
+
+    def add_graph(self, graph_id: int, graph: Graph, options: Mapping[str, str]) -> None: ...
+    def remove_graph(self, graph_id: int) -> None: ...
+    def run_graph(
+        self, graph_id: int, feeds: Sequence[Array] | Mapping[str, Array], fetch: Sequence[str | Value]
+    ) -> list[Array]: ...
+    def get_variable(self, name: str) -> Array: ...
+    def set_variable(self, name: str, value: Array) -> None: ...
+
+
+class Job(Protocol):
+    """What lives between `ge_initialize` and `ge_finalize`."""
+
+    def open_session(self, options: Mapping[str, str]) -> Engine: ...
+    def close(self) -> None: ...
+
+
+_job: Job | None = None
+_options: dict[str, str] = {}
+
+
+def initialize(options: Mapping[str, str]) -> None:
+    global _job, _options
+    if _job is not None:
+        if options != _options:
+            raise GeError(f"GE is already initialised with other options ({_options}); call ge_finalize() first")
+        return
+    from ge_builder.executor.cpu import CpuJob
+
+    _job, _options = CpuJob(options), dict(options)
+
+
+def finalize() -> None:
+    global _job
+    job, _job = _job, None
+    if job is not None:
+        job.close()
+
+
+def current_job() -> Job:
+    if _job is None:
+        raise GeError('GE is not initialised; first call GeApi().ge_initialize({"ge.exec.deviceId": "0"})')
+    return _job

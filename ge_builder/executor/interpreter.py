@@ -1,0 +1,151 @@
+"""Run a `Plan` as a generator that yields each communication request and is sent its result."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ge_builder.compiler import plan
+from ge_builder.error import GeError, OperatorError, UnsupportedError, VariableError
+from ge_builder.exchange.request import Request
+from ge_builder.executor.numerics import require_finite
+from ge_builder.executor.ort import SegmentRunner
+from ge_builder.executor.variables import Variables
+from ge_builder.ir import Array, TensorType, Value
+from ge_builder.ops.evaluate import checked_types, evaluate
+from ge_builder.ops.infer import explained
+from ge_builder.ops.operands import as_list
+from ge_builder.ops.rules import integer_scalar
+
+T = TypeVar("T")
+Running: TypeAlias = Generator[Request, Any, T]
+
+
+class Interpreter:
+    """One plan on one rank."""
+
+    def __init__(self, compiled: plan.Plan, variables: Variables, rank: int, threads: int, checks: bool) -> None:
+        """With `checks`, each step's results must be finite."""
+        self._plan, self._variables, self._rank, self._threads, self._checks = (
+            compiled,
+            variables,
+            rank,
+            threads,
+            checks,
+        )
+        self._runners: dict[plan.Step, SegmentRunner] = {}
+
+    def run(self, feeds: Sequence[Array], empty: frozenset[str]) -> Running[list[Array]]:
+        """`empty` names the nodes that meet an empty tensor; several ONNX Runtime kernels are wrong on those."""
+        compiled = self._plan
+        slots: list[Any] = compiled.initial.copy()
+        for slot, feed in zip(compiled.feeds, feeds, strict=True):
+            slots[slot] = feed
+        for name, slot in compiled.variables.items():
+            slots[slot] = self._variables.array(name, name in compiled.written)
+        yield from self._run_steps(compiled.steps, slots, empty)
+        return [
+            slots[slot].copy() if copy else slots[slot]
+            for slot, copy in zip(compiled.outputs, compiled.copied, strict=True)
+        ]
+
+    def _run_steps(self, steps: Sequence[plan.Step], slots: list[Any], empty: frozenset[str]) -> Running[None]:
+        for step in steps:
+            if isinstance(step, plan.Segment):
+                self._run_segment(step, slots, empty)
+            elif isinstance(step, plan.Call):
+                operands = [None if slot is None else slots[slot] for slot in step.inputs]
+                if isinstance(step, plan.Communicate):
+                    results = yield from self._communicate(step, operands)
+                else:
+                    results = self._compute(step, operands)
+                for slot, result in zip(step.outputs, results, strict=True):
+                    slots[slot] = result
+                if self._checks:
+                    require_finite(step.op.node, results, self._rank)
+            elif isinstance(step, plan.Branch):
+                yield from self._run_steps(step.blocks[_choose(step, slots)], slots, empty)
+            elif isinstance(step, plan.Loop):
+                yield from self._run_steps(step.test, slots, empty)
+                while _is_true(slots[step.condition]):
+                    yield from self._run_steps(step.body, slots, empty)
+                    yield from self._run_steps(step.test, slots, empty)
+            elif isinstance(step, plan.Move):
+                moved = [
+                    slots[s].copy() if copy else slots[s] for s, copy in zip(step.sources, step.copied, strict=True)
+                ]
+                for slot, array in zip(step.targets, moved, strict=True):
+                    slots[slot] = array
+            elif isinstance(step, plan.RequireWritten) and slots[step.slot] is None:
+                raise VariableError(
+                    f'variable "{step.variable}" is read by {step.reader.label} before any write. Give it value= in '
+                    "create_variable, run a graph that assigns it, or call Session.set_variable"
+                )
+            for slot in step.frees:
+                slots[slot] = None
+
+    def _compute(self, step: plan.Call, operands: list[Any]) -> list[Array]:
+        if isinstance(step, plan.Store) and operands[0] is None:
+            return [self._variables.write(step.variable, operands[1], step.op.node.label)]
+        for slot in step.copies if isinstance(step, plan.Kernel) else ():
+            operands[slot] = operands[slot].copy()
+        return evaluate(step.op, operands)
+
+    def _communicate(self, step: plan.Communicate, operands: list[Any]) -> Running[list[Array]]:
+        op = step.op
+        assert op.communicate is not None
+        types, op.results = checked_types(op, operands)
+        try:
+            return as_list((yield from op.communicate(*op.operands(operands))))
+        except (OperatorError, UnsupportedError) as error:
+            raise explained(error, op.node, types) from None
+
+    def _run_segment(self, segment: plan.Segment, slots: list[Any], empty: frozenset[str]) -> None:
+        if empty and any(op.node.name in empty for op in segment.ops):
+            _run_with_kernels(segment, slots)
+        else:
+            runner = self._runners.get(segment) or self._runners.setdefault(
+                segment, SegmentRunner(segment, self._threads)
+            )
+            failure = None
+            try:
+                runner.run(slots)
+            except Exception as error:  # ONNX Runtime's errors share no narrower base
+                failure = error
+            # The kernels find the node at fault and word the error; they succeed where an empty tensor was the cause.
+            if failure is not None and not _run_with_kernels(segment, slots):
+                first, last = segment.ops[0].node, segment.ops[-1].node
+                raise GeError(f"the nodes from {first.label} to {last.label} could not be computed") from failure
+        if self._checks:
+            require_finite(segment.ops[0].node, [slots[segment.slots[v]] for v in segment.outputs.values()], self._rank)
+
+
+def _run_with_kernels(segment: plan.Segment, slots: list[Any]) -> bool:
+    """Compute a segment node by node; return whether any tensor in it was empty."""
+    arrays: dict[Value, Array] = {value: slots[segment.slots[value]] for value in segment.inputs.values()}
+    for op in segment.ops:
+        operands = [None if value is None else arrays.get(value, value.type.value) for value in op.node.inputs]
+        arrays.update(zip(op.node.outputs, evaluate(op, operands), strict=True))
+    for value in segment.outputs.values():
+        slots[segment.slots[value]] = arrays[value]
+    return any(not array.size for array in arrays.values())
+
+
+def _is_true(condition: Array) -> bool:
+    return bool(condition if condition.ndim == 0 else condition.size)
+
+
+def _choose(step: plan.Branch, slots: list[Any]) -> int:
+    if step.selector is None:
+        return 0
+    selector: Array = slots[step.selector]
+    if step.node.op_type == "If":
+        return 0 if _is_true(selector) else 1
+    x = TensorType.of(np.asarray(selector))
+    try:
+        index = integer_scalar("branch_index", x)
+    except OperatorError as error:
+        raise explained(error, step.node, [x]) from None
+    return index if index is not None and 0 <= index < len(step.blocks) else -1

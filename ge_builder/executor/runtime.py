@@ -1,0 +1,140 @@
+"""One session's graphs and variables on one rank of the CPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ge_builder._log import logger
+from ge_builder.compiler.pipeline import compile_graph
+from ge_builder.error import InvalidValueError
+from ge_builder.executor.feeds import checked_inputs, compiled_type, in_input_order, locate
+from ge_builder.executor.interpreter import Interpreter, Running
+from ge_builder.executor.numerics import checks_numerics, require_finite
+from ge_builder.executor.variables import Variables
+from ge_builder.ir import Array, Graph, Node, TensorType, Value
+from ge_builder.ir.dtypes import from_numpy
+from ge_builder.ops.infer import infer_graph
+
+T = TypeVar("T")
+_MOST_PLANS, _MOST_SHAPES = 32, 4096
+
+
+class Runtime:
+    def __init__(self, rank: int, threads: int) -> None:
+        self.rank, self.threads = rank, threads
+        self.variables = Variables()
+        self.graphs: dict[int, _AddedGraph] = {}
+
+    def add_graph(self, graph_id: int, graph: Graph) -> None:
+        """`graph` is a snapshot that the runtime keeps."""
+        inputs = checked_inputs(graph)
+        self.graphs[graph_id] = _AddedGraph(self, graph, inputs, self.variables.declare(graph_id, graph))
+
+    def remove_graph(self, graph_id: int) -> None:
+        del self.graphs[graph_id]
+        self.variables.forget(graph_id)
+
+    def run_graph(
+        self, graph_id: int, feeds: Sequence[Array] | Mapping[str, Array], fetch: Sequence[str | Value] = ()
+    ) -> Running[list[Array]]:
+        """The graph's outputs, then the fetched values."""
+        return self.graphs[graph_id].run(feeds, tuple(fetch))
+
+
+class _AddedGraph:
+    def __init__(self, runtime: Runtime, graph: Graph, inputs: Sequence[Node], variable_names: Sequence[str]) -> None:
+        self.graph = graph
+        self._runtime, self._inputs, self._variable_names = runtime, inputs, variable_names
+        self._written = [index for index, node in enumerate(inputs) if node.op_type == "RefData"]
+        self._variable_types: dict[str, TensorType] = {}
+        self._version = -1
+        self._warned = False
+        self._plans: dict[Hashable, Interpreter] = {}
+        self._by_shapes: dict[Hashable, tuple[Hashable, frozenset[str]]] = {}
+        """For the exact types that were fed: the plan's key, and the names of the nodes that meet an empty tensor."""
+
+    def run(self, fed: Sequence[Array] | Mapping[str, Array], fetch: tuple[str | Value, ...]) -> Running[list[Array]]:
+        feeds = in_input_order(self.graph.name, self._inputs, fed)
+        checks = checks_numerics()
+        interpreter, empty = self._prepare(feeds, fetch, checks)
+        if checks:
+            for node, feed in zip(self._inputs, feeds, strict=True):
+                require_finite(node, [feed], self._runtime.rank)
+        originals = {index: feeds[index] for index in self._written}
+        for index, original in originals.items():
+            if not original.flags.writeable:
+                raise InvalidValueError(f"RefData input {self._inputs[index].label} needs a writable array")
+            feeds[index] = np.asarray(original, order="C")
+            # Another input in the same memory keeps the value that it was fed with.
+            for other, feed in enumerate(feeds):
+                if other not in originals and np.may_share_memory(feed, original):
+                    feeds[other] = feed.copy()
+        outputs = yield from interpreter.run(feeds, empty)
+        for index, original in originals.items():
+            if feeds[index] is not original:
+                original[...] = feeds[index]
+        return outputs
+
+    def _prepare(
+        self, feeds: Sequence[Array], fetch: tuple[str | Value, ...], checks: bool
+    ) -> tuple[Interpreter, frozenset[str]]:
+        variables = self._runtime.variables
+        if self._version != variables.version:
+            types = {name: variables.type_of(name) for name in self._variable_names}
+            if types != self._variable_types:
+                self._plans.clear()
+                self._by_shapes.clear()
+            self._variable_types, self._version = types, variables.version
+        exact = (fetch, checks, *[(feed.dtype, feed.shape) for feed in feeds])
+        key, empty = self._by_shapes.get(exact, (None, frozenset()))
+        if key not in self._plans:
+            fed = [TensorType(from_numpy(feed.dtype), feed.shape) for feed in feeds]
+            general = tuple(map(compiled_type, self._inputs, fed))
+            places = tuple(locate(self.graph, wanted) for wanted in fetch)
+            infer_graph(self.graph, fed, self._variable_types)  # these very sizes may not fit
+            empty = _nodes_with_empty_tensors(self.graph)
+            key = (general, places, checks)
+            if key not in self._plans:
+                _remember(self._plans, key, self._compile(general, places, checks), _MOST_PLANS)
+            _remember(self._by_shapes, exact, (key, empty), _MOST_SHAPES)
+        return self._plans[key], empty
+
+    def _compile(self, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]], checks: bool) -> Interpreter:
+        runtime, started = self._runtime, time.perf_counter()
+        unwritten = {name for name in self._variable_names if not runtime.variables.has_value(name)}
+        plan = compile_graph(
+            self.graph,
+            feeds,
+            self._variable_types,
+            unwritten=unwritten,
+            fetch=fetch,
+            node_by_node=checks,
+            warns=not self._warned,
+        )
+        self._warned = True
+        logger.info(
+            'compiled graph "%s" for the CPU in %.1f ms: %d steps for inputs (%s)',
+            self.graph.name,
+            (time.perf_counter() - started) * 1e3,
+            len(plan.steps),
+            ", ".join(map(str, feeds)),
+        )
+        return Interpreter(plan, runtime.variables, runtime.rank, runtime.threads, checks)
+
+
+def _nodes_with_empty_tensors(graph: Graph) -> frozenset[str]:
+    return frozenset(
+        node.name
+        for node in graph.all_nodes()
+        if any(value is not None and 0 in value.type.shape for value in (*node.inputs, *node.outputs))
+    )
+
+
+def _remember(cache: dict[Hashable, T], key: Hashable, item: T, most: int) -> None:
+    if len(cache) >= most:
+        del cache[next(iter(cache))]
+    cache[key] = item

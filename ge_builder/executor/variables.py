@@ -1,0 +1,123 @@
+"""One session's variables, shared by name among its graphs."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ge_builder._arrays import aligned_copy
+from ge_builder.error import VariableError
+from ge_builder.ir import UNKNOWN, Array, Graph, Node, TensorData, TensorType
+
+
+@dataclass
+class _Variable:
+    array: Array | None = None
+    """Read-only while it is still the initial value that graphs hold."""
+    initial: TensorData | None = None
+    declarations: dict[int, list[tuple[TensorType, str]]] = field(default_factory=dict)
+    """By graph id: a type, and who declared it."""
+
+    def claims(self) -> list[tuple[TensorType, str]]:
+        return [claim for claims in self.declarations.values() for claim in claims]
+
+
+class Variables:
+    def __init__(self) -> None:
+        self._all: dict[str, _Variable] = {}
+        self.version = 0
+        """Changes whenever a variable's type may have."""
+
+    def declare(self, graph_id: int, graph: Graph) -> list[str]:
+        """Take in a graph's variables, or raise and take none; return their names."""
+        nodes = [node for node in graph.all_nodes() if node.op_type == "Variable"]
+        staged: dict[str, _Variable] = {}
+        for node in nodes:
+            known = self._all.get(node.name, _Variable())
+            variable = staged.setdefault(node.name, _Variable(known.array, known.initial, dict(known.declarations)))
+            _declare(variable, node, graph_id, f'graph "{graph.name}"' + (f" at {node.source}" if node.source else ""))
+        self._all.update(staged)
+        self.version += 1
+        return list(staged)
+
+    def forget(self, graph_id: int) -> None:
+        """Drop a graph's declarations. The values stay."""
+        for variable in self._all.values():
+            variable.declarations.pop(graph_id, None)
+        self.version += 1
+
+    def type_of(self, name: str) -> TensorType:
+        variable = self._all[name]
+        if variable.array is not None:
+            return TensorType.of(variable.array).bare()
+        result = UNKNOWN if variable.initial is None else variable.initial.type.bare()
+        for declared, _ in variable.claims():
+            result = result.filled_from(declared)
+        return result
+
+    def has_value(self, name: str) -> bool:
+        return self._all[name].array is not None or self._all[name].initial is not None
+
+    def array(self, name: str, writable: bool) -> Array | None:
+        """The variable's own buffer, or None before any write."""
+        variable = self._all[name]
+        if variable.array is None and variable.initial is not None and (array := variable.initial.read()) is not None:
+            variable.array = array.view() if array.flags.c_contiguous else aligned_copy(array)
+            variable.array.flags.writeable = not array.flags.c_contiguous
+        if writable and variable.array is not None and not variable.array.flags.writeable:
+            variable.array = aligned_copy(variable.array)
+        return variable.array
+
+    def read(self, name: str) -> Array:
+        if name not in self._all:
+            close = difflib.get_close_matches(name, self._all, n=1)
+            hint = f'did you mean "{close[0]}"?' if close else "add a graph that has it, or call set_variable"
+            raise VariableError(f'this session has no variable "{name}"; {hint}')
+        if (array := self.array(name, False)) is None:
+            raise VariableError(f'variable "{name}" is read before any write; assign it, or call set_variable')
+        return array.copy()
+
+    def write(self, name: str, array: Array, writer: str) -> Array:
+        """Give the variable a copy of `array` as its buffer."""
+        x = TensorType.of(array).bare()
+        variable = self._all.setdefault(name, _Variable())
+        for declared, where in variable.claims():
+            if not declared.admits(x):
+                raise VariableError(f'variable "{name}" is {declared} in {where}, but {writer} writes {x}')
+        if x != self.type_of(name):
+            self.version += 1
+        variable.array = aligned_copy(array)
+        return variable.array
+
+
+def _declare(variable: _Variable, node: Node, graph_id: int, where: str) -> None:
+    initial: TensorData | None = node.attrs.get("value")
+    declared = node.outputs[0].declared
+    if initial is not None:
+        declared = declared.filled_from(initial.type).bare()
+    held = [] if variable.array is None else [(TensorType.of(variable.array), "this session")]
+    for other, other_where in (*variable.claims(), *held):
+        if not declared.admits(other):
+            raise VariableError(
+                f'variable "{node.name}" is {declared} in {where}, but {other} in {other_where}; '
+                "graphs of one session share variables by name, so declare it alike or rename one"
+            )
+    if initial is not None and initial.present:
+        if variable.initial is None or not variable.declarations:
+            variable.initial = initial
+        elif _differ(initial, variable.initial):
+            raise VariableError(
+                f'variable "{node.name}" has another initial value in {where} than in {variable.claims()[0][1]}; '
+                "give value= in one graph only, or rename one"
+            )
+    variable.declarations[graph_id] = [*variable.declarations.get(graph_id, ()), (declared, where)]
+
+
+def _differ(a: TensorData, b: TensorData) -> bool:
+    """Values that are still to be loaded are not read for this."""
+    if a.array is None or b.array is None or a.array is b.array:
+        return False
+    first, second = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (a.array, b.array))
+    return not np.array_equal(first, second)

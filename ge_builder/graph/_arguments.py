@@ -1,0 +1,121 @@
+"""The checks of arguments that all of GE's API shares."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+
+from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError
+from ge_builder.ir import UNKNOWN_RANK, Array, DataType, Shape
+from ge_builder.ir.dtypes import INTEGRAL, dtype_name, to_numpy
+
+T = TypeVar("T")
+Ints: TypeAlias = Sequence[int] | Array
+PathLike: TypeAlias = str | os.PathLike[str]
+LISTS = (list, tuple, np.ndarray, range)
+
+
+class NotCopyable:
+    def __copy__(self) -> NoReturn:
+        raise GeError(f"a {type(self).__name__} can't be copied")
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        self.__copy__()
+
+
+def wrong_type(name: str, wanted: str, value: object) -> ArgumentTypeError:
+    shown = f" ({value!r:.60})" if isinstance(value, str | int | float | list | tuple) else ""
+    return ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}{shown}")
+
+
+def expect(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise wrong_type(name, f"a {kind.__name__}", value)
+    return value
+
+
+def expect_int(name: str, value: Any) -> int:
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        raise wrong_type(name, "an int", value) from None
+
+
+def expect_list(name: str, values: Any, kind: type[T]) -> list[T]:
+    if not isinstance(values, list | tuple):
+        raise wrong_type(name, f"a list of {kind.__name__}", values)
+    return [expect(f"{name}[{index}]", value, kind) for index, value in enumerate(values)]
+
+
+def expect_ints(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        if isinstance(values, LISTS):
+            return tuple([int(operator.index(value)) for value in values])
+    except TypeError:
+        pass
+    raise wrong_type(name, "a list of int", values)
+
+
+def expect_shape(name: str, values: Any) -> Shape:
+    shape = expect_ints(name, values)
+    if shape != UNKNOWN_RANK and not all(-1 <= size < 2**63 for size in shape):
+        raise InvalidValueError(f"{name} is {list(shape)}; a size is 0 or more, or -1 if unknown ([-2]: unknown rank)")
+    return shape
+
+
+def expect_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise wrong_type(name, "a str or a path", value)
+    return os.fsdecode(value)
+
+
+def expect_options(name: str, options: Any) -> dict[str, str]:
+    if not isinstance(options, Mapping):
+        raise wrong_type(name, "a dict of str to str", options)
+    return {
+        expect(f"a key of {name}", key, str): expect(f"{name}[{key!r}]", value, str) for key, value in options.items()
+    }
+
+
+def to_array(name: str, values: Any, dtype: DataType) -> Array:
+    """A new array of numbers or nested lists. Floats are truncated for an integer dtype; nothing wraps."""
+    target = to_numpy(dtype)
+    try:
+        source = np.asarray(values)
+        if dtype in INTEGRAL and source.dtype.kind in "fO" and not isinstance(values, np.ndarray):
+            source = np.array(values, object)  # NumPy reads large integers as floats
+    except ValueError:
+        raise InvalidValueError(f"{name} is ragged: its lists differ in length") from None
+    if source.dtype.kind in "US" or (
+        source.dtype.kind == "O" and not all(isinstance(item, int | float | np.number) for item in source.flat)
+    ):
+        raise wrong_type(name, "numbers", values)
+    if source.dtype.kind == "c" and target.kind != "c":
+        raise wrong_type(name, "real numbers", values)
+    if dtype is DataType.DT_BOOL and not np.isin(source, (0, 1)).all():
+        raise InvalidValueError(f"{name} must hold only True and False for DT_BOOL")
+    if dtype in INTEGRAL and source.size:
+        low, high = (-8, 7) if dtype is DataType.DT_INT4 else (np.iinfo(target).min, np.iinfo(target).max)
+        for extreme in np.array([source.min(), source.max()], source.dtype).tolist():
+            if not low - 1 < extreme < high + 1:
+                raise InvalidValueError(f"{name} holds {extreme}, outside {dtype_name(dtype)}'s {low} to {high}")
+    with np.errstate(over="ignore"):
+        return source.astype(target)
+
+
+class ApiCall:
+    """Marks a `GeError` that leaves the block with the API's name and the context, as GE does."""
+
+    def __init__(self, api_name: str, **context: Any) -> None:
+        self._api_name, self._context = api_name, context
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, GeError):
+            error._attribute_to(self._api_name, self._context)

@@ -1,0 +1,148 @@
+"""`Graph`: inspect, edit, dump and save a built graph."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, Self
+
+from ge_builder import ir
+from ge_builder.error import GeError
+from ge_builder.graph._arguments import NotCopyable, expect, expect_int
+from ge_builder.graph._attributes import read_value, stored_value
+from ge_builder.graph.node import Node
+
+__all__ = ["DumpFormat", "Graph"]
+
+
+class DumpFormat(Enum):
+    kOnnx = 0
+    kTxt = 1
+    kReadable = 2
+
+
+class Graph(NotCopyable):
+    """A graph from `GraphBuilder.build_and_reset` or a file. An edit never raises for shapes or dtypes: the next
+    dump, check or run infers them again."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self._graph = self._root = ir.Graph(expect("name", name, str))
+        self._handed_over = False
+
+    @classmethod
+    def _view(cls, graph: ir.Graph, root: ir.Graph | None = None) -> Self:
+        self = cls()
+        self._graph, self._root = graph, root or graph
+        return self
+
+    @property
+    def name(self) -> str:
+        return self._graph.name
+
+    def get_direct_nodes(self) -> list[Node]:
+        return [Node._view(node, self._graph, self._root) for node in self._graph.nodes]
+
+    def get_all_nodes(self) -> list[Node]:
+        """Each node, followed by the nodes of its subgraphs."""
+        return self._nodes_of(self._graph)
+
+    def _nodes_of(self, graph: ir.Graph) -> list[Node]:
+        nodes = []
+        for node in graph.nodes:
+            nodes.append(Node._view(node, graph, self._root))
+            for subgraph in node.subgraphs:
+                nodes += self._nodes_of(subgraph)
+        return nodes
+
+    def find_node_by_name(self, name: str) -> Node:
+        """This graph's own nodes come before those of its subgraphs."""
+        expect("name", name, str)
+        for graph in (self._graph, *self._graph.subgraphs()):
+            for node in graph.nodes:
+                if node.name == name:
+                    return Node._view(node, graph, self._root)
+        raise GeError(f'graph "{self.name}" has no node "{name}"')
+
+    def get_attr(self, key: str) -> Any:
+        return read_value(self._graph.attrs, key, f'graph "{self.name}"')
+
+    def set_attr(self, key: str, value: Any) -> None:
+        self._graph.attrs[key] = stored_value(key, value)
+
+    def add_data_edge(self, src_node: Node, src_port_index: int, dst_node: Node, dst_port_index: int) -> None:
+        self._require_members(src_node, dst_node)
+        value, slot = src_node._output(src_port_index), dst_node._slot(dst_port_index)
+        if (present := dst_node._node.inputs[slot]) is not None:
+            raise GeError(f"input {slot} of {dst_node.name} already reads {present.name}; call remove_edge first")
+        dst_node._node.inputs[slot] = value
+        self._rewired(dst_node)
+
+    def add_control_edge(self, src_node: Node, dst_node: Node) -> None:
+        self._require_members(src_node, dst_node)
+        dst_node._node.run_after(src_node._node)
+        self._rewired(dst_node)
+
+    def remove_edge(self, src_node: Node, src_port_index: int, dst_node: Node, dst_port_index: int) -> None:
+        """Ports -1 and -1 mean the control edge."""
+        self._require_members(src_node, dst_node)
+        source, target = src_node._node, dst_node._node
+        ports = expect_int("src_port_index", src_port_index), expect_int("dst_port_index", dst_port_index)
+        if ports == (-1, -1) and source in target.control_inputs:
+            target.control_inputs = [node for node in target.control_inputs if node is not source]
+        elif ports != (-1, -1) and target.inputs[dst_node._slot(ports[1])] is src_node._output(ports[0]):
+            target.inputs[ports[1]] = None
+        else:
+            raise GeError(f"there is no edge from {source.name}:{ports[0]} to {target.name}:{ports[1]}")
+        self._rewired(dst_node)
+
+    def remove_node(self, node: Node) -> None:
+        """Remove the node with its edges; inputs that read it are left unconnected."""
+        self._require_members(node, node)
+        removed = node._node
+        node._graph.nodes.remove(removed)
+        for other in node._graph.nodes:
+            other.inputs = [None if value and value.node is removed else value for value in other.inputs]
+            other.control_inputs = [before for before in other.control_inputs if before is not removed]
+        removed.inputs, removed.control_inputs = [None] * len(removed.inputs), ()
+        self._rewired(node)
+
+    def _require_members(self, src_node: Node, dst_node: Node) -> None:
+        owner = expect("the node", src_node, Node)._graph
+        for node in (src_node, expect("the node", dst_node, Node)):
+            is_ours = owner is self._graph or owner in self._graph.subgraphs()
+            if not is_ours or node._graph is not owner or node._node not in owner.nodes:
+                raise GeError(f'{node._node.label} is not a node of graph "{owner.name if is_ours else self.name}"')
+
+    def _rewired(self, node: Node) -> None:
+        node._edited()
+        node._graph.edited()
+        self._root.inferred = False
+
+    def get_all_subgraphs(self) -> list[Graph]:
+        return [Graph._view(graph, self._root) for graph in self._graph.subgraphs()]
+
+    def get_subgraph(self, name: str) -> Graph | None:
+        expect("name", name, str)
+        return next((graph for graph in self.get_all_subgraphs() if graph.name == name), None)
+
+    def add_subgraph(self, subgraph: Graph) -> None:
+        added = expect("subgraph", subgraph, Graph)._graph
+        taken = {graph.name for graph in (self._root, *self._root.subgraphs())}
+        for graph in (added, *added.subgraphs()):
+            if graph.name in taken:
+                raise GeError(f'graph "{self._root.name}" already holds a graph named "{graph.name}"; rename it')
+        self._graph.loose_subgraphs.append(added)
+
+    def remove_subgraph(self, name: str) -> None:
+        """An unknown name is not an error. A node that called the subgraph can no longer run."""
+        expect("name", name, str)
+        for graph in (self._graph, *self._graph.subgraphs()):
+            graph.loose_subgraphs = [loose for loose in graph.loose_subgraphs if loose.name != name]
+            for node in graph.nodes:
+                kept = [called for called in node.subgraphs if called.name != name]
+                if len(kept) < len(node.subgraphs):  # the rest would shift into other roles
+                    graph.loose_subgraphs += kept
+                    node.subgraphs = ()
+        self._root.inferred = False
+
+    def __repr__(self) -> str:
+        return f'<Graph "{self.name}" of {len(self._graph.nodes)} nodes>'

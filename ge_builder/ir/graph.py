@@ -1,0 +1,320 @@
+"""Graphs, nodes and the values that flow between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ge_builder._source import Source
+from ge_builder.error import GeError
+from ge_builder.ir.dtypes import DataType, Format
+from ge_builder.ir.proto import Kind, Port, Proto
+from ge_builder.ir.types import UNKNOWN, UNKNOWN_RANK, Shape, TensorType
+
+T = TypeVar("T")
+INPUT_TYPES = frozenset({"Data", "RefData", "AippData", "AnyData"})
+NET_OUTPUT = "NetOutput"
+NET_OUTPUT_PROTO = Proto([Port("x", None, Kind.DYNAMIC)], name=NET_OUTPUT)
+
+
+@dataclass(slots=True)
+class Desc:
+    """What the user or a file declared about a port. The defaults mean "not declared"."""
+
+    dtype: DataType = DataType.DT_UNDEFINED
+    shape: Shape = UNKNOWN_RANK
+    format: Format = Format.FORMAT_ND
+    origin_shape: Shape | None = None
+    origin_format: Format = Format.FORMAT_ND
+    attrs: dict[str, Any] = field(default_factory=dict)
+    stored: Any = None
+    """What a file held that the fields above don't; only `formats` looks inside."""
+
+    def copy(self) -> Desc:
+        return dataclasses.replace(self, attrs=dict(self.attrs))
+
+
+class Value:
+    """One output of a node."""
+
+    __slots__ = ("desc", "index", "node", "type")
+
+    def __init__(self, node: Node, index: int) -> None:
+        self.node = node
+        self.index = index
+        self.type: TensorType = UNKNOWN
+        """Inferred. Valid while the graph's `inferred` is set."""
+        self.desc: Desc | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}:{self.index}"
+
+    @property
+    def declared(self) -> TensorType:
+        return UNKNOWN if self.desc is None else TensorType(self.desc.dtype, self.desc.shape)
+
+    def declare(self) -> Desc:
+        if self.desc is None:
+            self.desc = Desc()
+        return self.desc
+
+
+class Node:
+    """One operator call. `inputs` has a slot for each port and for each element of a dynamic port."""
+
+    __slots__ = (
+        "attrs",
+        "control_inputs",
+        "input_counts",
+        "input_descs",
+        "inputs",
+        "name",
+        "output_counts",
+        "outputs",
+        "proto",
+        "scope",
+        "source",
+        "stored",
+        "subgraphs",
+        "vetted",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        proto: Proto,
+        inputs: list[Value | None],
+        attrs: dict[str, Any],
+        output_count: int,
+        source: Source | None = None,
+        scope: str = "",
+    ) -> None:
+        self.name = name
+        self.proto = proto
+        self.inputs = inputs
+        self.attrs = attrs
+        """Only those that are stored: an optional attribute at its default is absent."""
+        self.outputs = [Value(self, index) for index in range(output_count)]
+        self.source = source
+        self.scope = scope
+        self.input_counts: Sequence[int] = ()
+        """The length of each dynamic input, in IR order."""
+        self.output_counts: Sequence[int] = ()
+        self.control_inputs: Sequence[Node] = ()
+        self.subgraphs: Sequence[Graph] = ()
+        self.input_descs: dict[int, Desc] | None = None
+        self.vetted = False
+        """Whether the call was already held against the prototype and the boards' limits."""
+        self.stored: Any = None
+        """What a file held that the other fields don't; only `formats` looks inside."""
+
+    @property
+    def op_type(self) -> str:
+        return self.proto.name
+
+    @property
+    def label(self) -> str:
+        """The node as messages name it: `MatMul_4 (layers.7.mlp) at model.py:17`."""
+        return self.name + (f" ({self.scope})" if self.scope else "") + (f" at {self.source}" if self.source else "")
+
+    def predecessors(self) -> list[Node]:
+        return [*(value.node for value in self.inputs if value is not None), *self.control_inputs]
+
+    def run_after(self, other: Node) -> None:
+        """Add a control edge, unless it exists."""
+        if other not in self.control_inputs:
+            self.control_inputs = [*self.control_inputs, other]
+
+    def by_input_port(self, slots: Sequence[T]) -> Sequence[Any]:
+        """Turn one item per input slot into one per port: a tuple for a dynamic port, None for a missing slot."""
+        if not self.input_counts and len(slots) == len(self.proto.inputs):
+            return slots
+        return _by_port(self.proto.inputs, self.input_counts, slots)
+
+    def by_output_port(self, slots: Sequence[T]) -> Sequence[Any]:
+        return _by_port(self.proto.outputs, self.output_counts, slots)
+
+    def input_ports(self) -> list[tuple[Port, int | None]]:
+        """For each input slot its port and, in a dynamic port, its position."""
+        return _slot_ports(self.proto.inputs, self.input_counts)
+
+    def output_ports(self) -> list[tuple[Port, int | None]]:
+        return _slot_ports(self.proto.outputs, self.output_counts)
+
+    def declare_input(self, slot: int) -> Desc:
+        if self.input_descs is None:
+            self.input_descs = {}
+        return self.input_descs.setdefault(slot, Desc())
+
+    def copy(self) -> Node:
+        """A node with its own attributes, descs and subgraphs, and the same predecessors."""
+        node = Node(self.name, self.proto, list(self.inputs), dict(self.attrs), len(self.outputs))
+        node.source, node.scope, node.vetted, node.stored = self.source, self.scope, self.vetted, self.stored
+        node.input_counts, node.output_counts = self.input_counts, self.output_counts
+        node.control_inputs = self.control_inputs
+        if self.subgraphs:
+            node.subgraphs = [graph.copy() for graph in self.subgraphs]
+        if self.input_descs:
+            node.input_descs = {slot: desc.copy() for slot, desc in self.input_descs.items()}
+        for new, old in zip(node.outputs, self.outputs, strict=True):
+            new.type, new.desc = old.type, old.desc and old.desc.copy()
+        return node
+
+
+def _by_port(ports: Sequence[Port], counts: Sequence[int], slots: Sequence[T]) -> list[Any]:
+    grouped: list[Any] = []
+    start, lengths = 0, iter(counts)
+    for port in ports:
+        if port.kind is Kind.DYNAMIC:
+            end = start + next(lengths, 0)
+            grouped.append(tuple(slots[start:end]))
+            start = end
+        else:
+            grouped.append(slots[start] if start < len(slots) else None)
+            start += 1
+    return grouped
+
+
+def _slot_ports(ports: Sequence[Port], counts: Sequence[int]) -> list[tuple[Port, int | None]]:
+    lengths = iter(counts)
+    return [(port, k) for port in ports for k in (range(next(lengths, 0)) if port.kind is Kind.DYNAMIC else (None,))]
+
+
+class Graph:
+    """Nodes in creation order. Whoever edits one calls `edited`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nodes: list[Node] = []
+        self.attrs: dict[str, Any] = {}
+        self.id = 0
+        """Given by `Session.add_graph`; it appears in the names of dumps."""
+        self.loose_subgraphs: list[Graph] = []
+        """Subgraphs that no node calls."""
+        self.inferred = False
+        self.cannot_run = ""
+        """Why this graph can only be viewed and checked, if its file left out what running needs."""
+        self.folder = ""
+        """The folder of the file that this graph was read from; weights' paths are relative to it."""
+        self.stored: Any = None
+        """What a file held that the other fields don't; only `formats` looks inside."""
+        self._consumers: dict[Value | Node, list[tuple[Node, int]]] | None = None
+
+    def edited(self) -> None:
+        self.inferred = False
+        self._consumers = None
+
+    @property
+    def net_output(self) -> Node | None:
+        return next((node for node in reversed(self.nodes) if node.proto.name == NET_OUTPUT), None)
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The Data and RefData nodes, by index."""
+        return sorted((node for node in self.nodes if node.proto.name in INPUT_TYPES), key=input_index)
+
+    @property
+    def outputs(self) -> list[Value]:
+        """The declared outputs."""
+        net_output = self.net_output
+        return [] if net_output is None else [value for value in net_output.inputs if value is not None]
+
+    def set_outputs(self, values: Sequence[Value]) -> None:
+        """Make a new NetOutput node the last one, in place of any other."""
+        node = Node(f"{NET_OUTPUT}_{self.name}", NET_OUTPUT_PROTO, list(values), {}, 0)
+        node.input_counts = (len(values),)
+        if (old := self.net_output) is not None:
+            node.control_inputs = old.control_inputs
+            self.nodes.remove(old)
+        self.nodes.append(node)
+        self._consumers = None
+
+    def results(self) -> list[Value]:
+        """What a run returns: the declared outputs, or else the operators' outputs that nothing consumes."""
+        if outputs := self.outputs:
+            return outputs
+        loose = [value for node in self.nodes for value in node.outputs if not self.consumers(value)]
+        starts = INPUT_TYPES | {"Const", "Constant", "FileConstant", "Variable"}
+        computes = any(node.op_type not in starts and node.op_type != NET_OUTPUT for node in self.nodes)
+        return [value for value in loose if value.node.op_type not in starts] if computes else loose
+
+    def consumers(self, of: Value | Node) -> list[tuple[Node, int]]:
+        """The nodes and slots that read a value; for a node, those it has a control edge to, with slot -1."""
+        if self._consumers is None:
+            self._consumers = {}
+            for node in self.nodes:
+                for slot, value in enumerate(node.inputs):
+                    if value is not None:
+                        self._consumers.setdefault(value, []).append((node, slot))
+                for before in node.control_inputs:
+                    self._consumers.setdefault(before, []).append((node, -1))
+        return self._consumers.get(of, [])
+
+    def subgraphs(self) -> Iterator[Graph]:
+        """Every subgraph, nested ones too, depth first."""
+        for graph in (*(graph for node in self.nodes for graph in node.subgraphs), *self.loose_subgraphs):
+            yield graph
+            yield from graph.subgraphs()
+
+    def all_nodes(self) -> Iterator[Node]:
+        for graph in (self, *self.subgraphs()):
+            yield from graph.nodes
+
+    def ordered(self) -> list[Node]:
+        """The nodes in the order they run: creation order, with a node delayed only until its predecessors ran."""
+        seen: set[Node] = set()
+        for node in self.nodes:
+            if not seen.issuperset(node.predecessors()):
+                return self._sorted()
+            seen.add(node)
+        return list(self.nodes)
+
+    def _sorted(self) -> list[Node]:
+        waiting = [len(node.predecessors()) for node in self.nodes]
+        followers: dict[Node, list[int]] = {}
+        for position, node in enumerate(self.nodes):
+            for before in node.predecessors():
+                followers.setdefault(before, []).append(position)
+        ready = [position for position, count in enumerate(waiting) if not count]
+        order = []
+        while ready:
+            order.append(self.nodes[heapq.heappop(ready)])
+            for position in followers.get(order[-1], ()):
+                waiting[position] -= 1
+                if not waiting[position]:
+                    heapq.heappush(ready, position)
+        if len(order) < len(self.nodes):
+            raise GeError(f'graph "{self.name}" has a cycle: {self._cycle(set(order))}; remove one of these edges')
+        return order
+
+    def _cycle(self, acyclic: set[Node]) -> str:
+        path: dict[Node, int] = {}
+        node = next(node for node in self.nodes if node not in acyclic)
+        while node not in path:
+            path[node] = len(path)
+            node = next(before for before in node.predecessors() if before not in acyclic)
+        labels = [member.label for member in (node, *reversed(list(path)[path[node] :]))]
+        return " -> ".join(labels if len(labels) <= 9 else [*labels[:4], "...", *labels[-4:]])
+
+    def copy(self) -> Graph:
+        """A snapshot of the structure that shares the weights."""
+        graph = Graph(self.name)
+        graph.attrs, graph.id, graph.inferred = dict(self.attrs), self.id, self.inferred
+        graph.cannot_run, graph.folder, graph.stored = self.cannot_run, self.folder, self.stored
+        graph.loose_subgraphs = [loose.copy() for loose in self.loose_subgraphs]
+        twins = {node: node.copy() for node in self.nodes}
+        for twin in twins.values():
+            twin.inputs = [value and twins[value.node].outputs[value.index] for value in twin.inputs]
+            if twin.control_inputs:
+                twin.control_inputs = [twins[before] for before in twin.control_inputs]
+        graph.nodes = list(twins.values())
+        return graph
+
+
+def input_index(node: Node) -> int:
+    index = node.attrs.get("index", 0)
+    return index if isinstance(index, int) else -1

@@ -1,0 +1,61 @@
+"""Hold a call against its prototype and the boards' limits, and against what the CPU can run."""
+
+from __future__ import annotations
+
+from ge_builder._source import Source, warn
+from ge_builder.error import OperatorError, PortabilityWarning, UnsupportedError
+from ge_builder.ir import DataType
+from ge_builder.ir.dtypes import COMPUTABLE, dtype_name
+from ge_builder.ops.attrs import refusal_of
+from ge_builder.ops.base import Op
+from ge_builder.ops.foreign import Foreign
+from ge_builder.ops.infer import Types, explained, infer_call, port_name
+
+
+def warn_if_unportable(op: Op, types: Types, at: Source | None = None) -> None:
+    """Give one `PortabilityWarning` for a call, as soon as its operands' types show the need."""
+    node = op.node
+    findings = []
+    complete = True
+    ports = node.input_ports() if node.input_counts else None
+    for slot, x in enumerate(types):
+        if x is None or (ports is None and slot >= len(node.proto.inputs)):
+            continue
+        port, position = (node.proto.inputs[slot], None) if ports is None else ports[slot]
+        if not (x.typed and x.ranked):
+            complete = False
+        if port.dtypes and x.dtype not in port.dtypes and x.typed and x.dtype not in op.also_on_boards:
+            allowed = ", ".join(dtype_name(dtype) for dtype in sorted(port.dtypes & COMPUTABLE or port.dtypes))
+            findings.append(f"{port_name(port, position)} is {dtype_name(x.dtype)}, and the prototype lists {allowed}")
+    if complete and op.limits is not None:
+        findings.extend(op.limits(*op.operands(types)))
+    if findings:
+        subject = node.op_type if at is None else node.label
+        warn(f"{subject} runs on the CPU, but a board may refuse it: {'; '.join(findings)}", PortabilityWarning, at)
+    node.vetted = complete or bool(findings)
+
+
+def require_runnable(op: Op, types: Types) -> None:
+    """Raise `UnsupportedError`, naming the node, unless the CPU can compute this call."""
+    try:
+        _refuse(op, types)
+    except (UnsupportedError, OperatorError) as error:
+        raise explained(error, op.node, types) from None
+
+
+def _refuse(op: Op, types: Types) -> None:
+    node = op.node
+    if isinstance(op, Foreign):
+        if op.function is None:
+            raise UnsupportedError(
+                "this operator builds, dumps and saves, but has no CPU implementation; "
+                f'give it one with ge_builder.register_kernel("{node.op_type}", function)'
+            )
+        return
+    if refusal := refusal_of(op):
+        raise UnsupportedError(refusal)
+    for x in (*types, *(value.type for value in node.outputs)):
+        if x is not None and x.dtype not in COMPUTABLE and x.dtype is not DataType.DT_UNDEFINED:
+            raise UnsupportedError(f"{x.dtype.name} tensors can't be computed on the CPU")
+    if not node.subgraphs:
+        infer_call(op, types)  # building lets the rule's own refusals pass

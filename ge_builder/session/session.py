@@ -1,0 +1,119 @@
+"""`Session`: graphs by id, and the variables that they share."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+from ge_builder.allocator import Allocator
+from ge_builder.error import GeError, InvalidValueError, UnsupportedError
+from ge_builder.executor import backend
+from ge_builder.graph import Graph, Tensor
+from ge_builder.graph._arguments import ApiCall, NotCopyable, expect, expect_int, expect_options, wrong_type
+from ge_builder.ir import Array
+from ge_builder.session._feeds import Feed, Fetch, feed_array, feed_arrays, fetch_targets
+
+__all__ = ["GeError", "Session"]
+
+
+class Session(NotCopyable):
+    """Holds graphs and variables from its first use until `close` or `ge_finalize`. Also a context manager."""
+
+    def __init__(self, options: Mapping[str, str] | None = None) -> None:
+        self._options = {} if options is None else expect_options("options", options)
+        self._opened: tuple[backend.Job, backend.Engine] | None = None
+        self._closed = False
+        self._graphs: dict[int, weakref.ref[Graph]] = {}
+
+    def _engine(self, graph_id: int | None = None) -> backend.Engine:
+        if self._closed:
+            raise GeError("this Session is closed; make a new one")
+        job = backend.current_job()
+        if self._opened is None:
+            self._opened = job, job.open_session(self._options)
+        if self._opened[0] is not job:
+            raise GeError("this Session ended with ge_finalize; make a new one")
+        if graph_id is not None and graph_id not in self._graphs:
+            raise GeError(f"this Session has no graph {graph_id}; its ids are {sorted(self._graphs)}")
+        return self._opened[1]
+
+    def add_graph(self, graph_id: int, add_graph: Graph, options: Mapping[str, str] | None = None) -> int:
+        """Take a snapshot of the graph under a new id; later edits don't reach it. Returns 0, as GE does."""
+        graph_id, graph = expect_int("graph_id", graph_id), expect("add_graph", add_graph, Graph)
+        options = {} if options is None else expect_options("options", options)
+        with ApiCall("AddGraph", graph_id=graph_id):
+            engine = self._engine()
+            if not 0 <= graph_id < 2**32:
+                raise InvalidValueError("a graph's id must be from 0 to 4294967295")
+            if graph_id in self._graphs:
+                raise GeError("this id is in use; call remove_graph first, or choose another")
+            if (live := self._graphs.get(graph._graph.id)) and live() is graph:
+                raise GeError(f'graph "{graph.name}" was already added with id {graph._graph.id}; run that one')
+            if not graph._graph.nodes:
+                raise GeError(f'graph "{graph.name}" has no nodes; make graphs with a GraphBuilder or load_from_air')
+            snapshot = graph._graph.copy()
+            snapshot.id = graph_id
+            engine.add_graph(graph_id, snapshot, options)
+        graph._graph.id = graph_id
+        self._graphs[graph_id] = weakref.ref(graph)
+        return 0
+
+    def remove_graph(self, graph_id: int) -> None:
+        """The variables keep their values."""
+        graph_id = expect_int("graph_id", graph_id)
+        with ApiCall("RemoveGraph", graph_id=graph_id):
+            self._engine(graph_id).remove_graph(graph_id)
+        del self._graphs[graph_id]
+
+    def run_graph(
+        self, graph_id: int, inputs: Sequence[Feed] | Mapping[str, Feed], *, fetch: Sequence[Fetch] | None = None
+    ) -> list[Tensor]:
+        """Run the graph on tensors or arrays, listed by input index or keyed by input name. The first run compiles.
+
+        Returns the outputs in order, then one tensor for each item of `fetch`: a TensorHolder, a node's name
+        ("MatMul_3", "Split_2:1"), or a `name_scope`, which stands for the last value made in it.
+        """
+        graph_id, feeds, targets = expect_int("graph_id", graph_id), feed_arrays(inputs), fetch_targets(fetch)
+        with ApiCall("RunGraph", graph_id=graph_id):
+            outputs = self._engine(graph_id).run_graph(graph_id, feeds, targets)
+        return [Tensor.from_numpy(output) for output in outputs]
+
+    def get_variable(self, name: str) -> Array:
+        """A copy of the variable's value."""
+        return self._engine().get_variable(expect("name", name, str))
+
+    def set_variable(self, name: str, value: Feed) -> None:
+        """Copy `value` into the variable; its dtype and shape must be the declared ones."""
+        self._engine().set_variable(expect("name", name, str), feed_array("value", value))
+
+    def close(self) -> None:
+        """Free the graphs and the variables."""
+        self._opened, self._closed = None, True
+        self._graphs.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def run_graph_with_stream_async(self, graph_id: int, stream: int, inputs: Sequence[Feed]) -> NoReturn:
+        """Refused: streams need a device."""
+        feed_arrays(inputs)
+        _refuse_stream("RunGraphWithStreamAsync", stream, graph_id=expect_int("graph_id", graph_id))
+
+    def register_external_allocator(self, stream: int, allocator: Allocator) -> NoReturn:
+        """Refused: device memory needs a device."""
+        if not isinstance(allocator, Allocator):
+            raise wrong_type("allocator", "an Allocator", allocator)
+        _refuse_stream("RegisterExternalAllocator", stream)
+
+    def unregister_external_allocator(self, stream: int) -> NoReturn:
+        """Refused: device memory needs a device."""
+        _refuse_stream("UnregisterExternalAllocator", stream)
+
+
+def _refuse_stream(api_name: str, stream: int, **context: Any) -> NoReturn:
+    with ApiCall(api_name, **context, stream=hex(expect_int("stream", stream))):
+        raise UnsupportedError("streams and allocators need an NPU device and CANN's own ge package; use run_graph")
