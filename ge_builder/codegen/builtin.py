@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ge_builder._files import write_atomically
@@ -57,17 +58,34 @@ def generated_files() -> dict[str, str]:
     return files
 
 
-def write_files(folder: Path) -> list[Path]:
-    """Write the files that are missing or stale, and return them."""
-    written = []
-    for name, text in generated_files().items():
-        path = folder / name
-        if not path.exists() or path.read_text(encoding="utf-8") != text:
-            write_atomically(path, text)
-            written.append(path)
-    return written
+def holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_text(encoding="utf-8", errors="replace") == text
+
+
+def stale_files(folder: Path, files: Mapping[str, str]) -> list[Path]:
+    """The modules in `folder` that are missing, differ from `files`, or belong to no family any more."""
+    left_over = [path for path in folder.glob("_generated/*.py") if f"_generated/{path.name}" not in files]
+    return [*(folder / name for name, text in files.items() if not holds(folder / name, text)), *left_over]
+
+
+def main(arguments: Sequence[str]) -> None:
+    folder = Path(arguments[0]) if arguments else ES_FOLDER
+    files = generated_files()
+    for path in stale_files(folder, files):
+        name = path.relative_to(folder).as_posix()
+        if name in files:
+            write_atomically(path, files[name])
+        else:
+            path.unlink()
+    count = sum(op.has_function for op in operators().values())
+    print(f"Generated the functions of {count} built-in operators in {folder}")
+    if stale := stale_files(ES_FOLDER, files):
+        print(
+            f"Warning: the package's own modules are stale: {', '.join(path.name for path in stale)}. "
+            "Update them with: python -m ge_builder.codegen.builtin",
+            file=sys.stderr,
+        )
 
 
 if __name__ == "__main__":
-    for path in write_files(Path(sys.argv[1]) if sys.argv[1:] else ES_FOLDER):
-        print(f"wrote {path}")
+    main(sys.argv[1:])
