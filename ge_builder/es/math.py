@@ -15,6 +15,9 @@ from ge_builder.graph import DataType
 from ge_builder.graph import Format
 from ge_builder.graph import Graph
 from ge_builder.graph import Tensor
+from ge_builder.es._generated.activation import (
+    Tanh,
+)
 from ge_builder.es._generated.elementwise import (
     Add,
     Mul,
@@ -43,6 +46,7 @@ __all__ = [
     "Format",
     "Graph",
     "Tensor",
+    "Tanh",
     "Add",
     "Mul",
     "Assign",

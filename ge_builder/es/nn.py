@@ -15,13 +15,42 @@ from ge_builder.graph import DataType
 from ge_builder.graph import Format
 from ge_builder.graph import Graph
 from ge_builder.graph import Tensor
+from ge_builder.es._generated.activation import (
+    FastGelu,
+    Gelu,
+    GeluV2,
+    LogSoftmaxV2,
+    Relu,
+    Sigmoid,
+    SoftmaxV2,
+    SwiGlu,
+    Swish,
+    Tanh,
+)
 from ge_builder.es._generated.control import (
     Case,
     If,
     PartitionedCall,
     While,
 )
+from ge_builder.es._generated.kv_cache import (
+    Scatter,
+    ScatterPaKvCache,
+    ScatterPaKvCacheOutput,
+)
+from ge_builder.es._generated.matmul import (
+    BatchMatMul,
+    BatchMatMulV2,
+    MatMul,
+    MatMulV2,
+)
 from ge_builder.es._generated.norm import (
+    AddRmsNorm,
+    AddRmsNormOutput,
+    BatchNorm,
+    BatchNormOutput,
+    LayerNorm,
+    LayerNormOutput,
     RmsNorm,
     RmsNormOutput,
 )
@@ -39,10 +68,33 @@ __all__ = [
     "Format",
     "Graph",
     "Tensor",
+    "FastGelu",
+    "Gelu",
+    "GeluV2",
+    "LogSoftmaxV2",
+    "Relu",
+    "Sigmoid",
+    "SoftmaxV2",
+    "SwiGlu",
+    "Swish",
+    "Tanh",
     "Case",
     "If",
     "PartitionedCall",
     "While",
+    "Scatter",
+    "ScatterPaKvCache",
+    "ScatterPaKvCacheOutput",
+    "BatchMatMul",
+    "BatchMatMulV2",
+    "MatMul",
+    "MatMulV2",
+    "AddRmsNorm",
+    "AddRmsNormOutput",
+    "BatchNorm",
+    "BatchNormOutput",
+    "LayerNorm",
+    "LayerNormOutput",
     "RmsNorm",
     "RmsNormOutput",
 ]

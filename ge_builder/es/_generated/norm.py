@@ -19,6 +19,82 @@ from ge_builder.ops.registry import prototype as _prototype
 __ge_builder_generated__ = True
 
 
+class AddRmsNormOutput(_NamedTuple):
+    """The outputs of `AddRmsNorm`."""
+
+    y: TensorHolder
+    rstd: TensorHolder
+    x: TensorHolder
+
+
+def AddRmsNorm(x1: TensorLike, x2: TensorLike, gamma: TensorLike, *, epsilon: float = 1e-06) -> AddRmsNormOutput:
+    """x = x1 + x2, the next residual; y and rstd are RmsNorm(x, gamma).
+
+    Half-precision values stay in float32 until the end. A2 and A3 chips round in between, and differ by a few ulps.
+    """
+    return AddRmsNormOutput(*_call(_prototype("AddRmsNorm"), (x1, x2, gamma), {"epsilon": epsilon}))
+
+
+class BatchNormOutput(_NamedTuple):
+    """The outputs of `BatchNorm`."""
+
+    y: TensorHolder
+    batch_mean: TensorHolder
+    batch_variance: TensorHolder
+    reserve_space_1: TensorHolder
+    reserve_space_2: TensorHolder
+    reserve_space_3: TensorHolder
+
+
+def BatchNorm(
+    x: TensorLike,
+    scale: TensorLike,
+    offset: TensorLike,
+    mean: TensorLike | None = None,
+    variance: TensorLike | None = None,
+    *,
+    epsilon: float = 0.0001,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+    exponential_avg_factor: float = 1.0,
+) -> BatchNormOutput:
+    """y = (x - mean) / sqrt(variance + epsilon) * scale + offset, for each channel.
+
+    With `is_training`, the default, mean and the biased variance are those of the batch; otherwise they are the inputs.
+    The other outputs are not documented, and follow TensorFlow: `reserve_space_1` and `reserve_space_2` are the mean
+    and variance that were used, and `reserve_space_3` is [0]. In inference `batch_mean` and `batch_variance` repeat
+    the inputs. In training they are the batch's mean and unbiased variance, averaged with the inputs if those are
+    given: input * (1 - exponential_avg_factor) + batch * exponential_avg_factor.
+    """
+    return BatchNormOutput(*_call(_prototype("BatchNorm"), (x, scale, offset, mean, variance), {"epsilon": epsilon, "data_format": data_format, "is_training": is_training, "exponential_avg_factor": exponential_avg_factor}))
+
+
+class LayerNormOutput(_NamedTuple):
+    """The outputs of `LayerNorm`."""
+
+    y: TensorHolder
+    mean: TensorHolder
+    variance: TensorHolder
+
+
+def LayerNorm(
+    x: TensorLike,
+    gamma: TensorLike,
+    beta: TensorLike,
+    *,
+    begin_norm_axis: int = 0,
+    begin_params_axis: int = 0,
+    epsilon: float = 1e-07,
+) -> LayerNormOutput:
+    """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta, over all axes from `begin_norm_axis`.
+
+    The default, 0, normalises the whole tensor; pass -1 for the last axis. `mean` and the biased `variance` keep those
+    axes with size 1. gamma and beta have the shape of x's last axes, which a board wants to be those from
+    `begin_params_axis`.
+    """
+    return LayerNormOutput(*_call(_prototype("LayerNorm"), (x, gamma, beta), {"begin_norm_axis": begin_norm_axis, "begin_params_axis": begin_params_axis, "epsilon": epsilon}))
+
+
 class RmsNormOutput(_NamedTuple):
     """The outputs of `RmsNorm`."""
 
@@ -27,5 +103,8 @@ class RmsNormOutput(_NamedTuple):
 
 
 def RmsNorm(x: TensorLike, gamma: TensorLike, *, epsilon: float = 1e-06) -> RmsNormOutput:
-    """rstd = 1 / sqrt(mean(x * x) + epsilon) over gamma's axes, the last of x; y = x * rstd * gamma."""
+    """rstd = 1 / sqrt(mean(x * x) + epsilon) over gamma's axes, the last of x; y = x * rstd * gamma.
+
+    `rstd` is float32 and keeps those axes with size 1.
+    """
     return RmsNormOutput(*_call(_prototype("RmsNorm"), (x, gamma), {"epsilon": epsilon}))

@@ -1,0 +1,85 @@
+# Generated from operator prototypes; do not edit.
+# fmt: off
+# ruff: noqa: B006, B008, E501, F401, I001, RUF022, RUF100
+"""The operators of the family `matmul`."""
+
+from collections.abc import Sequence as _Sequence
+from typing import NamedTuple as _NamedTuple
+from typing import cast as _cast
+
+from ge_builder.es._call import Derived as _Derived
+from ge_builder.es._call import call as _call
+from ge_builder.es.graph_builder import GraphBuilder
+from ge_builder.es.tensor_holder import TensorHolder
+from ge_builder.es.tensor_like import TensorLike
+from ge_builder.graph import DataType, Graph, Tensor
+from ge_builder.graph._arguments import Ints as _Ints
+from ge_builder.ops.registry import prototype as _prototype
+
+__ge_builder_generated__ = True
+
+
+def BatchMatMul(x1: TensorLike, x2: TensorLike, *, adj_x1: bool = False, adj_x2: bool = False) -> TensorHolder:
+    """y = x1 @ x2 over the last two axes; the others broadcast. `adj_x1` and `adj_x2` transpose an operand first.
+
+    Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add, so int8 times float16
+    gives float16 (a suggested reading).
+
+    - Warns when x1 and x2 differ in dtype.
+    """
+    return _cast("TensorHolder", _call(_prototype("BatchMatMul"), (x1, x2), {"adj_x1": adj_x1, "adj_x2": adj_x2}))
+
+
+def BatchMatMulV2(
+    x1: TensorLike,
+    x2: TensorLike,
+    bias: TensorLike | None = None,
+    offset_w: TensorLike | None = None,
+    *,
+    adj_x1: bool = False,
+    adj_x2: bool = False,
+    offset_x: int = 0,
+) -> TensorHolder:
+    """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32.
+
+    - Warns when x1 and x2 differ in dtype.
+    - `offset_w` is refused on the CPU: how a board applies this quantisation offset is not documented.
+    - `offset_x` is refused on the CPU: how a board applies this quantisation offset is not documented.
+    """
+    return _cast("TensorHolder", _call(_prototype("BatchMatMulV2"), (x1, x2, bias, offset_w), {"adj_x1": adj_x1, "adj_x2": adj_x2, "offset_x": offset_x}))
+
+
+def MatMul(
+    x1: TensorLike,
+    x2: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    transpose_x1: bool = False,
+    transpose_x2: bool = False,
+) -> TensorHolder:
+    """y = x1 @ x2 + bias, for two matrices; `transpose_x1` and `transpose_x2` transpose an operand first.
+
+    Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add (a suggested reading).
+
+    - Warns when x1 and x2 differ in dtype.
+    """
+    return _cast("TensorHolder", _call(_prototype("MatMul"), (x1, x2, bias), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2}))
+
+
+def MatMulV2(
+    x1: TensorLike,
+    x2: TensorLike,
+    bias: TensorLike | None = None,
+    offset_w: TensorLike | None = None,
+    *,
+    transpose_x1: bool = False,
+    transpose_x2: bool = False,
+    offset_x: int = 0,
+) -> TensorHolder:
+    """y = x1 @ x2 + bias, as MatMul; int8 and int4 operands give int32.
+
+    - Warns when x1 and x2 differ in dtype.
+    - `offset_w` is refused on the CPU: how a board applies this quantisation offset is not documented.
+    - `offset_x` is refused on the CPU: how a board applies this quantisation offset is not documented.
+    """
+    return _cast("TensorHolder", _call(_prototype("MatMulV2"), (x1, x2, bias, offset_w), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "offset_x": offset_x}))

@@ -1,0 +1,73 @@
+# Generated from operator prototypes; do not edit.
+# fmt: off
+# ruff: noqa: B006, B008, E501, F401, I001, RUF022, RUF100
+"""The operators of the family `rotary`."""
+
+from collections.abc import Sequence as _Sequence
+from typing import NamedTuple as _NamedTuple
+from typing import cast as _cast
+
+from ge_builder.es._call import Derived as _Derived
+from ge_builder.es._call import call as _call
+from ge_builder.es.graph_builder import GraphBuilder
+from ge_builder.es.tensor_holder import TensorHolder
+from ge_builder.es.tensor_like import TensorLike
+from ge_builder.graph import DataType, Graph, Tensor
+from ge_builder.graph._arguments import Ints as _Ints
+from ge_builder.ops.registry import prototype as _prototype
+
+__ge_builder_generated__ = True
+
+
+class ApplyRotaryPosEmbOutput(_NamedTuple):
+    """The outputs of `ApplyRotaryPosEmb`."""
+
+    ref_query: TensorHolder
+    ref_key: TensorHolder
+
+
+def ApplyRotaryPosEmb(
+    query: TensorLike,
+    key: TensorLike,
+    cos: TensorLike,
+    sin: TensorLike,
+    *,
+    layout: int = 1,
+    rotary_mode: str = "half",
+) -> ApplyRotaryPosEmbOutput:
+    """Rotate query and key in place: x = x * cos + rot(x) * sin on the last axis.
+
+    `layout` 1 is BSND, 2 SBND and 3 BNSD; cos and sin have N = 1. `rotary_mode` "half", "interleave" and "quarter" are
+    modes 0, 1 and 2 of RotaryPositionEmbedding.
+
+    - Warns unless layout is 1 and D is 128, the only case that A2 boards take.
+    """
+    return ApplyRotaryPosEmbOutput(*_call(_prototype("ApplyRotaryPosEmb"), (query, key, cos, sin), {"layout": layout, "rotary_mode": rotary_mode}))
+
+
+def RotaryMul(x: TensorLike, r1: TensorLike, r2: TensorLike) -> TensorHolder:
+    """y = x * r1 + concat(-b, a) * r2, where a and b are the halves of x's last axis.
+
+    r1 is the cosine and r2 the sine. Both are as wide as that whole axis, and broadcast over the others.
+    """
+    return _cast("TensorHolder", _call(_prototype("RotaryMul"), (x, r1, r2), {}))
+
+
+def RotaryPositionEmbedding(
+    x: TensorLike,
+    cos: TensorLike,
+    sin: TensorLike,
+    rotate: TensorLike | None = None,
+    *,
+    mode: int = 0,
+) -> TensorHolder:
+    """y = x * cos + rot(x) * sin on the last axis. cos and sin are as wide as that axis, and broadcast over the others.
+
+    By `mode`, rot turns 0: the halves (a, b) into (-b, a); 1: each adjacent pair (a, b) into (-b, a); 2: the quarters
+    (a, b, c, d) into (-b, a, -d, c). Mode 3 reorders x to its even positions and then its odd ones, and goes on as
+    mode 0; y stays reordered.
+
+    - Warns of a last axis of 896 or more, which A2 boards refuse.
+    - `rotate` is refused on the CPU: its meaning is not documented.
+    """
+    return _cast("TensorHolder", _call(_prototype("RotaryPositionEmbedding"), (x, cos, sin, rotate), {"mode": mode}))
