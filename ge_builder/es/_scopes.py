@@ -53,9 +53,12 @@ def control_dependency_scope(tensors: Sequence[TensorHolder]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def name_scope(name: str) -> Iterator[None]:
-    """Label the nodes made inside in errors, dumps and `fetch`; their names stay GE's. Nested labels join with dots."""
+def name_scope(name: str) -> Iterator[str]:
+    """Label the nodes made inside in errors, dumps and `fetch`; their names stay GE's.
+
+    Nested labels join with dots, and the scope yields the joined one.
+    """
     if not expect("name", name, str):
         raise InvalidValueError("name_scope needs a name that is not empty")
     with _setting("name", f"{active.name}.{name}" if active.name else name):
-        yield
+        yield active.name

@@ -58,6 +58,16 @@ class Node(NotCopyable):
     def type(self) -> str:
         return self._node.op_type
 
+    @property
+    def scope(self) -> str:
+        """The `name_scope` that the node was made in, or an empty string."""
+        return self._node.scope
+
+    @property
+    def source(self) -> str:
+        """Where the node was made, such as "model.py:17"; empty if its file did not record that."""
+        return str(self._node.source or "")
+
     def get_attr(self, key: str) -> Any:
         return read_value(self._node.attrs, key, self._node.label)
 
