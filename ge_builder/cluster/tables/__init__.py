@@ -1,0 +1,1 @@
+"""Rank table files: reading every dialect, judging them as HCCL does, and writing them."""
