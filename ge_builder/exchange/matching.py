@@ -1,0 +1,89 @@
+"""The one rule for whether ranks' calls match, and the message when they don't."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+from ge_builder.error import CollectiveMismatch
+from ge_builder.exchange.signature import TRANSFERS, Signature
+from ge_builder.exchange.wording import name_ranks, tabulate
+
+
+def terms(call: Signature, shapes: bool = False) -> tuple[Hashable, ...]:
+    """What must be equal on all ranks of a collective, or on both ends of a transfer."""
+    shape = call.shape if shapes and not call.method.endswith(("_v", "_vc")) else ()
+    if shape and min(shape) < 0:
+        shape = None
+    if call.method in TRANSFERS:
+        return "transfer", call.group, call.tag, call.dtype, call.count, shape
+    counts = () if call.method == "all_to_all_v" else call.counts
+    return call.method, call.group, call.dtype, call.count, call.reduction, call.root, counts, call.fusion, shape
+
+
+def find_mismatch(
+    calls: Sequence[Signature], ranks: Sequence[int], sequence: int, *, shapes: bool = False
+) -> CollectiveMismatch | None:
+    """Compare the group's collective number `sequence` (from 1). `calls` and world `ranks` are in the group's order.
+
+    What is unknown matches anything. With `shapes`, equal counts are not enough.
+    """
+    heading = f'collective {sequence} of group "{calls[0].group}" differs between ranks'
+    agreed = _filled([terms(call, shapes) for call in calls])
+    if len(set(agreed)) > 1:
+        return CollectiveMismatch(f"{heading}\n{_sides(calls, ranks, agreed)}")
+    if calls[0].method == "all_to_all_v":
+        for sender, call in enumerate(calls):
+            for receiver, sent in enumerate(call.counts or ()):
+                expected = calls[receiver].recv_counts
+                if expected is not None and expected[sender] != sent:
+                    ends = sorted({sender, receiver})
+                    return CollectiveMismatch(
+                        f"{heading}: rank {ranks[sender]} sends {sent} elements to rank {ranks[receiver]}, which "
+                        f"expects {expected[sender]}\n{_sides([calls[i] for i in ends], [ranks[i] for i in ends], ends)}"
+                    )
+    return None
+
+
+def are_paired(first: Signature, first_rank: int, second: Signature, second_rank: int) -> bool:
+    """Whether these are the two ends of one transfer. The ranks count within the group."""
+    return (
+        {first.method, second.method} == TRANSFERS
+        and (first.group, first.tag) == (second.group, second.tag)
+        and (first.root, second.root) == (second_rank, first_rank)
+    )
+
+
+def find_transfer_mismatch(
+    send: Signature, sender: int, receive: Signature, receiver: int, *, shapes: bool = False
+) -> CollectiveMismatch | None:
+    """Compare a send with the receive that it is paired with. `sender` and `receiver` are world ranks."""
+    agreed = _filled([terms(send, shapes), terms(receive, shapes)])
+    if agreed[0] == agreed[1]:
+        return None
+    return CollectiveMismatch(
+        f'a send and its receive in group "{send.group}" differ\n{_sides([send, receive], [sender, receiver], agreed)}'
+    )
+
+
+def _filled(rows: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:
+    """The rows, with each unknown replaced by the commonest value of its column."""
+    if not any(None in row for row in rows):
+        return rows
+    columns = (Counter(value for value in column if value is not None) for column in zip(*rows, strict=True))
+    usual = [column.most_common(1)[0][0] if column else None for column in columns]
+    return [tuple(usual[index] if value is None else value for index, value in enumerate(row)) for row in rows]
+
+
+def _sides(calls: Sequence[Signature], ranks: Sequence[int], agreed: Iterable[Hashable]) -> str:
+    """One line for each set of agreeing ranks, the largest first."""
+    sides: dict[Hashable, list[tuple[int, Signature]]] = {}
+    for rank, call, key in zip(ranks, calls, agreed, strict=True):
+        sides.setdefault(key, []).append((rank, call))
+    rows = []
+    for side in sorted(sides.values(), key=len, reverse=True):
+        sources = list(dict.fromkeys(call.source for _, call in side))
+        where = ", ".join(sources[:3]) + (", ..." if len(sources) > 3 else "")
+        operator, settings, data, _ = side[0][1].cells()
+        rows.append((name_ranks(rank for rank, _ in side), (operator, settings, data), where))
+    return tabulate(rows)
