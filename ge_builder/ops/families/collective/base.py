@@ -1,0 +1,138 @@
+"""What the communicating operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from ge_builder.error import DTypeError, OperatorError
+from ge_builder.exchange.request import Origin, Request
+from ge_builder.ir import Array, Attr, TensorType
+from ge_builder.ir.dtypes import dtype_name
+from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op
+
+Exchange: TypeAlias = Generator[Request, Any, Any]
+
+REDUCIBLE = d.SIGNED | {d.FLOAT, d.FLOAT16}
+MOVABLE = d.INTEGER | {d.FLOAT, d.FLOAT16, d.DOUBLE}
+GROUP, REDUCTION = Attr("group", d.String), Attr("reduction", d.String)
+ROOT_RANK, RANK_SIZE = Attr("root_rank", d.Int), Attr("rank_size", d.Int)
+FUSION, FUSION_ID = Attr("fusion", d.Int, 0), Attr("fusion_id", d.Int, -1)
+REDUCTIONS = ("sum", "prod", "max", "min")
+EXPANDED_FROM = "_expanded_from"
+"""On a node that the compiler made: the type of the operator that the user called."""
+
+_LONGEST_GROUP_NAME = 127
+_LAST_FUSION_ID = 0x7FFFFFFF
+_RANK_ATTRS = ("root_rank", "dest_rank", "src_rank", "rank")
+_SUMMABLE = d.REAL_NUMBER
+
+
+class Place(NamedTuple):
+    """A process's rank within a group, and the group's size."""
+
+    rank: int
+    size: int
+
+
+class Collective(Op):
+    """A call of one method of the communicator of `group`."""
+
+    method: ClassVar[str]
+    arguments: ClassVar[Mapping[str, str]] = {}
+    """The method's keyword arguments, each with the attribute that gives it."""
+    also_on_boards = frozenset({d.BF16, d.BOOL})
+    any_dtype = True
+
+    place: Place
+    """Set during `communicate`."""
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+    @cached_property
+    def origin(self) -> Origin:
+        node = self.node
+        return Origin(node.attrs.get(EXPANDED_FROM, node.op_type), str(node.source or node.name))
+
+    def check_attrs(self) -> None:
+        if not self.group:
+            raise OperatorError('group must not be empty; all ranks are "hccl_world_group"')
+        for name in _RANK_ATTRS:
+            if name in self.proto.attr and getattr(self, name) < 0:
+                raise OperatorError(f"{name}={getattr(self, name)} is negative; a group's ranks count from 0")
+        if "rank_size" in self.proto.attr:
+            may_be_open = not self.proto.attr["rank_size"].required or EXPANDED_FROM in self.node.attrs
+            if self.rank_size < (0 if may_be_open else 1):
+                raise OperatorError(f"rank_size={self.rank_size} must be the number of ranks in the group")
+        if "fusion" in self.proto.attr:
+            self.check_fusion()
+
+    def check_fusion(self) -> None:
+        valid = sorted({0, self.proto.attr["fusion"].default, 2})
+        if self.fusion not in valid:
+            raise OperatorError(f"fusion={self.fusion} is not valid; use one of {', '.join(map(str, valid))}")
+        if self.fusion == 1 and self.fusion_id != -1:
+            raise OperatorError(f"fusion=1 needs fusion_id=-1, not {self.fusion_id}; to merge by id, pass fusion=2")
+        if self.fusion == 2 and not 0 <= self.fusion_id <= _LAST_FUSION_ID:
+            raise OperatorError(f"fusion=2 needs a fusion_id from 0 to {_LAST_FUSION_ID}, not {self.fusion_id}")
+
+    def limits(self, *operands: Any) -> Iterator[str]:
+        if (length := len(self.group.encode(errors="replace"))) > _LONGEST_GROUP_NAME:
+            yield f"the group's name has {length} bytes, and HCCL takes {_LONGEST_GROUP_NAME}"
+
+    def require_fit(self, place: Place, *operands: Any) -> None:
+        """Raise an `OperatorError` if the call, with operands of these types, does not suit this place in its group."""
+        attrs = self.proto.attr
+        if "rank_size" in attrs and self.rank_size not in (0, place.size):
+            raise OperatorError(f"rank_size={self.rank_size}, but {self.group_of(place)}")
+        for name in _RANK_ATTRS:
+            if name in attrs and getattr(self, name) >= place.size:
+                raise OperatorError(
+                    f"{name}={getattr(self, name)}, but {self.group_of(place)}; it counts within the group, from 0"
+                )
+
+    def group_of(self, place: Place) -> str:
+        return f'group "{self.group}" has {place.size} rank{"s" * (place.size != 1)}'
+
+    def payloads(self, *operands: Any) -> Sequence[TensorType]:
+        """The type of the tensor in each call of the method."""
+        return operands[:1]
+
+    def options(self, *operands: Any) -> dict[str, Any]:
+        """The method's keyword arguments, given the operands' types; None for one that they leave unknown."""
+        return {name: getattr(self, attr) for name, attr in self.arguments.items()}
+
+    def requests(self, *operands: Any) -> list[Request]:
+        """One per output, given the operands' arrays."""
+        options = self.options(*(None if x is None else TensorType.of(x) for x in operands))
+        return [self.request(operands[0], options)]
+
+    def request(self, data: Array | None, options: dict[str, Any]) -> Request:
+        return Request(self.method, self.group, self.origin, data, options)
+
+    def communicate(self, *operands: Any) -> Exchange:
+        results = []
+        for request in self.requests(*operands):
+            results.append((yield request))
+        return results[: len(self.node.outputs)]
+
+
+class Reducing(Collective):
+    choices = {"reduction": REDUCTIONS}
+    arguments = {"reduction": "reduction"}
+    also_on_boards = frozenset({d.BF16})
+    notes = ("`prod` on int16 or bfloat16 warns: current chips lack it.",)
+
+    def require_reducible(self, x: TensorType) -> TensorType:
+        if x.typed and x.dtype not in _SUMMABLE:
+            raise DTypeError(f"x {x} can't be reduced; convert it to an integer or floating-point dtype with Cast")
+        return x
+
+    def limits(self, x: TensorType, *others: Any) -> Iterator[str]:
+        yield from super().limits()
+        if self.reduction == "prod" and x.dtype in (d.INT16, d.BF16):
+            yield f'current chips have no "prod" for {dtype_name(x.dtype)}'
