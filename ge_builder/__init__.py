@@ -6,9 +6,13 @@ GE's own API is in the subpackages of the same names: `es`, `graph`, `session`, 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from ge_builder._needs_cann import Refusal as _Refusal
+
 if TYPE_CHECKING:
+    from ge_builder._alias.switch import install_as_ge
     from ge_builder.error import GeError, PortabilityWarning
     from ge_builder.es.graph_builder import name_scope
     from ge_builder.ops.registry import register_kernel
@@ -17,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "GeError",
     "PortabilityWarning",
+    "install_as_ge",
     "name_scope",
     "register_kernel",
 ]
@@ -24,10 +29,13 @@ __all__ = [
 _HOMES = {
     "GeError": "error",
     "PortabilityWarning": "error",
+    "install_as_ge": "_alias.switch",
     "name_scope": "es.graph_builder",
     "register_kernel": "ops.registry",
 }
 _SUBPACKAGES = {"allocator", "comm", "error", "es", "ge_global", "graph", "parallel", "session", "utils"}
+
+sys.meta_path.append(_Refusal)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,57 @@
+"""Choose the back end. Light to import, because the launcher and `import ge` ask before anything runs."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import os
+import sys
+
+from ge_builder._alias import FOLDER, is_alias
+from ge_builder.cluster.hardware import A2, Chip, detect_chips
+from ge_builder.error import BackendError
+
+VARIABLE = "GE_BUILDER_BACKEND"
+CPU, ASCEND = "cpu", "ascend"
+USE_THE_CPU = f"To run on the CPU instead, pass --backend cpu or set {VARIABLE}=cpu"
+SOURCE_CANN = (
+    "load CANN's environment first: source /usr/local/Ascend/ascend-toolkit/set_env.sh (or your own install's)"
+)
+
+
+def requested_backend() -> str | None:
+    name = os.environ.get(VARIABLE, "").strip().lower()
+    if name not in ("", CPU, ASCEND):
+        raise BackendError(f"{VARIABLE} is {os.environ[VARIABLE]!r}; set it to {CPU} or {ASCEND}, or unset it")
+    return name or None
+
+
+def choose_backend(requested: str | None = None) -> str:
+    """`requested`, else the variable's value, else what the hardware implies. Raises if that can't run here."""
+    name = requested or requested_backend() or backend_for(chips())
+    if name == ASCEND and not cann_is_present():
+        found = f"this machine has an {chips()[0]}" if chips() else "the ascend back end was asked for"
+        raise BackendError(f"{found}, but CANN's Python package `ge` can't be found; {SOURCE_CANN}. {USE_THE_CPU}")
+    return name
+
+
+def backend_for(found: list[Chip]) -> str:
+    """A machine with an NPU never gets the CPU unasked."""
+    if other := next((chip for chip in found if chip.pci_id != A2), None):
+        raise BackendError(f"this machine has an {other}, and only the A2 ({A2}) is supported. {USE_THE_CPU}")
+    return ASCEND if found else CPU
+
+
+@functools.cache
+def chips() -> list[Chip]:
+    return detect_chips()
+
+
+def cann_is_present() -> bool:
+    """Whether a package `ge` with GE's `ge_global` is on the path. Nothing is imported."""
+    if (loaded := sys.modules.get("ge")) is not None and not is_alias(loaded):
+        folders = getattr(loaded, "__path__", None)
+    else:
+        spec = importlib.machinery.PathFinder.find_spec("ge", [entry for entry in sys.path if entry != FOLDER])
+        folders = spec and spec.submodule_search_locations
+    return bool(folders and importlib.machinery.PathFinder.find_spec("ge_global", list(folders)))
