@@ -182,7 +182,8 @@ class Emitter:
         """Fail at run time unless every element of `holds` is true. The operator's `infer` then words the error."""
         if not self.exporting:
             # Gather refuses index 1 of a one-element table, and ONNX has no other way to fail.
-            self.guards.append(self.Gather(np.zeros(1, np.bool_), self.cast(self.Not(holds), DataType.DT_INT32)))
+            table = self.constant(np.zeros(1, np.bool_))
+            self.guards.append(self.Gather(table, self.cast(self.Not(holds), DataType.DT_INT32)))
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that takes back whatever is emitted from now on."""
