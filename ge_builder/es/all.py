@@ -66,6 +66,12 @@ from ge_builder.es._generated.elementwise import (
     Add,
     Mul,
 )
+from ge_builder.es._generated.fused_collective import (
+    AllGatherMatmul,
+    AllGatherMatmulOutput,
+    MatmulAllReduce,
+    MatmulReduceScatter,
+)
 from ge_builder.es._generated.graph import (
     Assign,
     AssignAdd,
@@ -87,6 +93,18 @@ from ge_builder.es._generated.matmul import (
     MatMul,
     MatMulV2,
 )
+from ge_builder.es._generated.moe import (
+    GroupedMatmul,
+    GroupedMatmulFinalizeRouting,
+    MoeComputeExpertTokens,
+    MoeFinalizeRouting,
+    MoeGatingTopK,
+    MoeGatingTopKOutput,
+    MoeGatingTopKSoftmax,
+    MoeGatingTopKSoftmaxOutput,
+    MoeInitRouting,
+    MoeInitRoutingOutput,
+)
 from ge_builder.es._generated.norm import (
     AddRmsNorm,
     AddRmsNormOutput,
@@ -96,6 +114,16 @@ from ge_builder.es._generated.norm import (
     LayerNormOutput,
     RmsNorm,
     RmsNormOutput,
+)
+from ge_builder.es._generated.quant import (
+    AscendAntiQuant,
+    AscendDequant,
+    AscendQuant,
+    AscendQuantV2,
+    DynamicQuant,
+    DynamicQuantOutput,
+    QuantBatchMatmulV3,
+    WeightQuantBatchMatmulV2,
 )
 from ge_builder.es._generated.rotary import (
     ApplyRotaryPosEmb,
@@ -158,6 +186,10 @@ __all__ = [
     "While",
     "Add",
     "Mul",
+    "AllGatherMatmul",
+    "AllGatherMatmulOutput",
+    "MatmulAllReduce",
+    "MatmulReduceScatter",
     "Assign",
     "AssignAdd",
     "Const",
@@ -173,6 +205,16 @@ __all__ = [
     "BatchMatMulV2",
     "MatMul",
     "MatMulV2",
+    "GroupedMatmul",
+    "GroupedMatmulFinalizeRouting",
+    "MoeComputeExpertTokens",
+    "MoeFinalizeRouting",
+    "MoeGatingTopK",
+    "MoeGatingTopKOutput",
+    "MoeGatingTopKSoftmax",
+    "MoeGatingTopKSoftmaxOutput",
+    "MoeInitRouting",
+    "MoeInitRoutingOutput",
     "AddRmsNorm",
     "AddRmsNormOutput",
     "BatchNorm",
@@ -181,6 +223,14 @@ __all__ = [
     "LayerNormOutput",
     "RmsNorm",
     "RmsNormOutput",
+    "AscendAntiQuant",
+    "AscendDequant",
+    "AscendQuant",
+    "AscendQuantV2",
+    "DynamicQuant",
+    "DynamicQuantOutput",
+    "QuantBatchMatmulV3",
+    "WeightQuantBatchMatmulV2",
     "ApplyRotaryPosEmb",
     "ApplyRotaryPosEmbOutput",
     "RotaryMul",

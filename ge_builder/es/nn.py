@@ -54,6 +54,16 @@ from ge_builder.es._generated.norm import (
     RmsNorm,
     RmsNormOutput,
 )
+from ge_builder.es._generated.quant import (
+    AscendAntiQuant,
+    AscendDequant,
+    AscendQuant,
+    AscendQuantV2,
+    DynamicQuant,
+    DynamicQuantOutput,
+    QuantBatchMatmulV3,
+    WeightQuantBatchMatmulV2,
+)
 
 __all__ = [
     "ctypes",
@@ -97,4 +107,12 @@ __all__ = [
     "LayerNormOutput",
     "RmsNorm",
     "RmsNormOutput",
+    "AscendAntiQuant",
+    "AscendDequant",
+    "AscendQuant",
+    "AscendQuantV2",
+    "DynamicQuant",
+    "DynamicQuantOutput",
+    "QuantBatchMatmulV3",
+    "WeightQuantBatchMatmulV2",
 ]

@@ -1,0 +1,1 @@
+"""Mixture of experts: gating, routing and the matrix products of groups of rows."""

@@ -1,0 +1,126 @@
+"""The steps that cut tensors into groups and join them again, on NumPy arrays and on ONNX operands alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_builder.ir import Array
+from ge_builder.ops import declare as d
+from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.families.activation import gelu, sigmoid
+from ge_builder.ops.families.quant.arithmetic import Formula, NumPyArithmetic, OnnxArithmetic
+
+RELU, GELU_TANH, GELU_ERF, FAST_GELU, SILU = range(1, 6)
+_GELUS = {GELU_TANH: "tanh", GELU_ERF: "none"}
+_SWISHES = {FAST_GELU: 1.702, SILU: 1.0}
+
+
+class NumPyGroups(NumPyArithmetic):
+    def ends(self, group_list: Array, groups: int, counts: bool) -> list[int]:
+        ends: list[int] = (np.cumsum(group_list) if counts else group_list).tolist()
+        return ends
+
+    def size(self, x: Array, axis: int) -> int:
+        return int(x.shape[axis])
+
+    def item(self, x: Array, index: int) -> Array:
+        return x[index, ...]
+
+    def part(self, x: Array, start: int, end: int, axis: int = 0) -> Array:
+        return x[:, start:end] if axis else x[start:end]
+
+    def needed(self, x: Array, weight: Array) -> tuple[Array, Array]:
+        """Factors with the same product, such that an idle expert's weight is not even read."""
+        return (x, weight) if x.shape[-2] else (x[..., :0], weight[:0])
+
+    def stacked(self, parts: Sequence[Array]) -> Array:
+        return np.stack(parts)
+
+    def joined(self, parts: Sequence[Array], rows: int | None = None) -> Array:
+        """One after the other, then zeros up to `rows` rows."""
+        missing = 0 if rows is None else rows - sum(map(len, parts))
+        return np.concatenate([*parts, np.zeros((missing, parts[0].shape[1]), parts[0].dtype)])
+
+    def summed_into(self, rows: int, index: Array, updates: Array) -> Array:
+        total = np.zeros((rows, updates.shape[1]), updates.dtype)
+        for row, update in zip(index.tolist(), updates, strict=True):  # np.add.at is slower on whole rows
+            total[row] += update
+        return total
+
+    def count(self, start: int, length: int) -> Array:
+        return np.arange(start, start + length)
+
+    def activated(self, x: Array, kind: int) -> Array:
+        if kind in _GELUS:
+            return self.real(gelu(x, _GELUS[kind]))
+        return x * sigmoid(_SWISHES[kind] * x) if kind in _SWISHES else self.relu(x) if kind == RELU else x
+
+
+class OnnxGroups(OnnxArithmetic):
+    """A size or a bound is a Python integer, or an int64 vector of one element."""
+
+    def _vector(self, size: int | Operand) -> Operand:
+        return size if isinstance(size, Operand) else self.onnx.constant([size])
+
+    def ends(self, group_list: Operand, groups: int, counts: bool) -> list[Operand]:
+        listed = self.onnx.cast(group_list, d.INT64)
+        ends = self.onnx.CumSum(listed, 0) if counts else listed
+        return [self.onnx.Gather(ends, [group]) for group in range(groups)]
+
+    def size(self, x: Operand, axis: int) -> Operand:
+        return self.onnx.dim(x, axis)
+
+    def item(self, x: Operand, index: int) -> Operand:
+        return dataclasses.replace(self.onnx.Gather(x, np.int64(index)), shape=x.shape[1:], ge_dtype=x.ge_dtype)
+
+    def part(self, x: Operand, start: int | Operand, end: int | Operand, axis: int = 0) -> Operand:
+        sliced = self.onnx.Slice(x, self._vector(start), self._vector(end), [axis])
+        return dataclasses.replace(sliced, shape=(*x.shape[:axis], -1, *x.shape[axis + 1 :]), ge_dtype=x.ge_dtype)
+
+    def needed(self, x: Operand, weight: Operand) -> tuple[Operand, Operand]:
+        return x, weight
+
+    def stacked(self, parts: Sequence[Operand]) -> Operand:
+        return self.joined([self.onnx.Unsqueeze(part, [0]) for part in parts])
+
+    def joined(self, parts: Sequence[Operand], rows: Operand | None = None) -> Operand:
+        whole = self.onnx.Concat(*parts, axis=0)
+        if rows is None:
+            return whole
+        return self.onnx.Pad(whole, self.onnx.Concat([0, 0], rows - self.size(whole, 0), [0], axis=0))
+
+    def summed_into(self, rows: int | Operand, index: Operand, updates: Operand) -> Operand:
+        onnx = self.onnx
+        shape = onnx.Concat(self._vector(rows), self.size(updates, 1), axis=0)
+        zeros = onnx.Expand(onnx.constant(0, updates.dtype), shape)
+        index = onnx.Expand(self.column(onnx.cast(index, d.INT64)), onnx.Shape(updates))
+        return onnx.ScatterElements(zeros, index, updates, reduction="add")
+
+    def count(self, start: int, length: Operand) -> Operand:
+        return self.onnx.Range(start, self.onnx.Squeeze(length) + start, 1)
+
+    def activated(self, x: Operand, kind: int) -> Operand:
+        if kind in _GELUS:
+            if x.dtype is d.DOUBLE:
+                raise NoOnnxForm("ONNX Runtime has no float64 Gelu")
+            return self.onnx.Gelu(x, approximate=_GELUS[kind])
+        return x / (self.onnx.Exp(x * -_SWISHES[kind]) + 1) if kind in _SWISHES else self.relu(x) if kind == RELU else x
+
+
+class GroupedFormula(Formula):
+    def kernel(self, *operands: Any) -> Any:
+        return self.compute(NumPyGroups(self.real_dtype), *operands)
+
+    def lower(self, onnx: Emitter, *operands: Any) -> Any:
+        if not onnx.exporting:
+            raise NoOnnxForm("the kernel is faster: it touches only the weights of experts that have rows")
+        return self.compute(OnnxGroups(onnx, self.real_dtype), *operands)
+
+    def countable(self, groups: int) -> int:
+        if groups < 0:
+            raise NoOnnxForm("the number of groups is known only at run time")
+        return groups
