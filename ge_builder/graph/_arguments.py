@@ -100,7 +100,8 @@ def to_array(name: str, values: Any, dtype: DataType) -> Array:
         raise InvalidValueError(f"{name} must hold only True and False for DT_BOOL")
     if dtype in INTEGRAL and source.size:
         low, high = (-8, 7) if dtype is DataType.DT_INT4 else (np.iinfo(target).min, np.iinfo(target).max)
-        for extreme in np.array([source.min(), source.max()], source.dtype).tolist():
+        extremes = source.flat if source.dtype.kind == "O" else (source.min().item(), source.max().item())
+        for extreme in extremes:
             if not low - 1 < extreme < high + 1:
                 raise InvalidValueError(f"{name} holds {extreme}, outside {dtype_name(dtype)}'s {low} to {high}")
     with np.errstate(over="ignore"):
