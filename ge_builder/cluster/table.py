@@ -109,8 +109,8 @@ class RankTable:
         return hashlib.sha256(json.dumps(places).encode()).hexdigest()[:16]
 
     def to_json(self, dialect: str | None = None) -> str:
-        """Strict JSON. By default a legacy or 1.2 table stays one, and any other is written as 1.0."""
-        own = self.dialect if self._version is None else "v1.2" if self._version == "1.2" else "v1.0"
+        """Strict JSON. The default is the dialect that the table was read in."""
+        own = self.dialect if self._version is None else f"v{self._version}"
         return writing.to_json(self.ranks, self._extras, dialect or own)
 
     def save(self, path: str | os.PathLike[str], dialect: str | None = None) -> None:

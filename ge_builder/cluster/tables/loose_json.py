@@ -11,6 +11,10 @@ from ge_builder.cluster.tables.findings import Findings, quote
 from ge_builder.cluster.text import INVISIBLE, Text
 
 MAX_DEPTH = 32
+_DECISIVE_KEYS = {
+    *("rank_id", "server_id", "device_id", "device_ip"),
+    *("server_list", "rank_list", "group_list", "instance_list", "device", "devices"),
+}
 
 # Every alternative matches even when it is never closed, which keeps a scan linear on any input.
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
@@ -71,7 +75,8 @@ def _load(content: str, findings: Findings) -> Any:
             for key, value in pairs:
                 if value != result[key]:
                     problem = f"stands twice in one object, as {quote(value)} and {quote(result[key])}"
-                    repeated.give_up(f"key {quote(key)}", problem, "keep one (HCCL would silently take the last)")
+                    report = repeated.give_up if key in _DECISIVE_KEYS else repeated.warn
+                    report(f"key {quote(key)}", problem, "keep one")
         return result
 
     document = json.loads(content, object_pairs_hook=make_object, parse_float=_finite, parse_constant=_finite)

@@ -49,13 +49,7 @@ def check_servers(entries: list[Entry], findings: Findings) -> None:
             servers[entry.server_id].append(entry)
     reported = {finding.place for finding in findings}
     for server_id, members in servers.items():
-        fix = f"list each device of server {quote(server_id)} once, or give different servers different ids"
-        devices = Unique(findings, fix, Severity.UNUSABLE)
-        for entry in members:
-            if (place := f"{entry.place}.device_id") not in reported:
-                devices.add(entry.device_id, place)
-            if (entry.device_id or 0) > 63:
-                findings.warn(place, f"no known server has a device {entry.device_id}", "use the N of /dev/davinciN")
+        _check_devices(server_id, [e for e in members if f"{e.place}.device_id" not in reported], findings)
         address = parse_address(server_id)
         if len(servers) > 1 and (server_id == "localhost" or (address is not None and address.is_loopback)):
             problem = "is a loopback address in a table of several servers"
@@ -88,6 +82,24 @@ def one_family(addresses: list[tuple[str, Address]], findings: Findings) -> None
         for place, address in addresses:
             if address.version != usual:
                 findings.refuse(place, f"{address} is IPv{address.version} among IPv{usual}", "use one IP family")
+
+
+def _check_devices(server_id: str, members: list[Entry], findings: Findings) -> None:
+    seen: set[int] = set()
+    repeats: dict[int, str] = {}
+    for entry in members:
+        place, device_id = f"{entry.place}.device_id", entry.device_id
+        if device_id is None:
+            continue
+        if device_id in seen:
+            repeats.setdefault(device_id, place)
+        elif device_id > 64:
+            findings.warn(place, f"no known server has a device {device_id}", "use the N of /dev/davinciN")
+        seen.add(device_id)
+    if repeats:
+        problem = f"server {quote(server_id)} has device {spans(repeats)} twice"
+        fix = "list each device once, or give different servers different ids"
+        findings.refuse(next(iter(repeats.values())), problem, fix, Severity.UNUSABLE)
 
 
 def _check_addresses(entries: list[Entry], several_servers: bool, findings: Findings) -> None:

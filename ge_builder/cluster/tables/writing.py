@@ -15,13 +15,16 @@ if TYPE_CHECKING:
     from ge_builder.cluster.table import Rank
 
 DIALECTS = ("v1.0", "v1.2", "legacy-lab", "legacy-cloud")
+_V2_NUMBERS = ("local_id", "device_port", "host_port")
 _Object = dict[str, Any]
 
 
 def to_json(ranks: Sequence[Rank], extras: Mapping[str, Any], dialect: str) -> str:
-    if dialect not in DIALECTS:
+    if dialect == "v2.0":
+        document = _rank_list(ranks)
+    elif dialect not in DIALECTS:
         raise RankTableError(f"can't write the dialect {dialect!r}; choose one of {', '.join(DIALECTS)}")
-    if dialect.startswith("v"):
+    elif dialect.startswith("v"):
         document = _server_list(ranks, dialect[1:])
     else:
         document = _lab(ranks) if dialect == "legacy-lab" else _cloud(ranks)
@@ -66,6 +69,17 @@ def _server_list(ranks: Sequence[Rank], version: str) -> _Object:
         document = _with(document, members[0]._extras.group)
     document.pop("group_name", None)
     return document
+
+
+def _rank_list(ranks: Sequence[Rank]) -> _Object:
+    entries = []
+    for rank in ranks:
+        extras = rank._extras.device
+        if "level_list" not in extras:
+            raise RankTableError("v2.0 needs each device's ports and EIDs, which only a version 2.0 table has")
+        numbers = {key: int(extras[key]) for key in _V2_NUMBERS if str(extras.get(key)).isdecimal()}
+        entries.append(_with({"rank_id": rank.rank_id, "device_id": rank.device_id, **numbers}, extras))
+    return {"version": "2.0", "status": "completed", "rank_count": len(entries), "rank_list": entries}
 
 
 def _groups(ranks: Sequence[Rank]) -> dict[str, list[Rank]]:
@@ -126,7 +140,7 @@ def _check_cloud(ranks: Sequence[Rank]) -> None:
             raise RankTableError(
                 "legacy-cloud can't keep the ranks: it has no rank_id, and HCCL puts its devices in order by server_id "
                 f"as text, then by device_id, so {device} would change from rank {rank.rank_id} to rank {implied}; "
-                "use legacy-lab or v1.0, or number the ranks in that order"
+                "use legacy-lab or v1.0, or accept that order with --sort"
             )
         if rank.device_id not in CLOUD_DEVICE_IDS:
             raise RankTableError(f"legacy-cloud can't hold {device}: that form takes device ids 0-7; use v1.0")

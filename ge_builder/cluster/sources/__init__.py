@@ -1,0 +1,1 @@
+"""Where devices and their addresses come from: the driver's tools and files, and a platform's worker files."""
