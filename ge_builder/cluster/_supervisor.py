@@ -106,7 +106,9 @@ class Supervisor:
         elif event == b"started":
             self._ranks[rank].pid = number
         else:
-            self._ranks[rank].status, self._ranks[rank].ended_at = number, time.monotonic()
+            process = self._ranks[rank]
+            process.lost_a_peer = (self._folder / f"victim.{rank}").exists()
+            process.status, process.ended_at = number, time.monotonic()
 
     def _deadline(self) -> float:
         failures = (process for process in self._ranks.values() if process.failed)

@@ -29,7 +29,7 @@ def requested_backend() -> str | None:
 def choose_backend(requested: str | None = None) -> str:
     """`requested`, else the variable's value, else what the hardware implies. Raises if that can't run here."""
     name = requested or requested_backend() or backend_for(chips())
-    if name == ASCEND and not cann_is_present():
+    if name == ASCEND and cann_folder() is None:
         found = f"this machine has an {chips()[0]}" if chips() else "the ascend back end was asked for"
         raise BackendError(f"{found}, but CANN's Python package `ge` can't be found; {SOURCE_CANN}. {USE_THE_CPU}")
     return name
@@ -47,11 +47,12 @@ def chips() -> list[Chip]:
     return detect_chips()
 
 
-def cann_is_present() -> bool:
-    """Whether a package `ge` with GE's `ge_global` is on the path. Nothing is imported."""
+def cann_folder() -> str | None:
+    """The folder that holds CANN's package `ge`, told from others of that name by its `ge_global`. Imports nothing."""
     if (loaded := sys.modules.get("ge")) is not None and not is_alias(loaded):
         folders = getattr(loaded, "__path__", None)
     else:
         spec = importlib.machinery.PathFinder.find_spec("ge", [entry for entry in sys.path if entry != FOLDER])
         folders = spec and spec.submodule_search_locations
-    return bool(folders and importlib.machinery.PathFinder.find_spec("ge_global", list(folders)))
+    ours = (folder for folder in folders or () if importlib.machinery.PathFinder.find_spec("ge_global", [folder]))
+    return next(map(os.path.dirname, ours), None)
