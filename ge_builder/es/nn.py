@@ -33,6 +33,15 @@ from ge_builder.es._generated.control import (
     PartitionedCall,
     While,
 )
+from ge_builder.es._generated.index import (
+    Gather,
+    GatherElements,
+    GatherNd,
+    GatherV2,
+    ScatterElements,
+    ScatterNdUpdate,
+    ScatterUpdate,
+)
 from ge_builder.es._generated.kv_cache import (
     Scatter,
     ScatterPaKvCache,
@@ -92,6 +101,13 @@ __all__ = [
     "If",
     "PartitionedCall",
     "While",
+    "Gather",
+    "GatherElements",
+    "GatherNd",
+    "GatherV2",
+    "ScatterElements",
+    "ScatterNdUpdate",
+    "ScatterUpdate",
     "Scatter",
     "ScatterPaKvCache",
     "ScatterPaKvCacheOutput",

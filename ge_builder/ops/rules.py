@@ -72,6 +72,25 @@ def axis_of(axis: int, rank: int, name: str = "axis") -> int:
     return axis % rank
 
 
+def distinct_axes(axes: Iterable[int], rank: int, name: str) -> tuple[int, ...]:
+    """`axes` counted from the front; none may repeat."""
+    given = list(axes)
+    found = tuple(axis_of(axis, rank, f"{name}: axis") for axis in given)
+    if len(set(found)) < len(found):
+        raise ShapeError(f"{name} {given} names an axis twice")
+    return found
+
+
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def require_one_element(name: str, x: TensorType) -> None:
+    if differ(x.size, 1):
+        raise ShapeError(f"{name} {x} must hold exactly one element")
+
+
 def require_rank(name: str, x: TensorType, *ranks: int) -> None:
     if x.ranked and x.rank not in ranks:
         raise ShapeError(f"{name} {x} must have {' or '.join(map(str, ranks))} dimensions")
@@ -90,6 +109,11 @@ def require_dtype(name: str, x: TensorType, allowed: Collection[DataType], kind:
 
 def require_float(name: str, x: TensorType) -> None:
     require_dtype(name, x, FLOATING, "a floating-point")
+
+
+def require_real(name: str, x: TensorType) -> None:
+    if x.dtype in COMPLEX:
+        raise DTypeError(f"{name} {x} must be a real tensor; convert it with Cast")
 
 
 def require_integer(name: str, x: TensorType) -> None:
@@ -119,6 +143,22 @@ def integer_vector(name: str, x: TensorType) -> tuple[int | None, ...] | None:
     if x.rank > 1:
         raise ShapeError(f"{name} {x} must be a vector")
     return x.ints
+
+
+def sizes_in(name: str, x: TensorType) -> Shape:
+    """The shape that the vector `x` holds, with -1 for each size that is known only at run time."""
+    given = integer_vector(name, x)
+    if given is None:
+        return UNKNOWN_RANK
+    if (least := min((size or 0 for size in given), default=0)) < 0:
+        raise ShapeError(f"{name} holds {least}, and must not be negative")
+    return tuple(-1 if size is None else size for size in given)
+
+
+def index_dtype(name: str, number: int) -> DataType:
+    if number not in (DataType.DT_INT32, DataType.DT_INT64):
+        raise OperatorError(f"{name}={number!r} is not valid; use DataType.DT_INT32 or DataType.DT_INT64")
+    return DataType(number)
 
 
 def dtype_attr(name: str, number: int) -> DataType:

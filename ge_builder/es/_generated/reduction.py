@@ -1,0 +1,166 @@
+# Generated from operator prototypes; do not edit.
+# fmt: off
+# ruff: noqa: B006, B008, E501, F401, I001, RUF022, RUF100
+"""The operators of the family `reduction`."""
+
+from collections.abc import Sequence as _Sequence
+from typing import NamedTuple as _NamedTuple
+from typing import cast as _cast
+
+from ge_builder.es._call import Derived as _Derived
+from ge_builder.es._call import call as _call
+from ge_builder.es.graph_builder import GraphBuilder
+from ge_builder.es.tensor_holder import TensorHolder
+from ge_builder.es.tensor_like import TensorLike
+from ge_builder.graph import DataType, Graph, Tensor
+from ge_builder.graph._arguments import Ints as _Ints
+from ge_builder.ops.registry import prototype as _prototype
+
+__ge_builder_generated__ = True
+
+
+def ArgMaxV2(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType.DT_INT64) -> TensorHolder:
+    """y = the index of the greatest element along `dimension`, which is dropped.
+
+    The first of equal elements wins (suggested), and NaN counts as the greatest.
+    """
+    return _cast("TensorHolder", _call(_prototype("ArgMaxV2"), (x, dimension), {"dtype": dtype}))
+
+
+def Cumsum(x: TensorLike, axis: TensorLike, *, exclusive: bool = False, reverse: bool = False) -> TensorHolder:
+    """y[i] = x[0] + ... + x[i] along `axis`. `exclusive` leaves out x[i], and `reverse` adds from the other end.
+
+    Half precision accumulates in float32, and integers wrap around.
+    """
+    return _cast("TensorHolder", _call(_prototype("Cumsum"), (x, axis), {"exclusive": exclusive, "reverse": reverse}))
+
+
+def ReduceAll(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> TensorHolder:
+    """y = whether every element of x over `axes` is true, or not zero.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceAll"), (x, axes), {"keep_dims": keep_dims}))
+
+
+def ReduceAny(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> TensorHolder:
+    """y = whether any element of x over `axes` is true, or not zero.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceAny"), (x, axes), {"keep_dims": keep_dims}))
+
+
+def ReduceMax(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = True,
+) -> TensorHolder:
+    """y = the greatest of x over `axes`: NaN if any element is, and the dtype's lowest if there is none.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
+    `noop_with_empty_axes`.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceMax"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+def ReduceMean(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = True,
+) -> TensorHolder:
+    """y = the mean of x over `axes`. Half precision accumulates in float32, and integers truncate.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
+    `noop_with_empty_axes`.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceMean"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+def ReduceMin(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = True,
+) -> TensorHolder:
+    """y = the least of x over `axes`: NaN if any element is, and the dtype's highest if there is none.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
+    `noop_with_empty_axes`.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceMin"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+def ReduceProd(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = True,
+) -> TensorHolder:
+    """y = the product of x over `axes`. Half precision accumulates in float32.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
+    `noop_with_empty_axes`.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceProd"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+def ReduceSum(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = True,
+) -> TensorHolder:
+    """y = the sum of x over `axes`. Half precision accumulates in float32, and integers wrap around.
+
+    Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
+    `noop_with_empty_axes`.
+    """
+    return _cast("TensorHolder", _call(_prototype("ReduceSum"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+class TopKOutput(_NamedTuple):
+    """The outputs of `TopK`."""
+
+    values: TensorHolder
+    indices: TensorHolder
+
+
+def TopK(x: TensorLike, k: TensorLike, *, sorted: bool = True, largest: bool = True, dim: int = -1) -> TopKOutput:
+    """values, indices = the k greatest elements along `dim`, or the least without `largest`, best first.
+
+    Equal elements come lowest index first (suggested), and NaN counts as the greatest. With `sorted=False` a board
+    may give any order; here it is the same.
+    """
+    return TopKOutput(*_call(_prototype("TopK"), (x, k), {"sorted": sorted, "largest": largest, "dim": dim}))
+
+
+class TopKV2Output(_NamedTuple):
+    """The outputs of `TopKV2`."""
+
+    values: TensorHolder
+    indices: TensorHolder
+
+
+def TopKV2(
+    x: TensorLike,
+    k: TensorLike,
+    *,
+    sorted: bool = True,
+    dim: int = -1,
+    largest: bool = True,
+    indices_dtype: int = 3,
+) -> TopKV2Output:
+    """values, indices = the k greatest elements along `dim`, or the least without `largest`, best first.
+
+    Equal elements come lowest index first (suggested), and NaN counts as the greatest. With `sorted=False` a board
+    may give any order; here it is the same.
+    """
+    return TopKV2Output(*_call(_prototype("TopKV2"), (x, k), {"sorted": sorted, "dim": dim, "largest": largest, "indices_dtype": indices_dtype}))

@@ -1,0 +1,182 @@
+# Generated from operator prototypes; do not edit.
+# fmt: off
+# ruff: noqa: B006, B008, E501, F401, I001, RUF022, RUF100
+"""The operators of the family `shape`."""
+
+from collections.abc import Sequence as _Sequence
+from typing import NamedTuple as _NamedTuple
+from typing import cast as _cast
+
+from ge_builder.es._call import Derived as _Derived
+from ge_builder.es._call import call as _call
+from ge_builder.es.graph_builder import GraphBuilder
+from ge_builder.es.tensor_holder import TensorHolder
+from ge_builder.es.tensor_like import TensorLike
+from ge_builder.graph import DataType, Graph, Tensor
+from ge_builder.graph._arguments import Ints as _Ints
+from ge_builder.ops.registry import prototype as _prototype
+
+__ge_builder_generated__ = True
+
+
+def BroadcastTo(x: TensorLike, shape: TensorLike) -> TensorHolder:
+    """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`."""
+    return _cast("TensorHolder", _call(_prototype("BroadcastTo"), (x, shape), {}))
+
+
+def Concat(concat_dim: TensorLike, x: _Sequence[TensorLike], *, N: int = _Derived(1)) -> TensorHolder:
+    """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
+    return _cast("TensorHolder", _call(_prototype("Concat"), (concat_dim, x), {"N": N}))
+
+
+def ConcatV2(x: _Sequence[TensorLike], concat_dim: TensorLike, *, N: int = _Derived(1)) -> TensorHolder:
+    """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
+    return _cast("TensorHolder", _call(_prototype("ConcatV2"), (x, concat_dim), {"N": N}))
+
+
+def ExpandDims(x: TensorLike, axis: TensorLike) -> TensorHolder:
+    """y = x with a new axis of size 1 at `axis`, which counts the axes of y."""
+    return _cast("TensorHolder", _call(_prototype("ExpandDims"), (x, axis), {}))
+
+
+def Pack(x: _Sequence[TensorHolder], *, axis: int = 0, N: int = _Derived(1)) -> TensorHolder:
+    """y = the tensors x, all of one shape, stacked along the new axis `axis`. Dtypes promote as in Add (suggested)."""
+    return _cast("TensorHolder", _call(_prototype("Pack"), (x,), {"axis": axis, "N": N}))
+
+
+def Pad(x: TensorLike, paddings: TensorLike) -> TensorHolder:
+    """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it."""
+    return _cast("TensorHolder", _call(_prototype("Pad"), (x, paddings), {}))
+
+
+def PadV3(
+    x: TensorLike,
+    paddings: TensorLike,
+    constant_values: TensorLike | None = None,
+    *,
+    mode: str = "constant",
+    paddings_contiguous: bool = True,
+) -> TensorHolder:
+    """y = x with `paddings` elements added before and after each axis, first axis first.
+
+    `paddings` is [before 0, after 0, before 1, ...], flat or as pairs; without `paddings_contiguous` it is every
+    "before", then every "after". `mode` says what is added, as in NumPy's `pad`: "constant" (`constant_values` in
+    x's dtype, or zero; negative amounts crop), "reflect", "symmetric", "edge" or "circular".
+    """
+    return _cast("TensorHolder", _call(_prototype("PadV3"), (x, paddings, constant_values), {"mode": mode, "paddings_contiguous": paddings_contiguous}))
+
+
+def Reshape(x: TensorLike, shape: TensorLike, *, axis: int = 0, num_axes: int = -1) -> TensorHolder:
+    """y = the elements of x, in row-major order, in `shape`.
+
+    One size may be -1, for whatever is left. A 0 copies x's size at that index; it is a real 0 if x is empty and no
+    size is -1 (suggested), or if the private attribute `allowzero` is 1. As in Caffe, only `num_axes` axes from
+    `axis` are reshaped, and -1 means all the rest.
+    """
+    return _cast("TensorHolder", _call(_prototype("Reshape"), (x, shape), {"axis": axis, "num_axes": num_axes}))
+
+
+def Shape(x: TensorHolder, *, dtype: int = 3) -> TensorHolder:
+    """y = the sizes of x, as a vector of `dtype`: int32 by default, or int64."""
+    return _cast("TensorHolder", _call(_prototype("Shape"), (x,), {"dtype": dtype}))
+
+
+def Slice(x: TensorLike, offsets: TensorLike, size: TensorLike) -> TensorHolder:
+    """y = x[offsets[0] : offsets[0] + size[0], ...], which must lie inside x. A size of -1 runs to the end."""
+    return _cast("TensorHolder", _call(_prototype("Slice"), (x, offsets, size), {}))
+
+
+def Split(
+    split_dim: TensorLike,
+    x: TensorLike,
+    y_num: int | None = None,
+    *,
+    num_split: int | None = None,
+) -> list[TensorHolder]:
+    """y = x cut into `num_split` equal parts along the axis `split_dim`."""
+    return _cast("list[TensorHolder]", _call(_prototype("Split"), (split_dim, x), {"num_split": num_split}, counts=(y_num,)))
+
+
+def SplitV(
+    x: TensorLike,
+    size_splits: TensorLike,
+    split_dim: TensorLike,
+    y_num: int | None = None,
+    *,
+    num_split: int | None = None,
+) -> list[TensorHolder]:
+    """y = x cut along the axis `split_dim` into parts of `size_splits`, of which one may be -1, for the rest."""
+    return _cast("list[TensorHolder]", _call(_prototype("SplitV"), (x, size_splits, split_dim), {"num_split": num_split}, counts=(y_num,)))
+
+
+def Squeeze(x: TensorHolder, *, axis: _Ints = []) -> TensorHolder:
+    """y = x without the axes `axis`, which must have size 1; by default without every axis of size 1."""
+    return _cast("TensorHolder", _call(_prototype("Squeeze"), (x,), {"axis": axis}))
+
+
+def StridedSlice(
+    x: TensorLike,
+    begin: TensorLike,
+    end: TensorLike,
+    strides: TensorLike,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> TensorHolder:
+    """y = x[begin[0]:end[0]:strides[0], ...], as Python slices it; further axes are kept whole.
+
+    Bit i of a mask changes entry i, and the first match wins: `ellipsis_mask` makes it `...`, `new_axis_mask` makes
+    it `None`, `shrink_axis_mask` makes it the integer begin[i], and `begin_mask` and `end_mask` leave out a bound.
+    Indexing a tensor, as in `x[1:, ..., 0]`, builds this operator.
+    """
+    return _cast("TensorHolder", _call(_prototype("StridedSlice"), (x, begin, end, strides), {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask, "new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}))
+
+
+def Tile(x: TensorLike, multiples: TensorLike) -> TensorHolder:
+    """y = x repeated multiples[i] times along axis i. The shorter of the two gets leading 1s, as in NumPy."""
+    return _cast("TensorHolder", _call(_prototype("Tile"), (x, multiples), {}))
+
+
+def TransData(
+    src: TensorHolder,
+    *,
+    src_format: str,
+    dst_format: str,
+    src_subformat: int = 0,
+    dst_subformat: int = 0,
+    groups: int = 1,
+) -> TensorHolder:
+    """dst = src in another memory layout.
+
+    FRACTAL_NZ stores `[..., M, N]` as `[..., ceil(N / C0), ceil(M / 16), 16, C0]`, padded with zeros, and a vector
+    as `[1, N]`. NC1HWC0 stores an image as `[N, ceil(C / C0), H, W, C0]`. C0 is 32 for one-byte dtypes, else 16.
+    Plain formats (NCHW, NHWC, ...) are transposed into each other.
+
+    The way back drops the padding, so it needs the logical shape: the one declared on dst with `set_shape`, else
+    src's origin shape, else that of the TransData that made src. With none of these, the padding is kept. As
+    suggested, a FRACTAL_NZ src with under 4 axes is taken as row-major.
+
+    - Layouts other than plain ones, FRACTAL_NZ and NC1HWC0 are refused on the CPU: they are not documented.
+    - `src_subformat` is refused on the CPU: its meaning is not documented.
+    - `dst_subformat` is refused on the CPU: its meaning is not documented.
+    - `groups` is refused on the CPU: its meaning is not documented.
+    """
+    return _cast("TensorHolder", _call(_prototype("TransData"), (src,), {"src_format": src_format, "dst_format": dst_format, "src_subformat": src_subformat, "dst_subformat": dst_subformat, "groups": groups}))
+
+
+def Transpose(x: TensorLike, perm: TensorLike) -> TensorHolder:
+    """y = x with its axes reordered: axis i of y is axis perm[i] of x."""
+    return _cast("TensorHolder", _call(_prototype("Transpose"), (x, perm), {}))
+
+
+def Unpack(x: TensorHolder, y_num: int | None = None, *, num: int | None = None, axis: int = 0) -> list[TensorHolder]:
+    """y[i] = slice i of x along `axis`, which is dropped; `num` is that axis's size."""
+    return _cast("list[TensorHolder]", _call(_prototype("Unpack"), (x,), {"num": num, "axis": axis}, counts=(y_num,)))
+
+
+def Unsqueeze(x: TensorHolder, *, axes: _Ints = []) -> TensorHolder:
+    """y = x with a new axis of size 1 at each of `axes`, which count the axes of y."""
+    return _cast("TensorHolder", _call(_prototype("Unsqueeze"), (x,), {"axes": axes}))

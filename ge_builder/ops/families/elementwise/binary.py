@@ -1,0 +1,157 @@
+"""Arithmetic on two or three tensors that broadcast together."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from ge_builder.error import ShapeError
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op, define
+from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.forms import as_number, is_float, only_for_export
+from ge_builder.ops.rules import broadcast, require_rank, require_real, require_shape
+
+
+def binary_proto(allowed: frozenset[DataType]) -> Proto:
+    return Proto([Input("x1", allowed), Input("x2", allowed)], [Output("y", allowed)])
+
+
+class Binary(Op):
+    promotes = ("x1", "x2")
+    any_rank = any_dtype = True
+
+    def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
+        return TensorType(x1.dtype, broadcast(x1=x1, x2=x2))
+
+
+class _Simple(Binary):
+    numpy: ClassVar[Callable[[Array, Array], Array]]
+    onnx_type: ClassVar[str]
+
+    def kernel(self, x1: Array, x2: Array) -> Array:
+        if x1.dtype == np.bool_:
+            x1, x2 = x1.astype(np.int8), x2.astype(np.int8)
+        return type(self).numpy(x1, x2)
+
+    def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+        return onnx.multi(self.onnx_type, 1, as_number(onnx, x1), as_number(onnx, x2))[0]
+
+
+_ARITHMETIC = d.UNARY | d.SIGNED | d.dtypes("BOOL UINT8")
+for _name, _formula, _dtypes, _numpy in (
+    ("Add", "x1 + x2", _ARITHMETIC | d.dtypes("STRING"), np.add),
+    ("Sub", "x1 - x2", _ARITHMETIC | d.dtypes("UINT16"), np.subtract),
+    ("Mul", "x1 * x2", _ARITHMETIC | d.dtypes("UINT16"), np.multiply),
+):
+    define(
+        _name,
+        _Simple,
+        f"y = {_formula}, with broadcasting, in the operands' common dtype. Integers wrap around.",
+        binary_proto(_dtypes),
+        numpy=_numpy,
+        onnx_type=_name,
+    )
+
+
+class _Extreme(_Simple):
+    def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
+        require_real("x1", x1)
+        return super().infer(x1, x2)
+
+
+for _name, _onnx_type, _numpy in (("Maximum", "Max", np.maximum), ("Minimum", "Min", np.minimum)):
+    define(
+        _name,
+        _Extreme,
+        f"y = {_onnx_type.lower()}(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested).",
+        binary_proto(d.FLOATS | d.INDEX | d.dtypes("DOUBLE INT8 UINT8")),
+        numpy=_numpy,
+        onnx_type=_onnx_type,
+    )
+
+
+class Pow(Binary):
+    """y = x1 ** x2, with broadcasting, in the operands' common dtype.
+
+    An integer to a negative power is truncated toward zero, as in PyTorch.
+    """
+
+    proto = binary_proto(d.FLOATS | d.SIGNED | d.dtypes("UINT8 DOUBLE COMPLEX64 COMPLEX128"))
+
+    def kernel(self, x1: Array, x2: Array) -> Array:
+        if x1.dtype.kind != "i":
+            return np.asarray(np.power(x1, x2))
+        power = np.power(x1, np.where(x2 < 0, x2 & 1, x2))
+        return np.where((x2 < 0) & (np.abs(x1) != 1), 0, power)
+
+    def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+        x1 = as_number(onnx, x1)
+        if not is_float(x1):
+            if x2.value is not None and not x2.rank and 0 < x2.value <= 8:
+                return functools.reduce(onnx.Mul, [x1] * int(x2.value))
+            only_for_export(onnx, "ONNX Runtime raises integers to a power in floating point")
+        return onnx.Pow(x1, as_number(onnx, x2))
+
+
+class ClipByValue(Op):
+    """y = min(max(x, clip_value_min), clip_value_max), with broadcasting. Dtypes promote as in Add (suggested).
+
+    Complex numbers are ordered by their real parts first, as in NumPy.
+    """
+
+    _TYPES = d.NUMBER - d.dtypes("UINT32 UINT64")
+    proto = Proto(
+        [Input("x", _TYPES), Input("clip_value_min", _TYPES), Input("clip_value_max", _TYPES)], [Output("y", _TYPES)]
+    )
+    promotes = ("x", "clip_value_min", "clip_value_max")
+    any_rank = any_dtype = True
+
+    def infer(self, x: TensorType, low: TensorType, high: TensorType) -> TensorType:
+        return TensorType(x.dtype, broadcast(x=x, clip_value_min=low, clip_value_max=high))
+
+    def kernel(self, x: Array, low: Array, high: Array) -> Array:
+        return np.asarray(np.minimum(np.maximum(x, low), high))
+
+    def lower(self, onnx: Emitter, x: Operand, low: Operand, high: Operand) -> Operand:
+        return onnx.Min(onnx.Max(as_number(onnx, x), as_number(onnx, low)), as_number(onnx, high))
+
+
+class BiasAdd(Op):
+    """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW."""
+
+    proto = Proto(
+        [Input("x", d.NUMBER), Input("bias", d.NUMBER)],
+        [Output("y", d.NUMBER)],
+        [Attr("data_format", d.String, "NHWC")],
+    )
+    choices = {"data_format": ("NHWC", "NCHW", "NDHWC", "NCDHW", "ND")}
+    promotes = ("x", "bias")
+    any_rank = any_dtype = True
+
+    def _axis(self, rank: int) -> int:
+        return 1 if self.data_format.startswith("NC") else rank - 1
+
+    def infer(self, x: TensorType, bias: TensorType) -> TensorType:
+        require_rank("bias", bias, 1)
+        if x.ranked:
+            axis = self._axis(x.rank)
+            if not 0 <= axis < x.rank:
+                raise ShapeError(f"x {x} has no channel axis in the format {self.data_format}")
+            require_shape("bias", bias, (x.shape[axis],), f"the channels of x {x} in the format {self.data_format}")
+        return x
+
+    def kernel(self, x: Array, bias: Array) -> Array:
+        return np.asarray(x + np.expand_dims(bias, tuple(range(1, x.ndim - self._axis(x.ndim)))))
+
+    def lower(self, onnx: Emitter, x: Operand, bias: Operand) -> Operand:
+        axis = self._axis(x.rank)
+        if min(x.shape[axis], bias.shape[0]) < 0:
+            onnx.require(onnx.Equal(onnx.dim(x, axis), onnx.dim(bias, 0)))
+        trailing = range(1, x.rank - axis)
+        return as_number(onnx, x) + as_number(onnx, onnx.Unsqueeze(bias, trailing) if trailing else bias)

@@ -1,0 +1,132 @@
+"""The four divisions, which differ in how they round."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ge_builder.error import OperatorError
+from ge_builder.ir import Array, Proto, TensorType
+from ge_builder.ir.dtypes import INTEGRAL
+from ge_builder.ops import declare as d
+from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.families.elementwise.binary import Binary, binary_proto
+from ge_builder.ops.forms import as_number, is_float
+from ge_builder.ops.rules import require_real
+
+_REALS = d.FLOATS | d.SIGNED | d.dtypes("UINT8 UINT16 DOUBLE")
+_WHOLE = INTEGRAL | {d.BOOL}
+
+
+class _Division(Binary):
+    def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
+        y = super().infer(x1, x2)
+        if y.dtype in _WHOLE and x2.value is not None and y.size and not x2.value.all():
+            raise OperatorError(f"x2 {x2} holds a zero, and integers can't be divided by zero")
+        return y
+
+
+class _Flooring(_Division):
+    def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
+        require_real("x1", x1)
+        return super().infer(x1, x2)
+
+
+def _truncated_quotient(onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+    """The processor traps on an integer divisor of 0, and on the lowest integer over -1, so neither reaches Div."""
+    if x2.value is not None and not (x2.value == -1).any():
+        return x1 / x2
+    zero, minus_one = onnx.Equal(x2, 0), onnx.Equal(x2, -1)
+    onnx.require(onnx.Not(zero))
+    return onnx.Where(minus_one, -x1, x1 / onnx.Where(onnx.Or(zero, minus_one), 1, x2))
+
+
+def _overshoots(onnx: Emitter, remainder: Operand, x2: Operand) -> Operand:
+    """Where the truncated quotient lies above the floored one."""
+    return onnx.And(onnx.Not(onnx.Equal(remainder, 0)), onnx.Xor(onnx.Less(remainder, 0), onnx.Less(x2, 0)))
+
+
+def _floored_quotient(onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+    x1, x2 = as_number(onnx, x1), as_number(onnx, x2)
+    quotient = _truncated_quotient(onnx, x1, x2)
+    return quotient - onnx.cast(_overshoots(onnx, x1 - quotient * x2, x2), x1.dtype)
+
+
+class Div(_Division):
+    """y = x1 / x2, with broadcasting. Integers floor (-7 / 2 = -4), and their divisor must not be zero.
+
+    Dtypes promote as in Add (suggested). The `/` of tensors builds this operator.
+    """
+
+    proto = binary_proto(_REALS | d.COMPLEXES)
+
+    def kernel(self, x1: Array, x2: Array) -> Array:
+        return np.asarray(x1 / x2 if x1.dtype.kind in "fc" else x1 // x2)
+
+    def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+        return x1 / x2 if is_float(x1) else _floored_quotient(onnx, x1, x2)
+
+
+class RealDiv(_Division):
+    """y = x1 / x2, with broadcasting. Integers truncate (-7 / 2 = -3), and their divisor must not be zero.
+
+    Bools give float32. Dtypes promote as in Add (suggested).
+    """
+
+    _TYPES = _REALS | d.dtypes("COMPLEX64 COMPLEX128")
+    proto = Proto([Input("x1", _TYPES | {d.BOOL}), Input("x2", _TYPES | {d.BOOL})], [Output("y", _TYPES)])
+
+    def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
+        if x1.dtype is d.BOOL:
+            return TensorType(d.FLOAT, Binary.infer(self, x1, x2).shape)
+        return super().infer(x1, x2)
+
+    def kernel(self, x1: Array, x2: Array) -> Array:
+        if x1.dtype.kind not in "iu":
+            return np.asarray(x1 / x2)
+        quotient, remainder = np.divmod(x1, x2)
+        return np.asarray(quotient + ((remainder != 0) & (quotient < 0)))
+
+    def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+        if x1.dtype is d.BOOL:
+            x1, x2 = onnx.cast(x1, d.FLOAT), onnx.cast(x2, d.FLOAT)
+        return x1 / x2 if is_float(x1) else _truncated_quotient(onnx, x1, x2)
+
+
+class FloorDiv(_Flooring):
+    """y = x1 // x2, as in Python, with broadcasting. An integer divisor must not be zero.
+
+    Dtypes promote as in Add (suggested).
+    """
+
+    proto = binary_proto(_REALS)
+
+    def kernel(self, x1: Array, x2: Array) -> Array:
+        return np.asarray(x1 // x2)
+
+    def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+        if not is_float(x1):
+            return _floored_quotient(onnx, x1, x2)
+        # floor(x1 / x2) is one too many where the quotient rounds up to a whole number, as 1 / 0.1 does.
+        remainder = onnx.Mod(x1, x2, fmod=1)
+        quotient = (x1 - remainder) / x2 - onnx.cast(_overshoots(onnx, remainder, x2), x1.dtype)
+        floor = onnx.Floor(quotient)
+        nearest = floor + onnx.cast(onnx.Greater(quotient - floor, 0.5), x1.dtype)
+        return onnx.Where(onnx.Equal(x2, 0), x1 / x2, nearest)
+
+
+class FloorMod(_Flooring):
+    """y = x1 % x2, as in Python: the result has the sign of x2. An integer divisor must not be zero.
+
+    The operands broadcast, and dtypes promote as in Add (suggested).
+    """
+
+    proto = binary_proto(d.FLOATS | d.INDEX | {d.DOUBLE})
+
+    def kernel(self, x1: Array, x2: Array) -> Array:
+        return np.asarray(x1 % x2)
+
+    def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
+        x1, x2 = as_number(onnx, x1), as_number(onnx, x2)
+        remainder = onnx.Mod(x1, x2, fmod=1) if is_float(x1) else x1 - _truncated_quotient(onnx, x1, x2) * x2
+        return onnx.Where(_overshoots(onnx, remainder, x2), remainder + x2, remainder)

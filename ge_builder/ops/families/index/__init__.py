@@ -1,0 +1,1 @@
+"""Read and write elements by their indices."""

@@ -1,0 +1,215 @@
+"""Read elements by their indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ge_builder.error import OutOfRangeError, ShapeError
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
+from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op
+from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.forms import known_int, require_no_negatives
+from ge_builder.ops.rules import axis_of, integer_scalar, may_equal, merge, require_in_range, require_integer
+
+_TYPES = d.BASIC - d.dtypes("COMPLEX32") | {d.BOOL}
+FLOAT8S = d.dtypes("FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E8M0")
+_NEGATIVES = Attr("negative_index_support", d.Bool, False)
+_ATTRS = [Attr("batch_dims", d.Int, 0), Attr("is_preprocessed", d.Bool, False), _NEGATIVES]
+
+
+def require_along(name: str, indices: TensorType, x_name: str, x: TensorType, axis: int, negatives: bool) -> None:
+    """Check that known `indices` lie inside one axis of x."""
+    size = x.shape[axis]
+    if size < 0 and not negatives and indices.value is not None and (least := indices.value.min(initial=0)) < 0:
+        raise OutOfRangeError(f"{name} holds {least}, and must not be negative")
+    require_in_range(name, indices, -size if negatives else 0, size, f"axis {axis} of {x_name} {x}")
+
+
+def element_axis(name: str, indices: TensorType, x_name: str, x: TensorType, axis: int, negatives: bool) -> int:
+    """Check `indices` that name one element of x each, along `axis`; return it counted from the front."""
+    if indices.rank != x.rank:
+        raise ShapeError(f"{name} {indices} must have as many dimensions as {x_name} {x}")
+    axis = axis_of(axis, max(x.rank, 1))
+    if any(k != axis and 0 <= x.shape[k] < size for k, size in enumerate(indices.shape)):
+        raise ShapeError(f"{name} {indices} must be no larger than {x_name} {x}, apart from axis {axis}")
+    require_along(name, indices, x_name, x if x.rank else TensorType(x.dtype, (1,)), axis, negatives)
+    return axis
+
+
+def element_index(indices: Array, axis: int) -> tuple[Array, ...]:
+    """The NumPy index of the elements that `indices` name along `axis`."""
+    grid = list(np.indices(indices.shape, sparse=True))
+    grid[axis] = indices
+    return tuple(grid)
+
+
+def nd_result(indices: TensorType, x_name: str, x: TensorType, negatives: bool) -> Shape:
+    """Check `indices` whose last axis holds coordinates in x; return the shape of what they select."""
+    require_integer("indices", indices)
+    if not indices.rank:
+        raise ShapeError(f"indices {indices} must have a last axis that holds the coordinates")
+    depth = indices.shape[-1]
+    if depth < 0 or not x.ranked:
+        return UNKNOWN_RANK
+    if depth > x.rank:
+        raise ShapeError(f"indices {indices} has {depth} coordinates for the {x.rank} axes of {x_name} {x}")
+    for axis in range(depth) if indices.value is not None else ():
+        require_along("indices", TensorType.of(np.take(indices.value, [axis], -1)), x_name, x, axis, negatives)
+    return indices.shape[:-1] + x.shape[depth:]
+
+
+def nd_index(indices: Array) -> tuple[Array, ...]:
+    """The NumPy index, into `x[None]`, of what `indices` select; the added axis serves those with no coordinates."""
+    return (np.zeros(indices.shape[:-1], np.intp), *np.moveaxis(indices, -1, 0))
+
+
+class _Reader(Op):
+    moves = ("x",)
+    any_rank = any_dtype = True
+    negative_index_support = False
+
+    def _checked(self, onnx: Emitter, indices: Operand) -> Operand:
+        """ONNX would count negative indices from the end."""
+        if not self.negative_index_support:
+            require_no_negatives(onnx, indices)
+        return indices
+
+
+class _Gather(_Reader):
+    refuses = {"is_preprocessed": "its meaning is not documented"}
+
+    def _batch(self, rank: int) -> int:
+        if not -rank <= self.batch_dims <= rank:
+            raise ShapeError(f"batch_dims={self.batch_dims} is out of range for the {rank} dimensions of indices")
+        return int(self.batch_dims + rank if self.batch_dims < 0 else self.batch_dims)
+
+    def _type(self, x: TensorType, indices: TensorType, axis: int | None) -> TensorType:
+        require_integer("indices", indices)
+        if not (x.ranked and indices.ranked):
+            return TensorType(x.dtype, UNKNOWN_RANK)
+        batch = self._batch(indices.rank)
+        if axis is None:
+            return TensorType(x.dtype, (-1,) * (x.rank - 1 + indices.rank - batch))
+        axis = axis_of(axis, x.rank)
+        if axis < batch:
+            raise ShapeError(f"axis {axis} must not be one of the batch_dims={batch} leading axes")
+        if not may_equal(x.shape[:batch], indices.shape[:batch]):
+            raise ShapeError(f"x {x} and indices {indices} must agree on their batch_dims={batch} leading axes")
+        require_along("indices", indices, "x", x, axis, self.negative_index_support)
+        leading = merge(x.shape[:batch], indices.shape[:batch]) + x.shape[batch:axis]
+        return TensorType(x.dtype, leading + indices.shape[batch:] + x.shape[axis + 1 :])
+
+    def _take(self, x: Array, indices: Array, axis: int) -> Array:
+        batch, axis = self._batch(indices.ndim), axis % x.ndim
+        y = np.empty(self.results[0].shape, x.dtype)
+        for at in np.ndindex(x.shape[:batch]) if y.size else ():
+            y[at] = x[at][(slice(None),) * (axis - batch) + (indices[at],)]
+        return y
+
+    def _emit(self, onnx: Emitter, x: Operand, indices: Operand, axis: int) -> Operand:
+        batch, axis, indices = self._batch(indices.rank), axis % x.rank, self._checked(onnx, indices)
+        if not batch:
+            return onnx.Gather(x, indices, axis=axis)
+        if -1 in x.shape[:batch] + indices.shape[:batch]:
+            onnx.require(onnx.Equal(onnx.Shape(x, end=batch), onnx.Shape(indices, end=batch)))
+        coordinates = onnx.Unsqueeze(onnx.cast(indices, d.INT64), [-1])
+        if axis == batch:
+            return onnx.GatherND(x, coordinates, batch_dims=batch)
+        # GatherND indexes the axis right after the batch, so those between step aside and come back.
+        table = onnx.Transpose(x, perm=[*range(batch), axis, *range(batch, axis), *range(axis + 1, x.rank)])
+        y, end = onnx.GatherND(table, coordinates, batch_dims=batch), indices.rank + axis - batch
+        order = [
+            *range(batch),
+            *range(indices.rank, end),
+            *range(batch, indices.rank),
+            *range(end, self.results[0].rank),
+        ]
+        return onnx.Transpose(y, perm=order)
+
+
+class Gather(_Gather):
+    """y[b..., i..., r...] = x[b..., indices[b..., i...], r...], where b are the `batch_dims` leading axes.
+
+    A negative index counts from the end with `negative_index_support`. Any other index out of range is an error,
+    whatever `validate_indices` says.
+    """
+
+    proto = Proto(
+        [Input("x", _TYPES), Input("indices", d.INDEX)],
+        [Output("y", _TYPES)],
+        [Attr("validate_indices", d.Bool, True), *_ATTRS],
+    )
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        return self._type(x, indices, self._batch(indices.rank) if indices.ranked else None)
+
+    def kernel(self, x: Array, indices: Array) -> Array:
+        return self._take(x, indices, self._batch(indices.ndim))
+
+    def lower(self, onnx: Emitter, x: Operand, indices: Operand) -> Operand:
+        return self._emit(onnx, x, indices, self._batch(indices.rank))
+
+
+class GatherV2(_Gather):
+    """y[a..., i..., r...] = x[a..., indices[i...], r...], where a are the axes before `axis`.
+
+    The `batch_dims` leading axes are shared by x and indices, as in TensorFlow. A negative index counts from the end
+    with `negative_index_support`; any other index out of range is an error.
+    """
+
+    _GATHERED = _TYPES | FLOAT8S | d.dtypes("STRING")
+    proto = Proto(
+        [Input("x", _GATHERED), Input("indices", d.INDEX), Input("axis", d.INDEX)], [Output("y", _GATHERED)], _ATTRS
+    )
+
+    def infer(self, x: TensorType, indices: TensorType, axis: TensorType) -> TensorType:
+        return self._type(x, indices, integer_scalar("axis", axis))
+
+    def kernel(self, x: Array, indices: Array, axis: Array) -> Array:
+        return self._take(x, indices, axis.item())
+
+    def lower(self, onnx: Emitter, x: Operand, indices: Operand, axis: Operand) -> Operand:
+        return self._emit(onnx, x, indices, known_int(axis))
+
+
+class GatherElements(_Reader):
+    """y[i, j] = x[index[i, j], j] for dim=0, and so on: `torch.gather`. An index must not be negative."""
+
+    _GATHERED = d.REAL_NUMBER | FLOAT8S | {d.BOOL}
+    proto = Proto([Input("x", _GATHERED), Input("index", d.INDEX)], [Output("y", _GATHERED)], [Attr("dim", d.Int, 0)])
+
+    def infer(self, x: TensorType, index: TensorType) -> TensorType:
+        require_integer("index", index)
+        if x.ranked and index.ranked:
+            element_axis("index", index, "x", x, self.dim, negatives=False)
+        return TensorType(x.dtype, index.shape)
+
+    def kernel(self, x: Array, index: Array) -> Array:
+        return x[element_index(index, self.dim)] if x.ndim else x
+
+    def lower(self, onnx: Emitter, x: Operand, index: Operand) -> Operand:
+        if not x.rank:
+            onnx.require(onnx.Equal(index, 0))
+            return x
+        return onnx.GatherElements(x, self._checked(onnx, index), axis=self.dim)
+
+
+class GatherNd(_Reader):
+    """y[i...] = x[tuple(indices[i...])]: the last axis of `indices` holds coordinates along x's leading axes.
+
+    A negative index counts from the end with `negative_index_support`; any other index out of range is an error.
+    """
+
+    _GATHERED = _TYPES | d.dtypes("STRING")
+    proto = Proto([Input("x", _GATHERED), Input("indices", d.INDEX)], [Output("y", _GATHERED)], [_NEGATIVES])
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        return TensorType(x.dtype, nd_result(indices, "x", x, self.negative_index_support))
+
+    def kernel(self, x: Array, indices: Array) -> Array:
+        return x[None][nd_index(indices)]
+
+    def lower(self, onnx: Emitter, x: Operand, indices: Operand) -> Operand:
+        return onnx.GatherND(x, onnx.cast(self._checked(onnx, indices), d.INT64))

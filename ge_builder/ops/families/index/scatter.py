@@ -1,0 +1,151 @@
+"""Write elements by their indices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ge_builder.error import ShapeError
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir.dtypes import dtype_name
+from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op
+from ge_builder.ops.conversion import converted, converted_like, emit_converted
+from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.families.index.gather import (
+    FLOAT8S,
+    element_axis,
+    element_index,
+    nd_index,
+    nd_result,
+    require_along,
+)
+from ge_builder.ops.forms import as_number, require_no_negatives, shape_of
+from ge_builder.ops.rules import require_integer, require_shape
+
+
+class _Writer(Op):
+    any_rank = any_dtype = True
+    notes = ("Updates of another dtype are converted, with a warning.",)
+
+    def limits(self, target: TensorType, indices: TensorType, updates: TensorType) -> Iterator[str]:
+        if updates.dtype is not target.dtype:
+            yield f"updates is {dtype_name(updates.dtype)}, and is written into {dtype_name(target.dtype)}"
+
+    def _like(self, onnx: Emitter, updates: Operand, target: Operand) -> Operand:
+        if updates.ge_dtype is not target.ge_dtype:
+            updates = emit_converted(onnx, updates, target.ge_dtype)
+        return onnx.cast(updates, target.dtype)
+
+
+class ScatterElements(_Writer):
+    """y = data, with y[indices[i, j], j] = updates[i, j] for axis=0, and so on: ONNX's operator and `torch.scatter`.
+
+    `reduction` "add" or "mul" combines an update with what is there; with "none" the last of repeated indices wins.
+    A negative index counts from the end.
+    """
+
+    proto = Proto(
+        [Input("data", d.NUMBER), Input("indices", d.INDEX), Input("updates", d.NUMBER)],
+        [Output("y", d.NUMBER)],
+        [Attr("axis", d.Int, 0), Attr("reduction", d.String, "none")],
+    )
+    choices = {"reduction": ("none", "add", "mul")}
+
+    def infer(self, data: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        require_integer("indices", indices)
+        if data.ranked and indices.ranked:
+            element_axis("indices", indices, "data", data, self.axis, negatives=True)
+        if indices.ranked and updates.ranked:
+            pairs = zip(updates.shape, indices.shape, strict=False)
+            if updates.rank != indices.rank or any(0 <= have < needed for have, needed in pairs):
+                raise ShapeError(f"updates {updates} must have an element for each of indices {indices}")
+        return data
+
+    def kernel(self, data: Array, indices: Array, updates: Array) -> Array:
+        y, indices = np.array(data, order="C", ndmin=1), np.atleast_1d(indices)
+        used = np.atleast_1d(updates)[tuple(map(slice, indices.shape))]
+        used, index = converted(used, self.results[0].dtype).astype(y.dtype), element_index(indices, self.axis)
+        if self.reduction == "none":
+            y[index] = used
+        else:
+            (np.add if self.reduction == "add" else np.multiply).at(y, index, used)
+        return y.reshape(data.shape)
+
+    def lower(self, onnx: Emitter, data: Operand, indices: Operand, updates: Operand) -> Operand:
+        used = self._like(onnx, updates, data)
+        if updates.shape != indices.shape or -1 in indices.shape:
+            used = onnx.Slice(used, [0] * indices.rank, shape_of(onnx, indices))
+        operands = [as_number(onnx, data), indices, as_number(onnx, used)]
+        if not data.rank:
+            operands = [onnx.Unsqueeze(x, [0]) for x in operands]
+        y = onnx.ScatterElements(*operands, axis=self.axis, reduction=self.reduction)
+        return y if data.rank else onnx.Squeeze(y)
+
+
+def _in_place(allowed: frozenset[DataType]) -> Proto:
+    return Proto(
+        [Input("var", allowed), Input("indices", d.INDEX), Input("updates", allowed)],
+        [Output("var", allowed)],
+        [Attr("use_locking", d.Bool, False)],
+    )
+
+
+class ScatterNdUpdate(_Writer):
+    """var[tuple(indices[i...])] = updates[i...], in place; returns `var`.
+
+    The last axis of `indices` holds coordinates along var's leading axes, none of them negative. The last of repeated
+    indices wins, and `use_locking` changes nothing.
+    """
+
+    proto = _in_place(d.BASIC | d.FLOAT8S | {d.BOOL})
+    moves = ("var", "updates")
+
+    def infer(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        if (shape := nd_result(indices, "var", var, negatives=False)) != UNKNOWN_RANK:
+            require_shape("updates", updates, shape, f"what indices {indices} select of var {var}")
+        return var
+
+    def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
+        var[None][nd_index(indices)] = converted_like(updates, var)
+        return var
+
+    def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand) -> Operand:
+        require_no_negatives(onnx, indices)
+        return onnx.ScatterND(var, onnx.cast(indices, d.INT64), self._like(onnx, updates, var))
+
+
+class ScatterUpdate(_Writer):
+    """var[indices] = updates along the first axis, in place; returns `var`.
+
+    `updates` has the shape of `var[indices]`, or is a scalar. An index must not be negative. The last of repeated
+    indices wins, and `use_locking` changes nothing.
+    """
+
+    proto = _in_place(d.FLOATS | d.INDEX | FLOAT8S | d.dtypes("INT8 UINT8 UINT32 UINT64"))
+    moves = ("var", "updates")
+
+    def infer(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        require_integer("indices", indices)
+        if not var.rank:
+            raise ShapeError(f"var {var} must have an axis to index")
+        if var.ranked and indices.ranked:
+            require_along("indices", indices, "var", var, 0, negatives=False)
+            if updates.rank:
+                shape = indices.shape + var.shape[1:]
+                require_shape("updates", updates, shape, f"what indices {indices} select of var {var}")
+        return var
+
+    def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
+        var[indices] = converted_like(updates, var)
+        return var
+
+    def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand) -> Operand:
+        require_no_negatives(onnx, indices)
+        rows = self._like(onnx, updates, var)
+        if not updates.rank:
+            shape = onnx.Concat(shape_of(onnx, indices), onnx.Shape(var, start=1), axis=0)
+            rows = onnx.cast(onnx.Expand(onnx.widen(rows) if rows.dtype is d.BF16 else rows, shape), var.dtype)
+        return onnx.ScatterND(var, onnx.Unsqueeze(onnx.cast(indices, d.INT64), [-1]), rows)

@@ -1,0 +1,1 @@
+"""Operators that combine or rank the elements along axes."""

@@ -1,0 +1,129 @@
+"""The greatest or least elements along an axis. As in PyTorch, NaN ranks above infinity."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ge_builder.error import OutOfRangeError, ShapeError
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
+from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op
+from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.families.reduction.reduce import any_over
+from ge_builder.ops.forms import as_number, int64_vector, is_float, known_int, only_for_export
+from ge_builder.ops.rules import axis_of, index_dtype, integer_scalar, require_real, with_size
+
+_ABOVE_FLOAT32 = 1e300
+
+
+class ArgMaxV2(Op):
+    """y = the index of the greatest element along `dimension`, which is dropped.
+
+    The first of equal elements wins (suggested), and NaN counts as the greatest.
+    """
+
+    proto = Proto(
+        [Input("x", d.NUMBER), Input("dimension", d.INDEX)], [Output("y", d.INDEX)], [Attr("dtype", d.Type, d.INT64)]
+    )
+    any_rank = any_dtype = True
+
+    def infer(self, x: TensorType, dimension: TensorType) -> TensorType:
+        dtype, given = index_dtype("dtype", self.dtype), integer_scalar("dimension", dimension)
+        if not x.ranked:
+            return TensorType(dtype, UNKNOWN_RANK)
+        if given is None:
+            return TensorType(dtype, (-1,) * (x.rank - 1))
+        axis = axis_of(given, max(x.rank, 1), "dimension")
+        if x.rank and x.shape[axis] == 0:
+            raise ShapeError(f"x {x} has no element along dimension {given}, so none is the greatest")
+        return TensorType(dtype, x.shape[:axis] + x.shape[axis + 1 :])
+
+    def kernel(self, x: Array, dimension: Array) -> Array:
+        return np.asarray(np.argmax(x, dimension.item()))
+
+    def lower(self, onnx: Emitter, x: Operand, dimension: Operand) -> Operand:
+        axis = known_int(dimension)
+        if not x.rank:
+            return onnx.constant(np.int64(0))
+        axis %= x.rank
+        if x.shape[axis] < 0:
+            onnx.require(onnx.Greater(onnx.dim(x, axis), 0))
+        y = onnx.ArgMax(as_number(onnx, x), axis=axis, keepdims=0)
+        if not is_float(x):
+            return y
+        nan = onnx.IsNaN(x)  # ONNX Runtime skips these
+        return onnx.Where(
+            any_over(onnx, nan, (axis,), 0), onnx.ArgMax(onnx.cast(nan, d.UINT8), axis=axis, keepdims=0), y
+        )
+
+
+class _TopK(Op):
+    any_rank = any_dtype = True
+    indices_dtype = int(d.INT32)
+
+    def infer(self, x: TensorType, k: TensorType) -> tuple[TensorType, TensorType]:
+        require_real("x", x)
+        count, shape = integer_scalar("k", k), x.shape
+        if count is not None and count < 0:
+            raise OutOfRangeError(f"k is {count}, and must not be negative")
+        if x.ranked:
+            axis = axis_of(self.dim, max(x.rank, 1), "dim")
+            size = x.shape[axis] if x.rank else 1
+            if count is not None and (0 <= size < count or not (x.rank or count)):
+                raise OutOfRangeError(f"k is {count}, but x {x} has {size} elements along dim {self.dim}")
+            shape = with_size(shape, axis, -1 if count is None else count) if x.rank else ()
+        return TensorType(x.dtype, shape), TensorType(index_dtype("indices_dtype", self.indices_dtype), shape)
+
+    def kernel(self, x: Array, k: Array) -> tuple[Array, Array]:
+        if not x.ndim:
+            return x, np.zeros(())
+        rows = np.moveaxis(x, self.dim, -1)
+        if self.largest:  # sorting the reversed rows keeps the lowest index first among equals
+            order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(rows, kind="stable")
+        indices = np.moveaxis(order[..., : k.item()], -1, self.dim)
+        return np.take_along_axis(x, indices, self.dim), indices
+
+    def lower(self, onnx: Emitter, x: Operand, k: Operand) -> tuple[Operand, Operand]:
+        if not x.rank:
+            onnx.require(onnx.Equal(k, 1))
+            return x, onnx.constant(np.int64(0))
+        keys = as_number(onnx, x)
+        if x.dtype is d.DOUBLE:
+            only_for_export(onnx, "ONNX Runtime's TopK does not order NaN")
+        elif x.dtype is d.FLOAT:  # in double there is room to rank NaN above infinity
+            keys = onnx.Where(onnx.IsNaN(x), math.inf, onnx.Min(onnx.cast(x, d.DOUBLE), _ABOVE_FLOAT32))
+        attrs = {"axis": self.dim, "largest": int(self.largest)}
+        _, indices = onnx.multi("TopK", [keys.dtype, d.INT64], keys, int64_vector(onnx, k), **attrs)
+        return onnx.GatherElements(x, indices, axis=self.dim), indices
+
+
+_SORTED, _LARGEST, _DIM = Attr("sorted", d.Bool, True), Attr("largest", d.Bool, True), Attr("dim", d.Int, -1)
+
+
+class TopK(_TopK):
+    """values, indices = the k greatest elements along `dim`, or the least without `largest`, best first.
+
+    Equal elements come lowest index first (suggested), and NaN counts as the greatest. With `sorted=False` a board
+    may give any order; here it is the same.
+    """
+
+    proto = Proto(
+        [Input("x", d.REAL_NUMBER), Input("k", {d.INT32})],
+        [Output("values", d.REAL_NUMBER), Output("indices", {d.INT32})],
+        [_SORTED, _LARGEST, _DIM],
+    )
+
+
+class TopKV2(_TopK):
+    __doc__ = TopK.__doc__
+
+    proto = Proto(
+        [Input("x", d.REAL_NUMBER), Input("k", d.INDEX)],
+        [Output("values", d.REAL_NUMBER), Output("indices", d.INDEX)],
+        [_SORTED, _DIM, _LARGEST, Attr("indices_dtype", d.Int, int(d.INT32))],
+    )

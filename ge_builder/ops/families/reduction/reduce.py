@@ -1,0 +1,190 @@
+"""Sums, means, extremes, products and logic over axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import numpy as np
+
+from ge_builder.error import DTypeError
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, Shape, TensorType
+from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op, define
+from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.forms import as_bool, as_number, is_float, known_int, known_ints, only_for_export
+from ge_builder.ops.rules import axis_of, distinct_axes, integer_scalar, integer_vector
+
+_KEEP_DIMS = Attr("keep_dims", d.Bool, False)
+_PROTO = Proto(
+    [Input("x", d.NUMBER), Input("axes", d.INDEX)],
+    [Output("y", d.NUMBER)],
+    [_KEEP_DIMS, Attr("noop_with_empty_axes", d.Bool, True)],
+)
+_AXES = "Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing"
+_ALL_AXES = f"{_AXES}, or everything without\n`noop_with_empty_axes`."
+
+
+def _require_number(x: TensorType) -> None:
+    if x.dtype is d.BOOL:
+        raise DTypeError(f"x {x} must hold numbers, since the result keeps its dtype; convert it with Cast")
+
+
+class _Reduction(Op):
+    any_rank = any_dtype = True
+    noop_with_empty_axes = True
+    over: ClassVar[Callable[[Array, tuple[int, ...]], Array]]
+    emit: ClassVar[Callable[[Emitter, Operand, tuple[int, ...], int], Operand]]
+
+    def _axes(self, given: Iterable[int], rank: int) -> tuple[int, ...]:
+        # As in NumPy and PyTorch, a scalar may be reduced over axis 0 or -1.
+        axes = distinct_axes(given, max(rank, 1), "axes")
+        return axes[:rank] if axes or self.noop_with_empty_axes else tuple(range(rank))
+
+    def _dtype(self, x: TensorType) -> DataType:
+        return x.dtype
+
+    def infer(self, x: TensorType, axes: TensorType) -> TensorType:
+        return TensorType(self._dtype(x), self._shape(x, integer_vector("axes", axes)))
+
+    def _shape(self, x: TensorType, given: tuple[int | None, ...] | None) -> Shape:
+        if not x.ranked:
+            return UNKNOWN_RANK
+        if given is None or None in given:
+            if self.keep_dims:
+                return tuple(1 if size == 1 else -1 for size in x.shape)
+            return UNKNOWN_RANK if given is None else (-1,) * (x.rank - len(given))
+        axes = self._axes((axis for axis in given if axis is not None), x.rank)
+        return tuple(1 if k in axes else size for k, size in enumerate(x.shape) if self.keep_dims or k not in axes)
+
+    def kernel(self, x: Array, axes: Array) -> Array:
+        return np.reshape(type(self).over(x, self._axes(axes.ravel().tolist(), x.ndim)), self.results[0].shape)
+
+    def lower(self, onnx: Emitter, x: Operand, axes: Operand) -> Operand:
+        reduced = self._axes(known_ints(axes), x.rank)
+        return type(self).emit(onnx, x, reduced, int(self.keep_dims)) if reduced else x
+
+
+class _Arithmetic(_Reduction):
+    def _dtype(self, x: TensorType) -> DataType:
+        _require_number(x)
+        return x.dtype
+
+
+class _Logic(_Reduction):
+    def _dtype(self, x: TensorType) -> DataType:
+        return d.BOOL
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    """In 64 bits: NumPy adds along an outer axis one element at a time, and float32 would drift."""
+    return np.asarray(np.sum(x, axes, np.result_type(x, np.float64) if x.dtype.kind in "fc" else None))
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    total, count = _sum(x, axes), math.prod(x.shape[axis] for axis in axes)
+    return total / count if x.dtype.kind in "fc" else (total - np.fmod(total, count)) // count
+
+
+def _bounds(x: Array) -> tuple[complex, complex]:
+    if x.dtype.kind in "iu":
+        return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    if x.dtype.kind == "c":
+        return complex(-np.inf, -np.inf), complex(np.inf, np.inf)
+    return (False, True) if x.dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _emit_arithmetic(op_type: str) -> Callable[..., Operand]:
+    def emit(onnx: Emitter, x: Operand, axes: tuple[int, ...], keepdims: int) -> Operand:
+        if not is_float(x):
+            only_for_export(onnx, "ONNX Runtime reduces integers in floating point")
+            x = onnx.cast(x, d.INT64)
+        if op_type == "ReduceMean" and min(x.shape[axis] for axis in axes) < 1 and is_float(x):
+            # ONNX leaves the mean of nothing undefined.
+            count = onnx.ReduceProd(onnx.Gather(onnx.Shape(x), axes), keepdims=0)
+            return onnx.ReduceSum(x, axes, keepdims=keepdims) / onnx.cast(count, x.dtype)
+        return onnx.multi(op_type, 1, x, axes, keepdims=keepdims)[0]
+
+    return emit
+
+
+def any_over(onnx: Emitter, x: Operand, axes: tuple[int, ...], keepdims: int) -> Operand:
+    flags = onnx.cast(as_bool(onnx, x), d.UINT8)
+    return as_bool(onnx, onnx.ReduceMax(flags, axes, keepdims=keepdims))
+
+
+def _all_over(onnx: Emitter, x: Operand, axes: tuple[int, ...], keepdims: int) -> Operand:
+    return onnx.Not(any_over(onnx, onnx.Not(as_bool(onnx, x)), axes, keepdims))
+
+
+def _emit_extreme(op_type: str) -> Callable[..., Operand]:
+    def emit(onnx: Emitter, x: Operand, axes: tuple[int, ...], keepdims: int) -> Operand:
+        y = onnx.multi(op_type, 1, as_number(onnx, x), axes, keepdims=keepdims)[0]
+        # ONNX Runtime skips NaN.
+        return onnx.Where(any_over(onnx, onnx.IsNaN(x), axes, keepdims), math.nan, y) if is_float(x) else y
+
+    return emit
+
+
+for _name, _formula, _over in (
+    ("ReduceSum", "the sum of x over `axes`. Half precision accumulates in float32, and integers wrap around.", _sum),
+    ("ReduceMean", "the mean of x over `axes`. Half precision accumulates in float32, and integers truncate.", _mean),
+    ("ReduceProd", "the product of x over `axes`. Half precision accumulates in float32.", np.prod),
+):
+    define(_name, _Arithmetic, f"y = {_formula}\n\n{_ALL_AXES}", _PROTO, over=_over, emit=_emit_arithmetic(_name))
+
+for _name, _word, _of_nothing, _extreme in (
+    ("ReduceMax", "greatest", "lowest", lambda x, axes: np.max(x, axes, initial=_bounds(x)[0])),
+    ("ReduceMin", "least", "highest", lambda x, axes: np.min(x, axes, initial=_bounds(x)[1])),
+):
+    _formula = f"the {_word} of x over `axes`: NaN if any element is, and the dtype's {_of_nothing} if there is none."
+    define(_name, _Reduction, f"y = {_formula}\n\n{_ALL_AXES}", _PROTO, over=_extreme, emit=_emit_extreme(_name))
+
+for _name, _word, _dtypes, _logic, _emit in (
+    ("ReduceAll", "every", d.FLOATS | {d.BOOL}, np.all, _all_over),
+    ("ReduceAny", "any", frozenset({d.FLOAT, d.BOOL}), np.any, any_over),
+):
+    define(
+        _name,
+        _Logic,
+        f"y = whether {_word} element of x over `axes` is true, or not zero.\n\n{_AXES}.",
+        Proto([Input("x", _dtypes), Input("axes", d.INDEX)], [Output("y", {d.BOOL})], [_KEEP_DIMS]),
+        over=_logic,
+        emit=_emit,
+    )
+
+
+class Cumsum(Op):
+    """y[i] = x[0] + ... + x[i] along `axis`. `exclusive` leaves out x[i], and `reverse` adds from the other end.
+
+    Half precision accumulates in float32, and integers wrap around.
+    """
+
+    _TYPES = d.REAL_NUMBER | d.dtypes("COMPLEX64 COMPLEX128")
+    proto = Proto(
+        [Input("x", _TYPES), Input("axis", d.INDEX)],
+        [Output("y", _TYPES)],
+        [Attr("exclusive", d.Bool, False), Attr("reverse", d.Bool, False)],
+    )
+    any_rank = any_dtype = True
+
+    def infer(self, x: TensorType, axis: TensorType) -> TensorType:
+        _require_number(x)
+        if (given := integer_scalar("axis", axis)) is not None and x.ranked:
+            axis_of(given, max(x.rank, 1))
+        return x
+
+    def kernel(self, x: Array, axis: Array) -> Array:
+        step = -1 if self.reverse else 1
+        rows = np.moveaxis(np.atleast_1d(x), axis.item(), 0)[::step]
+        sums = np.cumsum(rows, 0, x.dtype)
+        if self.exclusive:
+            sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+        return np.moveaxis(sums[::step], 0, axis.item()).reshape(x.shape)
+
+    def lower(self, onnx: Emitter, x: Operand, axis: Operand) -> Operand:
+        attrs = {"exclusive": int(self.exclusive), "reverse": int(self.reverse)}
+        y = onnx.CumSum(x if x.rank else onnx.Unsqueeze(x, [0]), np.int64(known_int(axis)), **attrs)
+        return y if x.rank else onnx.Squeeze(y)

@@ -1,0 +1,195 @@
+"""Make a tensor larger by repeating or padding it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_builder.error import ShapeError
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
+from ge_builder.ops import declare as d
+from ge_builder.ops.conversion import converted_like, emit_converted
+from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.families.shape.views import Mover
+from ge_builder.ops.forms import END, as_scalar, int64_vector, require_no_negatives, shape_of, widened_if
+from ge_builder.ops.rules import broadcasts_to, may_equal, product, require_integer, require_one_element, sizes_in
+
+_TYPES = d.BASIC | d.FLOAT8S | {d.BOOL}
+_PADDED = _TYPES | d.FLOAT4S | d.dtypes("FLOAT8_E8M0")
+
+
+class BroadcastTo(Mover):
+    """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`."""
+
+    _BROADCAST = _TYPES | d.dtypes("STRING")
+    proto = Proto([Input("x", _BROADCAST), Input("shape", d.INDEX)], [Output("y", _BROADCAST)])
+
+    def infer(self, x: TensorType, shape: TensorType) -> TensorType:
+        target = sizes_in("shape", shape)
+        if not x.ranked or target == UNKNOWN_RANK:
+            return TensorType(x.dtype, target)
+        if not broadcasts_to(x.shape, target):
+            raise ShapeError(f"x {x} does not broadcast to shape {list(target)}")
+        own = (1,) * (len(target) - x.rank) + x.shape
+        return TensorType(
+            x.dtype, tuple(new if old == 1 else max(old, new) for old, new in zip(own, target, strict=True))
+        )
+
+    def kernel(self, x: Array, shape: Array) -> Array:
+        return np.broadcast_to(x, self.results[0].shape)
+
+    def lower(self, onnx: Emitter, x: Operand, shape: Operand) -> Operand:
+        sizes = int64_vector(onnx, shape)
+        y = onnx.Expand(widened_if(onnx, x, [d.BF16]), sizes)
+        if shape.value is None or -1 in x.shape:
+            onnx.require(onnx.Equal(onnx.Shape(y), sizes))  # ONNX would also broadcast the shape to x
+        return y
+
+
+class Tile(Mover):
+    """y = x repeated multiples[i] times along axis i. The shorter of the two gets leading 1s, as in NumPy."""
+
+    _TILED = _TYPES - d.dtypes("COMPLEX32")
+    proto = Proto([Input("x", _TILED), Input("multiples", d.INDEX)], [Output("y", _TILED)])
+
+    def infer(self, x: TensorType, multiples: TensorType) -> TensorType:
+        times = sizes_in("multiples", multiples)
+        if not x.ranked or times == UNKNOWN_RANK:
+            return TensorType(x.dtype, UNKNOWN_RANK)
+        extra = len(times) - x.rank
+        return TensorType(x.dtype, tuple(map(product, zip((1,) * extra + x.shape, (1,) * -extra + times, strict=True))))
+
+    def kernel(self, x: Array, multiples: Array) -> Array:
+        return np.tile(x, multiples.ravel().tolist())
+
+    def lower(self, onnx: Emitter, x: Operand, multiples: Operand) -> Operand:
+        require_no_negatives(onnx, multiples)
+        times, extra = int64_vector(onnx, multiples), product(multiples.shape) - x.rank
+        if extra > 0:
+            x = onnx.Unsqueeze(x, range(extra))
+        elif extra < 0:
+            times = onnx.Concat([1] * -extra, times, axis=0)
+        return onnx.Tile(widened_if(onnx, x, [d.FLOAT16, d.BF16]), times)
+
+
+_SOURCES = {
+    "reflect": lambda i, size: (-i, 2 * size - 2 - i),
+    "symmetric": lambda i, size: (-1 - i, 2 * size - 1 - i),
+    "edge": lambda i, size: (0, size - 1),
+    "circular": lambda i, size: (i + size, i - size),
+}
+"""For each mode, the index that a position `i` before, and one after, an axis is read from."""
+
+
+class _Pad(Mover):
+    mode = "constant"
+    paddings_contiguous = True
+    crops = False
+
+    def _sides(self, flat: Any) -> tuple[Any, Any]:
+        """The amounts before, and those after, each axis."""
+        half = len(flat) // 2
+        return (flat[::2], flat[1::2]) if self.paddings_contiguous else (flat[:half], flat[half:])
+
+    def infer(self, x: TensorType, paddings: TensorType, value: TensorType | None = None) -> TensorType:
+        require_integer("paddings", paddings)
+        if value is not None:
+            require_one_element("constant_values", value)
+        if not x.ranked:
+            return x
+        layouts = [(2 * x.rank,), (x.rank, 2)] + [(2, x.rank)] * (not self.paddings_contiguous)
+        if paddings.ranked and not any(may_equal(paddings.shape, layout) for layout in layouts):
+            raise ShapeError(f"paddings {paddings} must have shape [{x.rank}, 2] or [{2 * x.rank}], to pad x {x}")
+        sides = self._sides(paddings.ints or (None,) * 2 * x.rank)
+        return TensorType(x.dtype, tuple(self._size(x, k, pair) for k, pair in enumerate(zip(*sides, strict=True))))
+
+    def _size(self, x: TensorType, axis: int, pair: Sequence[int | None]) -> int:
+        size, known = x.shape[axis], [amount for amount in pair if amount is not None]
+        if min(known, default=0) < 0 and not (self.crops and self.mode == "constant"):
+            raise ShapeError(f"paddings holds {min(known)}; only PadV3 in constant mode takes negative amounts")
+        if size < 0 or len(known) < 2:
+            return -1
+        most = {"constant": END, "edge": END if size else 0, "reflect": max(size - 1, 0)}.get(self.mode, size)
+        if max(known) > most:
+            raise ShapeError(f"{self.mode} mode can pad axis {axis} of x {x} by at most {most}, not by {max(known)}")
+        if size + sum(min(amount, 0) for amount in known) < 0:
+            raise ShapeError(f"paddings {known} crop more than there is along axis {axis} of x {x}")
+        return size + sum(known)
+
+    def kernel(self, x: Array, paddings: Array, value: Array | None = None) -> Array:
+        pairs = list(zip(*self._sides(paddings.ravel().tolist()), strict=True))
+        if self.mode != "constant":
+            for axis, (before, after) in enumerate(pairs):
+                size = x.shape[axis]
+                i = np.arange(-before, size + after)
+                x = x.take(np.select([i < 0, i >= size], _SOURCES[self.mode](i, size), i), axis)
+            return x
+        y = np.full(self.results[0].shape, 0 if value is None else converted_like(value, x).reshape(()), x.dtype)
+        kept = x[tuple(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, pairs, strict=True))]
+        y[tuple(slice(max(a, 0), max(a, 0) + size) for size, (a, _) in zip(kept.shape, pairs, strict=True))] = kept
+        return y
+
+    def lower(self, onnx: Emitter, x: Operand, paddings: Operand, value: Operand | None = None) -> Operand:
+        if not x.rank:
+            return x
+        if -1 in paddings.shape:
+            raise NoOnnxForm("the number of paddings is known only at run time")
+        flat = int64_vector(onnx, paddings)
+        before, after = (
+            onnx.Gather(flat, side) if flat.value is None else onnx.constant(flat.value[side])
+            for side in self._sides(list(range(2 * x.rank)))
+        )
+        if not (self.crops and self.mode == "constant"):
+            require_no_negatives(onnx, flat)
+        if self.mode != "constant":
+            return self._emit_gathers(onnx, x, before, after)
+        y = widened_if(onnx, x, [d.FLOAT16, d.BF16, d.INT16, *d.dtypes("UINT16")])
+        filler = None
+        if value is not None:
+            filler = emit_converted(onnx, as_scalar(onnx, value), x.ge_dtype)
+            filler = onnx.cast(filler, y.dtype)
+        if self.crops and (flat.value is None or flat.value.min() < 0):
+            starts, stops = onnx.Max(-before, 0), shape_of(onnx, x) + onnx.Min(after, 0)
+            onnx.require(onnx.LessOrEqual(starts, stops))
+            y, before, after = onnx.Slice(y, starts, stops), onnx.Max(before, 0), onnx.Max(after, 0)
+        if before.value is not None and after.value is not None:
+            return onnx.Pad(y, np.concatenate([before.value, after.value]), filler)
+        return onnx.Pad(y, onnx.Concat(before, after, axis=0), filler)
+
+    def _emit_gathers(self, onnx: Emitter, x: Operand, before: Operand, after: Operand) -> Operand:
+        y = x
+        for axis in range(x.rank):
+            if before.value is None or after.value is None or before.value[axis] or after.value[axis]:
+                size = onnx.Squeeze(onnx.dim(x, axis))
+                i = onnx.Range(-onnx.Gather(before, axis), size + onnx.Gather(after, axis), 1)
+                early, late = _SOURCES[self.mode](i, size)
+                indices = onnx.Where(onnx.Less(i, 0), early, onnx.Where(onnx.Less(i, size), i, late))
+                require_no_negatives(onnx, indices)
+                y = onnx.Gather(y, indices, axis=axis)
+        return y
+
+
+class Pad(_Pad):
+    """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it."""
+
+    proto = Proto([Input("x", _PADDED), Input("paddings", d.INDEX)], [Output("y", _PADDED)])
+
+
+class PadV3(_Pad):
+    """y = x with `paddings` elements added before and after each axis, first axis first.
+
+    `paddings` is [before 0, after 0, before 1, ...], flat or as pairs; without `paddings_contiguous` it is every
+    "before", then every "after". `mode` says what is added, as in NumPy's `pad`: "constant" (`constant_values` in
+    x's dtype, or zero; negative amounts crop), "reflect", "symmetric", "edge" or "circular".
+    """
+
+    proto = Proto(
+        [Input("x", _PADDED), Input("paddings", d.INDEX), OptionalInput("constant_values", _PADDED)],
+        [Output("y", _PADDED)],
+        [Attr("mode", d.String, "constant"), Attr("paddings_contiguous", d.Bool, True)],
+    )
+    choices = {"mode": ("constant", *_SOURCES)}
+    crops = True

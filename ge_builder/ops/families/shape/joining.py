@@ -1,0 +1,216 @@
+"""Join tensors along an axis, and cut one into several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ge_builder.error import OperatorError, ShapeError
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
+from ge_builder.ops import declare as d
+from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.families.shape.views import Mover
+from ge_builder.ops.forms import int64_vector, known_int
+from ge_builder.ops.rules import axis_of, differ, integer_scalar, integer_vector, may_equal, merge, with_size
+
+_JOINED = d.BASIC | d.FLOAT8S | d.dtypes("BOOL FLOAT8_E8M0")
+_SPLIT = d.BASIC - d.dtypes("COMPLEX32") | {d.BOOL}
+_STRING = d.dtypes("STRING")
+_N = Attr("N", d.Int, 1)
+
+
+class _Join(Mover):
+    same_count = ("x", "N")
+    promotes = ("x",)
+
+    def _common_shape(self, x: Sequence[TensorType], free_axis: int | None = None) -> Shape:
+        """What the tensors say of the shape that they share, with -1 at `free_axis`."""
+        if not x:
+            raise OperatorError("x must hold at least one tensor")
+        ranked = [(k, item) for k, item in enumerate(x) if item.ranked]
+        if not ranked:
+            return UNKNOWN_RANK
+        first, model = ranked[0]
+        axis = None if free_axis is None else axis_of(free_axis, model.rank, "concat_dim")
+        common: Shape = (-1,) * model.rank
+        for k, item in ranked:
+            shape = item.shape if axis is None or item.rank != model.rank else with_size(item.shape, axis, -1)
+            if not may_equal(common, shape):
+                apart = "" if axis is None else f" apart from axis {axis}"
+                raise ShapeError(f"x[{k}] {item} must have the shape of x[{first}] {model} and of the others{apart}")
+            common = merge(common, shape)
+        return common
+
+    def _concatenated(self, x: Sequence[TensorType], concat_dim: TensorType) -> TensorType:
+        axis = integer_scalar("concat_dim", concat_dim)
+        if axis is None:
+            shape = self._common_shape([TensorType(t.dtype, (-1,) * t.rank) if t.ranked else t for t in x])
+        elif (shape := self._common_shape(x, axis)) != UNKNOWN_RANK:
+            sizes = [item.shape[axis] if item.ranked else -1 for item in x]
+            shape = with_size(shape, axis, -1 if -1 in sizes else sum(sizes))
+        return TensorType(x[0].dtype, shape)
+
+
+class Concat(_Join):
+    """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
+
+    proto = Proto([Input("concat_dim", d.INDEX), DynamicInput("x", _JOINED)], [Output("y", _JOINED)], [_N])
+
+    def infer(self, concat_dim: TensorType, x: Sequence[TensorType]) -> TensorType:
+        return self._concatenated(x, concat_dim)
+
+    def kernel(self, concat_dim: Array, x: Sequence[Array]) -> Array:
+        return np.concatenate(x, concat_dim.item())
+
+    def lower(self, onnx: Emitter, concat_dim: Operand, x: Sequence[Operand]) -> Operand:
+        return onnx.Concat(*x, axis=known_int(concat_dim))
+
+
+class ConcatV2(_Join):
+    __doc__ = Concat.__doc__
+
+    proto = Proto(
+        [DynamicInput("x", _JOINED | _STRING), Input("concat_dim", d.INDEX)], [Output("y", _JOINED | _STRING)], [_N]
+    )
+
+    def infer(self, x: Sequence[TensorType], concat_dim: TensorType) -> TensorType:
+        return self._concatenated(x, concat_dim)
+
+    def kernel(self, x: Sequence[Array], concat_dim: Array) -> Array:
+        return np.concatenate(x, concat_dim.item())
+
+    def lower(self, onnx: Emitter, x: Sequence[Operand], concat_dim: Operand) -> Operand:
+        return onnx.Concat(*x, axis=known_int(concat_dim))
+
+
+class Pack(_Join):
+    """y = the tensors x, all of one shape, stacked along the new axis `axis`. Dtypes promote as in Add (suggested)."""
+
+    _TYPES = d.BASIC | _STRING | {d.BOOL}
+    proto = Proto([DynamicInput("x", _TYPES)], [Output("y", _TYPES)], [Attr("axis", d.Int, 0), _N])
+
+    def infer(self, x: Sequence[TensorType]) -> TensorType:
+        shape = self._common_shape(x)
+        if shape != UNKNOWN_RANK:
+            axis = axis_of(self.axis, len(shape) + 1)
+            shape = (*shape[:axis], len(x), *shape[axis:])
+        return TensorType(x[0].dtype, shape)
+
+    def kernel(self, x: Sequence[Array]) -> Array:
+        return np.stack(x, self.axis)
+
+    def lower(self, onnx: Emitter, x: Sequence[Operand]) -> Operand:
+        return onnx.Concat(*(onnx.Unsqueeze(item, [self.axis]) for item in x), axis=self.axis)
+
+
+class _Split(Mover):
+    same_count = ("y", "num_split")
+
+    def check_attrs(self) -> None:
+        if self.num_split < 1:
+            raise OperatorError(f"num_split={self.num_split} must be at least 1")
+
+    def _axis(self, x: TensorType, split_dim: TensorType) -> int | None:
+        axis = integer_scalar("split_dim", split_dim)
+        return axis_of(axis, x.rank, "split_dim") if axis is not None and x.ranked else None
+
+    def _unknown_parts(self, x: TensorType) -> list[TensorType]:
+        return [TensorType(x.dtype, (-1,) * x.rank if x.ranked else UNKNOWN_RANK)] * int(self.num_split)
+
+    def _parts(self, x: Array, split_dim: Array) -> list[Array]:
+        axis = split_dim.item()
+        return np.split(x, np.cumsum([part.shape[axis] for part in self.results[:-1]], dtype=int), axis)
+
+
+class Split(_Split):
+    """y = x cut into `num_split` equal parts along the axis `split_dim`."""
+
+    proto = Proto(
+        [Input("split_dim", {d.INT32}), Input("x", _SPLIT)], [DynamicOutput("y", _SPLIT)], [Attr("num_split", d.Int)]
+    )
+
+    def infer(self, split_dim: TensorType, x: TensorType) -> list[TensorType]:
+        axis, count = self._axis(x, split_dim), int(self.num_split)
+        if axis is None:
+            return self._unknown_parts(x)
+        size = x.shape[axis]
+        if size > 0 and size % count:
+            raise ShapeError(f"axis {axis} of x {x} does not divide into {count} equal parts; SplitV takes sizes")
+        return [TensorType(x.dtype, with_size(x.shape, axis, -1 if size < 0 else size // count))] * count
+
+    def kernel(self, split_dim: Array, x: Array) -> list[Array]:
+        return self._parts(x, split_dim)
+
+    def lower(self, onnx: Emitter, split_dim: Operand, x: Operand) -> list[Operand]:
+        axis, count = known_int(split_dim), self.num_split
+        size = x.shape[axis]
+        # Given the sizes, ONNX refuses an uneven split; given only their number, it makes one.
+        sizes = [size // count] * count if size >= 0 else onnx.Expand(onnx.dim(x, axis) / count, [count])
+        return onnx.multi("Split", count, x, sizes, axis=axis)
+
+
+class SplitV(_Split):
+    """y = x cut along the axis `split_dim` into parts of `size_splits`, of which one may be -1, for the rest."""
+
+    proto = Proto(
+        [Input("x", _SPLIT | _STRING), Input("size_splits", d.INDEX), Input("split_dim", d.INDEX)],
+        [DynamicOutput("y", _SPLIT | _STRING)],
+        [Attr("num_split", d.Int)],
+    )
+
+    def infer(self, x: TensorType, size_splits: TensorType, split_dim: TensorType) -> list[TensorType]:
+        given = integer_vector("size_splits", size_splits)
+        if given is not None and len(given) != self.num_split:
+            raise ShapeError(f"size_splits {size_splits} must hold one size for each of num_split={self.num_split}")
+        known = [size for size in given or () if size is not None]
+        if known.count(-1) > 1 or min(known, default=0) < -1:
+            raise ShapeError(f"size_splits {known} may hold one -1 and no other negative size")
+        axis = self._axis(x, split_dim)
+        if axis is None:
+            return self._unknown_parts(x)
+        sizes = [-1 if size is None else size for size in given or [None] * self.num_split]
+        if x.shape[axis] >= 0 and len(known) == len(sizes):
+            rest = x.shape[axis] - sum(size for size in known if size >= 0)
+            if rest < 0 or (rest and -1 not in known):
+                raise ShapeError(f"size_splits {known} must add up to {x.shape[axis]}, axis {axis} of x {x}")
+            sizes = [rest if size == -1 else size for size in known]
+        return [TensorType(x.dtype, with_size(x.shape, axis, size)) for size in sizes]
+
+    def kernel(self, x: Array, size_splits: Array, split_dim: Array) -> list[Array]:
+        return self._parts(x, split_dim)
+
+    def lower(self, onnx: Emitter, x: Operand, size_splits: Operand, split_dim: Operand) -> list[Operand]:
+        axis = known_int(split_dim)
+        inferred = [part.shape[axis] for part in self.results]
+        if size_splits.value is not None and -1 not in inferred:
+            return onnx.multi("Split", self.num_split, x, inferred, axis=axis)
+        given = int64_vector(onnx, size_splits)
+        is_rest = onnx.Equal(given, -1)
+        onnx.require(onnx.LessOrEqual(onnx.ReduceSum(onnx.cast(is_rest, d.INT64)), 1))
+        sizes = onnx.Where(is_rest, onnx.dim(x, axis) - onnx.ReduceSum(given) - 1, given)
+        onnx.require(onnx.GreaterOrEqual(sizes, 0))
+        return onnx.multi("Split", self.num_split, x, sizes, axis=axis)
+
+
+class Unpack(Mover):
+    """y[i] = slice i of x along `axis`, which is dropped; `num` is that axis's size."""
+
+    proto = Proto([Input("x", d.BASIC)], [DynamicOutput("y", d.BASIC)], [Attr("num", d.Int), Attr("axis", d.Int, 0)])
+    same_count = ("y", "num")
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        if not x.ranked:
+            return [x] * int(self.num)
+        axis = axis_of(self.axis, x.rank)
+        if differ(x.shape[axis], self.num):
+            raise ShapeError(f"num={self.num} must be {x.shape[axis]}, the size of axis {axis} of x {x}")
+        return [TensorType(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])] * int(self.num)
+
+    def kernel(self, x: Array) -> list[Array]:
+        return list(np.moveaxis(x, self.axis, 0))
+
+    def lower(self, onnx: Emitter, x: Operand) -> list[Operand]:
+        parts = onnx.multi("Split", self.num, x, [1] * self.num, axis=self.axis) if self.num else []
+        return [onnx.Squeeze(part, [self.axis]) for part in parts]
