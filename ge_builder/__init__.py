@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ge_builder._alias.switch import install_as_ge
     from ge_builder.error import GeError, PortabilityWarning
     from ge_builder.es.graph_builder import name_scope
+    from ge_builder.graph.graph import load
     from ge_builder.ops.registry import register_kernel
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "GeError",
     "PortabilityWarning",
     "install_as_ge",
+    "load",
     "name_scope",
     "register_kernel",
 ]
@@ -30,6 +32,7 @@ _HOMES = {
     "GeError": "error",
     "PortabilityWarning": "error",
     "install_as_ge": "_alias.switch",
+    "load": "graph.graph",
     "name_scope": "es.graph_builder",
     "register_kernel": "ops.registry",
 }

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from enum import Enum
+from pathlib import Path
 from typing import Any, Self
 
 from ge_builder import ir
 from ge_builder.error import GeError
-from ge_builder.graph._arguments import NotCopyable, expect, expect_int
+from ge_builder.graph._arguments import NotCopyable, PathLike, expect, expect_int, expect_path
 from ge_builder.graph._attributes import read_value, stored_value
 from ge_builder.graph.node import Node
 
@@ -18,6 +19,16 @@ class DumpFormat(Enum):
     kOnnx = 0
     kTxt = 1
     kReadable = 2
+
+
+_PREFIXES = {DumpFormat.kOnnx: "ge_onnx", DumpFormat.kTxt: "ge_proto", DumpFormat.kReadable: "ge_readable"}
+
+
+def load(path: PathLike) -> Graph:
+    """The graph in an `.air`, ge_proto or ge_onnx file, ours or GE's, whatever the file is called."""
+    from ge_builder import formats
+
+    return Graph._view(formats.load(expect_path("path", path)))
 
 
 class Graph(NotCopyable):
@@ -143,6 +154,40 @@ class Graph(NotCopyable):
                     graph.loose_subgraphs += kept
                     node.subgraphs = ()
         self._root.inferred = False
+
+    def dump_to_file(self, format: DumpFormat = DumpFormat.kReadable, suffix: str = "") -> Path:
+        """Write a text dump, without the weights, under GE's name for it, and return its path."""
+        from ge_builder import formats
+
+        text_format = formats.TextFormat(_PREFIXES[expect("format", format, DumpFormat)])
+        return formats.dump(self._alone(), text_format, expect("suffix", suffix, str))
+
+    def dump_to_stream(self, format: DumpFormat = DumpFormat.kReadable) -> str:
+        """The text that `dump_to_file` writes."""
+        from ge_builder import formats
+
+        text_format = formats.TextFormat(_PREFIXES[expect("format", format, DumpFormat)])
+        return "".join(formats.dump_text(self._alone(), text_format, formats.Detail.SMALL_TENSORS))
+
+    def save_to_air(self, file_path: PathLike) -> None:
+        """Save the graph with its weights. A bare file name goes under ASCEND_WORK_PATH, if that is set."""
+        from ge_builder import formats
+
+        formats.save_air(self._alone(), formats.air_path(expect_path("file_path", file_path)))
+
+    def load_from_air(self, file_path: PathLike) -> None:
+        """Become the graph in an `.air` file, name included. After a failure this graph is as it was."""
+        from ge_builder import formats
+
+        self._graph = self._root = formats.load(expect_path("file_path", file_path), only_air=True)
+        self._handed_over = False
+
+    def _alone(self) -> ir.Graph:
+        """Writing infers a subgraph by itself, which must not replace the types that its caller gave it."""
+        return self._graph if self._graph is self._root else self._graph.copy()
+
+    def __str__(self) -> str:
+        return self.dump_to_stream()
 
     def __repr__(self) -> str:
         return f'<Graph "{self.name}" of {len(self._graph.nodes)} nodes>'

@@ -1,0 +1,59 @@
+"""The names and folders of dumps."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from ge_builder._source import warn
+from ge_builder.error import GeWarning
+
+_LONGEST_NAME = 254
+_counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+_identity: dict[str, int | None] = {}
+
+
+def set_identity(rank: int | None, device_id: int | None) -> None:
+    """Say which rank and device this process is. For None, the variables RANK_ID and DEVICE_ID count."""
+    _identity.update(RANK_ID=rank, DEVICE_ID=device_id)
+
+
+def _identified(variable: str) -> int:
+    if (given := _identity.get(variable)) is not None:
+        return given
+    value = os.environ.get(variable, "").strip()
+    return int(value) if value.isdecimal() and len(value) < 10 else 0
+
+
+def dump_folder() -> Path:
+    """Where the dump variables say that dumps go. It may not exist yet."""
+    pid, device = os.getpid(), _identified("DEVICE_ID")
+    if base := os.environ.get("NPU_COLLECT_PATH"):
+        return Path(base, "extra-info", "graph", f"{pid}_{device}")
+    if base := os.environ.get("DUMP_GRAPH_PATH"):
+        return Path(base, f"pid_{pid}_deviceid_{device}")
+    return Path(os.environ.get("ASCEND_WORK_PATH", ""))
+
+
+def next_dump_path(prefix: str, graph_id: int, suffix: str, extension: str, rank: int | None = None) -> Path:
+    """GE's name for the next dump of one format, with the rank added so that no rank overwrites another's."""
+    folder = dump_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        warn(f"can't make the dump folder {folder} ({error.strerror}); dumping to the current one", GeWarning)
+        folder = Path()
+    rank = rank or _identified("RANK_ID")
+    ending = (f"_rank{rank}" if rank else "") + extension
+    stem = re.sub(r'[/\\:*?"<>|\0]', "_", f"{prefix}_{next(_counters[prefix]):08d}_graph_{graph_id}_{suffix}")
+    cut = stem.encode(errors="replace")[: _LONGEST_NAME - len(ending)].decode(errors="ignore")
+    return folder.absolute() / (cut + ending)
+
+
+def air_path(path: str) -> Path:
+    """As in GE, a bare file name goes under ASCEND_WORK_PATH."""
+    return Path(path) if os.path.dirname(path) else Path(os.environ.get("ASCEND_WORK_PATH", ""), path)
