@@ -61,6 +61,7 @@ class SegmentBuilder:
             return None
         for guard in self.onnx.guards:
             graph.output.add(name=guard.name).type.tensor_type.elem_type = ONNX_DTYPES[guard.dtype]
+        self.onnx.drop_unused()
         inputs = {entry.name: self._inputs[entry.name] for entry in graph.input}
         slots = {value: slot_of(value) for value in (*inputs.values(), *outputs.values())}
         reduced: set[str] = set()

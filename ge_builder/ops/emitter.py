@@ -199,6 +199,19 @@ class Emitter:
 
         return take_back
 
+    def drop_unused(self) -> None:
+        """Remove what no output of the graph depends on. ONNX Runtime would compute it all the same."""
+        graph = self.graph
+        used = {output.name for output in graph.output}
+        for position, node in reversed(list(enumerate(graph.node))):
+            if used.isdisjoint(node.output):
+                del graph.node[position]
+            else:
+                used.update(node.input)
+        for position, constant in reversed(list(enumerate(graph.initializer))):
+            if constant.name not in used:
+                del graph.initializer[position]
+
     def model(self) -> onnx.ModelProto:
         import onnx
 
