@@ -138,8 +138,10 @@ class Node:
     def by_output_port(self, slots: Sequence[T]) -> Sequence[Any]:
         return _by_port(self.proto.outputs, self.output_counts, slots)
 
-    def input_ports(self) -> list[tuple[Port, int | None]]:
+    def input_ports(self) -> Sequence[tuple[Port, int | None]]:
         """For each input slot its port and, in a dynamic port, its position."""
+        if not self.proto.has_dynamic_input:
+            return self.proto.plain_input_slots
         return _slot_ports(self.proto.inputs, self.input_counts)
 
     def output_ports(self) -> list[tuple[Port, int | None]]:

@@ -77,6 +77,10 @@ class Proto:
         return tuple(attr.name for attr in self.attrs if attr.required)
 
     @cached_property
+    def plain_input_slots(self) -> Sequence[tuple[Port, None]]:
+        return [(port, None) for port in self.inputs]
+
+    @cached_property
     def has_dynamic_input(self) -> bool:
         return any(port.kind is Kind.DYNAMIC for port in self.inputs)
 

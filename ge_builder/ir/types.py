@@ -13,6 +13,7 @@ from ge_builder.ir.dtypes import DataType, Format, dtype_name, from_numpy
 Shape: TypeAlias = tuple[int, ...]
 """Sizes, with -1 for one that is known only at run time."""
 UNKNOWN_RANK: Shape = (-2,)
+_UNDEFINED = DataType.DT_UNDEFINED  # looking a member up costs more than the test that uses it
 HOLE = -(2**31)
 """Stands in `TensorType.partial` for an element that is known only at run time."""
 
@@ -38,7 +39,7 @@ class TensorType:
 
     @property
     def typed(self) -> bool:
-        return self.dtype is not DataType.DT_UNDEFINED
+        return self.dtype is not _UNDEFINED
 
     @property
     def rank(self) -> int:

@@ -80,10 +80,8 @@ def _check_ports(op: Op, types: Types) -> None:
     node = op.node
     if op.same_count:
         _check_counts(op)
-    if not op.has_function or (len(types) >= len(node.proto.inputs) and all(x is not None for x in types)):
-        return
     for slot, (port, position) in enumerate(node.input_ports()):
-        if port.kind is not Kind.OPTIONAL and (slot >= len(types) or types[slot] is None):
+        if (slot >= len(types) or types[slot] is None) and port.kind is not Kind.OPTIONAL and op.has_function:
             raise OperatorError(f"its input {port_name(port, position)} is not connected")
 
 

@@ -16,15 +16,14 @@ from ge_builder.ops.rules import promote
 
 def as_list(results: Any) -> list[Any]:
     """A hook's results, one per output slot."""
-    return list(results) if isinstance(results, list | tuple) else [] if results is None else [results]
+    return list(results) if isinstance(results, (list, tuple)) else [] if results is None else [results]
 
 
 def slots_of(op: Op, names: Collection[str]) -> list[int]:
     """The connected input slots of the named ports."""
     node = op.node
-    ports = [port for port, _ in node.input_ports()] if node.input_counts else node.proto.inputs
-    connected = zip(ports, node.inputs, strict=False)
-    return [slot for slot, (port, value) in enumerate(connected) if value is not None and port.name in names]
+    connected = zip(node.input_ports(), node.inputs, strict=False)
+    return [slot for slot, ((port, _), value) in enumerate(connected) if value is not None and port.name in names]
 
 
 def common_dtype(op: Op, types: Sequence[Any]) -> tuple[list[int], DataType]:

@@ -17,11 +17,9 @@ def warn_if_unportable(op: Op, types: Types, at: Source | None = None) -> None:
     node = op.node
     findings = []
     complete = True
-    ports = node.input_ports() if node.input_counts else None
-    for slot, x in enumerate(types):
-        if x is None or (ports is None and slot >= len(node.proto.inputs)):
+    for (port, position), x in zip(node.input_ports(), types, strict=False):
+        if x is None:
             continue
-        port, position = (node.proto.inputs[slot], None) if ports is None else ports[slot]
         if not (x.typed and x.ranked):
             complete = False
         if port.dtypes and x.dtype not in port.dtypes and x.typed and x.dtype not in op.also_on_boards:
