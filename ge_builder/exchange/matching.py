@@ -10,15 +10,12 @@ from ge_builder.exchange.signature import TRANSFERS, Signature
 from ge_builder.exchange.wording import name_ranks, tabulate
 
 
-def terms(call: Signature, shapes: bool = False) -> tuple[Hashable, ...]:
+def terms(call: Signature) -> tuple[Hashable, ...]:
     """What must be equal on all ranks of a collective, or on both ends of a transfer."""
-    shape = call.shape if shapes and not call.method.endswith(("_v", "_vc")) else ()
-    if shape and min(shape) < 0:
-        shape = None
     if call.method in TRANSFERS:
-        return "transfer", call.group, call.tag, call.dtype, call.count, shape
+        return "transfer", call.group, call.dtype, call.count, "", call.tag, (), ""
     counts = () if call.method == "all_to_all_v" else call.counts
-    return call.method, call.group, call.dtype, call.count, call.reduction, call.root, counts, call.fusion, shape
+    return call.method, call.group, call.dtype, call.count, call.reduction, call.root, counts, call.fusion
 
 
 def find_mismatch(
@@ -29,7 +26,7 @@ def find_mismatch(
     What is unknown matches anything. With `shapes`, equal counts are not enough.
     """
     heading = f'collective {sequence} of group "{calls[0].group}" differs between ranks'
-    agreed = _filled([terms(call, shapes) for call in calls])
+    agreed = _compared(calls, shapes)
     if len(set(agreed)) > 1:
         return CollectiveMismatch(f"{heading}\n{_sides(calls, ranks, agreed)}")
     if calls[0].method == "all_to_all_v":
@@ -38,9 +35,10 @@ def find_mismatch(
                 expected = calls[receiver].recv_counts
                 if expected is not None and expected[sender] != sent:
                     ends = sorted({sender, receiver})
+                    sides = _sides([calls[end] for end in ends], [ranks[end] for end in ends], ends)
                     return CollectiveMismatch(
                         f"{heading}: rank {ranks[sender]} sends {sent} elements to rank {ranks[receiver]}, which "
-                        f"expects {expected[sender]}\n{_sides([calls[i] for i in ends], [ranks[i] for i in ends], ends)}"
+                        f"expects {expected[sender]}\n{sides}"
                     )
     return None
 
@@ -58,12 +56,30 @@ def find_transfer_mismatch(
     send: Signature, sender: int, receive: Signature, receiver: int, *, shapes: bool = False
 ) -> CollectiveMismatch | None:
     """Compare a send with the receive that it is paired with. `sender` and `receiver` are world ranks."""
-    agreed = _filled([terms(send, shapes), terms(receive, shapes)])
+    agreed = _compared([send, receive], shapes)
     if agreed[0] == agreed[1]:
         return None
     return CollectiveMismatch(
         f'a send and its receive in group "{send.group}" differ\n{_sides([send, receive], [sender, receiver], agreed)}'
     )
+
+
+def _compared(calls: Sequence[Signature], shapes: bool) -> list[tuple[Hashable, ...]]:
+    rows = [terms(call) for call in calls]
+    if shapes:
+        most = max(len(call.shape or ()) for call in calls)
+        rows = [(*_axes(call, most), *row) for call, row in zip(calls, rows, strict=True)]
+    return _filled(rows)
+
+
+def _axes(call: Signature, most: int) -> list[int | None]:
+    """The number of axes and each size, padded to `most` of them. What may differ between ranks counts as unknown."""
+    if call.shape is None or call.method in ("all_to_all_v", "all_to_all_vc"):
+        return [None] * (most + 1)
+    sizes = [None if size < 0 else size for size in call.shape]
+    if call.method.endswith("_v"):
+        sizes[0] = None
+    return [len(sizes), *sizes, *[None] * (most - len(sizes))]
 
 
 def _filled(rows: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:

@@ -27,3 +27,5 @@ class Request:
     data: Array | None
     options: dict[str, Any]
     """The method's keyword arguments."""
+    parts: tuple[int, ...] = ()
+    """For merged collectives, each one's element count. If ranks merged differently, the answer is None."""

@@ -1,0 +1,133 @@
+"""A call made ready to be repeated, and the judging of calls whose digests differ."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ge_builder._source import user_source
+from ge_builder.comm.notes import signature_from
+from ge_builder.error import CollectiveMismatch, CommError
+from ge_builder.exchange.matching import are_paired, find_mismatch, find_transfer_mismatch, terms
+from ge_builder.exchange.request import Request
+from ge_builder.exchange.routes import Route, route
+from ge_builder.exchange.signature import TRANSFERS, Signature, signature_of
+from ge_builder.exchange.waits import Wait, deadlock
+from ge_builder.exchange.wording import name_ranks
+
+if TYPE_CHECKING:
+    from ge_builder.comm.channel import Channel
+    from ge_builder.comm.team import Algorithm
+
+
+class Group:
+    def __init__(self, name: str, ranks: tuple[int, ...]) -> None:
+        self.name, self.ranks = name, ranks
+        self.sequence = 0
+        """How many collectives have been matched, or found to differ."""
+        self.ready: dict[tuple[Any, ...], Call] = {}
+
+
+class Call:
+    """Everything about a call that does not depend on the values in its data."""
+
+    def __init__(self, request: Request, group: Group, world_rank: int, abandoned: int) -> None:
+        rank, size = group.ranks.index(world_rank), len(group.ranks)
+        self.group, self.parts = group, request.parts
+        self.signature = signature = signature_of(request, rank, size)
+        self.dtype = np.dtype(request.options.get("dtype", np.uint8)) if request.data is None else request.data.dtype
+        self.order = group.ranks
+        """The world ranks that take part."""
+        self.advance = len(request.parts) or 1
+        """How many of the group's collectives this call is."""
+        if signature.method in TRANSFERS:
+            ends = world_rank, group.ranks[signature.root]
+            self.order, self.advance = ends if signature.method == "send" else ends[::-1], 0
+        self.route = route_of(signature, self.order.index(world_rank), len(self.order))
+        self.shape, self.size = self.route.shape, math.prod(self.route.shape)
+        self.members = tuple(sorted(self.order))
+        self.name = name_of(self.members)
+        self.digest = _digest((terms(signature), self.order, group.ranks, self.parts, abandoned))
+        self.channel: Channel | None = None
+        self.algorithm: Algorithm | None = None
+
+    def located(self) -> Signature:
+        """A direct call's line is looked up only when a message may need it."""
+        return self.signature if self.signature.source else self.signature._replace(source=str(user_source()))
+
+
+def name_of(members: Sequence[int]) -> str:
+    """A short name for a sorted set of ranks."""
+    return _digest(tuple(members)).hex()
+
+
+def route_of(call: Signature, position: int, size: int) -> Route:
+    """A transfer is between two ranks, of which the sender is the first."""
+    if call.method not in TRANSFERS:
+        return route(call, position, size)
+    block, nothing = (0, call.count or 0), (0, 0)
+    if call.method == "send":
+        return Route((0,), [nothing, block], [nothing, nothing])
+    return Route(call.shape or (), [nothing, nothing], [block, nothing])
+
+
+class Statement(NamedTuple):
+    """A rank's full account of its call."""
+
+    rank: int
+    call: Signature
+    ranks: tuple[int, ...]
+    sequence: int
+    parts: tuple[int, ...]
+    abandoned: int
+    abandoned_for: str
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Statement:
+        rank, call, ranks, sequence, parts, *rest = json.loads(data)
+        return cls(rank, signature_from(call), tuple(ranks), sequence, tuple(parts), *rest)
+
+
+def judge(statements: Sequence[Statement]) -> CommError | None:
+    """The fault, if any, in calls that wait for each other. `statements` are in the order of world ranks."""
+    first = statements[0]
+    transfers = [statement.call.method in TRANSFERS for statement in statements]
+    if any(statement.call.group != first.call.group for statement in statements) or len(set(transfers)) > 1:
+        return _crossed(statements)
+    if any(statement.ranks != first.ranks for statement in statements):
+        lists: dict[tuple[int, ...], list[int]] = {}
+        for statement in statements:
+            lists.setdefault(statement.ranks, []).append(statement.rank)
+        lines = "\n".join(f"  {name_ranks(holders)}   {list(ranks)}" for ranks, holders in lists.items())
+        return CollectiveMismatch(f'the list of ranks of group "{first.call.group}" differs between ranks\n{lines}')
+    if transfers[0]:
+        send, receive = sorted(statements, key=lambda statement: statement.call.method != "send")
+        if not are_paired(send.call, first.ranks.index(send.rank), receive.call, first.ranks.index(receive.rank)):
+            return _crossed(statements)
+        return find_transfer_mismatch(send.call, send.rank, receive.call, receive.rank)
+    calls = {statement.rank: statement.call for statement in statements}
+    return find_mismatch([calls[rank] for rank in first.ranks], first.ranks, first.sequence + 1)
+
+
+def _crossed(statements: Sequence[Statement]) -> CommError:
+    def place(statement: Statement) -> object:
+        return statement.rank if statement.call.method in TRANSFERS else statement.call.group
+
+    @functools.cache
+    def elsewhere(here: object) -> tuple[int, ...]:
+        return tuple(other.rank for other in statements if place(other) != here)
+
+    return deadlock({statement.rank: Wait(statement.call, elsewhere(place(statement))) for statement in statements})
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()

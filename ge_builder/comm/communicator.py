@@ -1,0 +1,262 @@
+"""The public collectives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ge_builder._arrays import Array
+from ge_builder.comm.calls import Call
+from ge_builder.comm.membership import Membership
+from ge_builder.error import ArgumentTypeError, CommError, DTypeError, InvalidValueError, ShapeError
+from ge_builder.exchange.groups import vet_group
+from ge_builder.exchange.request import Origin, Request
+from ge_builder.exchange.signature import WORLD_GROUP
+
+Counts = Sequence[int] | Array
+
+_CALLS_KEPT = 512
+_NO_DATA = np.empty(0, np.uint8)
+
+
+@dataclass(eq=False)
+class Lease:
+    """One joining of a job, which the world's communicator and those of its groups share."""
+
+    member: Membership
+    release: Callable[[], None]
+    released: bool = False
+    groups: dict[str, Communicator] = field(default_factory=dict)
+
+
+_leases: list[Lease] = []
+"""The open ones, so that graphs see the groups which the program makes on `world()`."""
+
+
+class Communicator:
+    """A group of ranks, as one of them sees it. Get one from `world()` or `group()`.
+
+    Every rank of the group makes the same calls in the same order, and a call returns once all have come to it. Roots,
+    peers and the positions in lists of counts are ranks within the group. A result is a new array, or `out`, which has
+    the result's shape and dtype and may be `x` itself.
+    """
+
+    def __init__(self, lease: Lease, name: str = WORLD_GROUP, ranks: tuple[int, ...] | None = None) -> None:
+        self._lease, self._member = lease, lease.member
+        self._group = lease.member.group(name, ranks or tuple(range(len(lease.member.table))))
+        self._is_member = self._member.rank in self._group.ranks
+        self._is_shut = False
+        if not lease.groups:
+            _leases.append(lease)
+        lease.groups[name] = self
+
+    @property
+    def name(self) -> str:
+        return self._group.name
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The world ranks of the group, in its order."""
+        return self._group.ranks
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def rank(self) -> int:
+        """This process's position in `ranks`."""
+        if not self._is_member:
+            raise InvalidValueError(f'rank {self._member.rank} is not in group "{self.name}", {list(self.ranks)}')
+        return self.ranks.index(self._member.rank)
+
+    def group(self, name: str, ranks: Iterable[int]) -> Communicator:
+        """The group of these world ranks. This communicates nothing, and only the members need to call it."""
+        members = vet_group(name, ranks, len(self._member.table))
+        known = self._find_group(name)
+        if known and known.ranks != members:
+            raise InvalidValueError(f'group "{name}" has ranks {list(known.ranks)} already, not {list(members)}')
+        return known if known and known._lease is self._lease else Communicator(self._lease, name, members)
+
+    def all_reduce(self, x: ArrayLike, reduction: str = "sum", out: Array | None = None) -> Array:
+        """The "sum", "prod", "max" or "min" of every rank's `x`, element by element."""
+        return self._call("all_reduce", np.asarray(x), {"reduction": reduction}, out)
+
+    def all_gather(self, x: ArrayLike, out: Array | None = None) -> Array:
+        """Every rank's `x`, joined on axis 0."""
+        return self._call("all_gather", np.asarray(x), {}, out)
+
+    def all_gather_v(
+        self, x: ArrayLike, counts: Counts, displacements: Counts | None = None, out: Array | None = None
+    ) -> Array:
+        """Rank j's `counts[j]` rows, from row `displacements[j]` of the result on. Gaps are zero."""
+        return self._call("all_gather_v", np.asarray(x), {"counts": counts, "displacements": displacements}, out)
+
+    def reduce_scatter(self, x: ArrayLike, reduction: str = "sum", out: Array | None = None) -> Array:
+        """This rank's block of the reduction, whose axis 0 is cut into `size` equal ones."""
+        return self._call("reduce_scatter", np.asarray(x), {"reduction": reduction}, out)
+
+    def reduce_scatter_v(
+        self,
+        x: ArrayLike,
+        counts: Counts,
+        displacements: Counts | None = None,
+        reduction: str = "sum",
+        out: Array | None = None,
+    ) -> Array:
+        """On rank j, the reduction of the `counts[j]` rows from row `displacements[j]` on."""
+        options = {"counts": counts, "displacements": displacements, "reduction": reduction}
+        return self._call("reduce_scatter_v", np.asarray(x), options, out)
+
+    def broadcast(self, x: ArrayLike, root: int, out: Array | None = None) -> Array:
+        """The root's `x`. On the other ranks `x` only gives the shape and dtype."""
+        return self._call("broadcast", np.asarray(x), {"root": root}, out)
+
+    def reduce(self, x: ArrayLike, root: int, reduction: str = "sum", out: Array | None = None) -> Array:
+        """Like `all_reduce` on the root, and zeros on the other ranks."""
+        return self._call("reduce", np.asarray(x), {"root": root, "reduction": reduction}, out)
+
+    def gather(self, x: ArrayLike, root: int, out: Array | None = None) -> Array:
+        """Like `all_gather` on the root, and zeros on the other ranks."""
+        return self._call("gather", np.asarray(x), {"root": root}, out)
+
+    def all_to_all(self, x: ArrayLike, out: Array | None = None) -> Array:
+        """Cut flattened `x` into `size` equal blocks; block j of the result is rank j's block for this rank."""
+        return self._call("all_to_all", np.asarray(x), {}, out)
+
+    def all_to_all_v(
+        self,
+        x: ArrayLike,
+        send_counts: Counts,
+        send_displacements: Counts | None,
+        recv_counts: Counts,
+        recv_displacements: Counts | None,
+        out: Array | None = None,
+    ) -> Array:
+        """Exchange blocks of any size, counted in elements of flattened `x`. The result is flat, and gaps are zero."""
+        sends = {"send_counts": send_counts, "send_displacements": send_displacements}
+        receives = {"recv_counts": recv_counts, "recv_displacements": recv_displacements}
+        return self._call("all_to_all_v", np.asarray(x), sends | receives, out)
+
+    def all_to_all_vc(self, x: ArrayLike, count_matrix: ArrayLike, out: Array | None = None) -> Array:
+        """Like `all_to_all_v` with packed blocks: `count_matrix[i][j]` elements go from rank i to rank j."""
+        return self._call("all_to_all_vc", np.asarray(x), {"count_matrix": count_matrix}, out)
+
+    def send(self, x: ArrayLike, dest: int, tag: int = 0) -> None:
+        """Send `x`. This returns only when `dest` receives it, however small it is."""
+        self._call("send", np.asarray(x), {"dest": dest, "tag": tag}, None)
+
+    def receive(
+        self, shape: int | Sequence[int], dtype: DTypeLike, source: int, tag: int = 0, out: Array | None = None
+    ) -> Array:
+        """What `source` sends with this tag."""
+        return self._call("receive", None, {"shape": shape, "dtype": dtype, "source": source, "tag": tag}, out)
+
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        self._call("barrier", None, {}, None)
+
+    def close(self) -> None:
+        """Stop using this group. Closing the world leaves the job, once `ge_finalize` has left it too."""
+        self._is_shut = True
+        if self.name == WORLD_GROUP and not self._lease.released:
+            self._lease.released = True
+            _leases.remove(self._lease)
+            self._lease.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        place = f"rank {self.rank} of {self.size}" if self._is_member else f"{self.size} other ranks"
+        return f'<Communicator "{self.name}": {place}>'
+
+    @property
+    def _closed(self) -> bool:
+        return self._is_shut or self._lease.released
+
+    @property
+    def _waited_ns(self) -> int:
+        """How long this process has waited for other ranks to come to its calls, in any group."""
+        return self._member.waited_ns
+
+    def _find_group(self, name: str) -> Communicator | None:
+        for lease in (self._lease, *_leases):
+            if lease.member is self._member and (known := lease.groups.get(name)) and not known._is_shut:
+                return known
+        return None
+
+    def _answer(self, request: Request) -> Array | None:
+        """The result of a graph's request; None for a send, and for a merged one that the others merge otherwise."""
+        key = (request.origin, request.parts, *request.options)
+        result = self._call(request.method, request.data, request.options, None, request, key)
+        return None if result is _NO_DATA or request.method == "send" else result
+
+    def _abandon(self, reason: str) -> None:
+        """Say that this rank skips the rest of a run. The job goes on only if every rank that it meets has done so."""
+        self._member.abandon(reason)
+
+    def _call(
+        self,
+        method: str,
+        data: Array | None,
+        options: dict[str, Any],
+        out: Array | None,
+        request: Request | None = None,
+        site: tuple[object, ...] = (),
+    ) -> Array:
+        if self._is_shut or self._lease.released:
+            raise CommError(f'{method}: the communicator of group "{self.name}" is closed')
+        flat = _NO_DATA if data is None else data
+        key = (method, flat.dtype, flat.shape, site, *options.values())
+        try:
+            call = self._group.ready[key]
+        except (KeyError, TypeError):
+            call = self._prepare(request or Request(method, self.name, Origin(method, ""), data, options), key)
+        flat = np.empty(0, call.dtype) if data is None else data.ravel()
+        if out is not None:
+            if not isinstance(out, np.ndarray) or out.shape != call.shape or out.dtype != call.dtype:
+                raise _unfit(out, call)
+            if not out.flags.writeable:
+                raise InvalidValueError(f"{method}: out is read-only")
+            in_place = out is data and method == "all_reduce"
+            if type(out) is np.ndarray and out.flags.c_contiguous and (in_place or not np.may_share_memory(flat, out)):
+                if call.route.has_gaps:
+                    out.fill(0)
+                self._member.run(call, flat, out.ravel())
+                return out
+        result = (np.zeros if call.route.has_gaps else np.empty)(call.shape, call.dtype)
+        if not self._member.run(call, flat, result.ravel()):
+            return _NO_DATA
+        if out is None:
+            return result
+        out[...] = result
+        return out
+
+    def _prepare(self, request: Request, key: tuple[object, ...]) -> Call:
+        for option, value in request.options.items():
+            if value is None and "count" in option:
+                raise ArgumentTypeError(f"{request.origin.operator}: {option} takes a list of integers, not None")
+        call = Call(request, self._group, self.ranks[self.rank], self._member.abandoned)
+        ready = self._group.ready
+        if len(ready) >= _CALLS_KEPT:
+            ready.clear()
+        with contextlib.suppress(TypeError):  # a list of counts can change, and is no key
+            ready[key] = call
+        return call
+
+
+def _unfit(out: object, call: Call) -> Exception:
+    name, wanted = call.signature.operator, f"{call.dtype.name}{list(call.shape)}"
+    if not isinstance(out, np.ndarray):
+        return ArgumentTypeError(f"{name}: out takes a NumPy array, not {type(out).__name__}")
+    kind = ShapeError if out.dtype == call.dtype else DTypeError
+    return kind(f"{name}: out is {out.dtype}{list(out.shape)}, but the result is {wanted}")

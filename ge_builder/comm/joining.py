@@ -1,0 +1,117 @@
+"""How a process comes to be a rank. It is one rank of one job at a time, however many parts of it communicate."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+
+from ge_builder.cluster import RankTable
+from ge_builder.comm.communicator import Communicator, Lease
+from ge_builder.comm.membership import Membership
+from ge_builder.comm.timeouts import connect_timeout
+from ge_builder.error import CommError, InvalidValueError, UnsupportedError
+
+_lock = threading.RLock()
+_shared: Membership | None = None
+_leases = 0
+_alone = Membership(RankTable.local([0]), 0)
+_world: Communicator | None = None
+
+
+def world() -> Communicator:
+    """The communicator of all ranks, the same one each time until it is closed.
+
+    It joins the job that `RANK_ID` and `RANK_TABLE_FILE` describe, or the one that `ge_initialize` has joined, and does
+    not wait for the other ranks. With no job it is a world of one.
+    """
+    global _world
+    with _lock:
+        if _world is None or _world._closed or (_shared and _world._member is not _shared):
+            _world = join(_shared.table, _shared.rank) if _shared else join(*_job_from_environment())
+        return _world
+
+
+def join(table: RankTable, rank: int) -> Communicator:
+    """A communicator of all ranks, without waiting for them. The job is left when the last of these is closed."""
+    global _shared, _leases
+    table.rank(rank)
+    if len(table) == 1:
+        return Communicator(Lease(_alone, lambda: None))
+    with _lock:
+        if _shared is None:
+            _shared, _leases = _connect(table, rank), 0
+        elif (_shared.table.fingerprint, _shared.rank) != (table.fingerprint, rank):
+            raise CommError(
+                f"this process is rank {_shared.rank} of {_shared.table.path or _shared.table}, and can't also be "
+                f"rank {rank} of {table.path or table}; close its communicator or call ge_finalize first"
+            )
+        _leases += 1
+        member = _shared
+        return Communicator(Lease(member, lambda: _release(member)))
+
+
+def _connect(table: RankTable, rank: int) -> Membership:
+    if sys.platform != "linux":
+        raise UnsupportedError("ranks in several processes need Linux; ge_builder.simulate runs them in one, anywhere")
+    from ge_builder.comm.connection import Connection
+
+    connection = Connection(table, rank)
+    # Registered last, so that it runs before the exit handlers of what the connection has imported.
+    atexit.unregister(_leave_at_exit)
+    atexit.register(_leave_at_exit)
+    return connection
+
+
+def _release(member: Membership) -> None:
+    global _shared, _leases
+    with _lock:
+        if member is _shared:
+            _leases -= 1
+            if not _leases:
+                _shared = None
+                member.close()
+
+
+def _leave_at_exit() -> None:
+    global _shared
+    member, _shared = _shared, None
+    if member:
+        member.close(exiting=True)
+
+
+def _disown_after_fork() -> None:
+    global _lock, _shared
+    _lock = threading.RLock()
+    if _shared:
+        _shared.disown()
+        _shared = None
+
+
+def _job_from_environment() -> tuple[RankTable, int]:
+    path, rank, size = os.environ.get("RANK_TABLE_FILE", "").strip(), _number("RANK_ID"), _number("RANK_SIZE")
+    if not path:
+        if rank or size not in (None, 1):
+            said = f"RANK_ID is {rank}" if rank else f"RANK_SIZE is {size}"
+            raise InvalidValueError(f"{said}, but RANK_TABLE_FILE is not set; set it, or start with `ge-builder run`")
+        return RankTable.local([0]), 0
+    table = RankTable.load(path, connect_timeout().seconds, warn=False)
+    if size not in (None, len(table)):
+        raise InvalidValueError(f"RANK_SIZE is {size}, but {path} has {len(table)} ranks")
+    if rank is None and len(table) > 1:
+        raise InvalidValueError(
+            f"{path} has {len(table)} ranks, but RANK_ID is not set; set it, or start with `ge-builder run`"
+        )
+    return table, rank or 0
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text and not (text.isdecimal() and len(text) < 10):
+        raise InvalidValueError(f"{variable} is {text!r}; set it to a whole number")
+    return int(text) if text else None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,54 @@
+"""A rank and its groups. By itself this is a world of one, which needs nothing of the system."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ge_builder._arrays import Array
+from ge_builder.cluster import RankTable
+from ge_builder.comm.calls import Call, Group, Statement, judge
+from ge_builder.error import CommError
+from ge_builder.exchange.routes import complete
+
+
+class Membership:
+    def __init__(self, table: RankTable, rank: int) -> None:
+        self.table, self.rank = table, rank
+        self.waited_ns = 0
+        self.abandoned = 0
+        self.refusal: Callable[[], CommError] | None = None
+        """Makes the error for any further call, once there can be none."""
+        self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
+
+    def group(self, name: str, ranks: tuple[int, ...]) -> Group:
+        return self._groups.setdefault((name, ranks), Group(name, ranks))
+
+    def run(self, call: Call, data: Array, out: Array) -> bool:
+        """Fill `out`. False if the call is a merged one that the other ranks do not make."""
+        if self.refusal:
+            raise self.refusal()
+        group = call.group
+        if call.signature.method == "all_to_all_v" and (
+            fault := judge([Statement(self.rank, call.located(), group.ranks, group.sequence, (), 0, "")])
+        ):
+            raise fault
+        out[...] = complete([call.signature], [data])[0].reshape(-1)
+        group.sequence += call.advance
+        return True
+
+    def abandon(self, reason: str) -> None:
+        self.abandoned += 1
+        self.forget_calls()
+
+    def forget_calls(self) -> None:
+        for group in self._groups.values():
+            group.ready.clear()
+
+    def close(self, exiting: bool = False) -> None:
+        self.refusal = lambda: CommError(f"rank {self.rank} has left its job")
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's job without touching it."""
+        self.refusal = lambda: CommError(
+            f"this process is a fork of rank {self.rank}, and only the rank itself can communicate"
+        )

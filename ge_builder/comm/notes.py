@@ -1,0 +1,90 @@
+"""What a rank tells the others about itself. Notes are written only on joining, leaving, failing and long waits."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from ge_builder import error
+from ge_builder.cluster import RankTable
+from ge_builder.exchange.signature import Signature
+
+
+@dataclass
+class Note:
+    rank: int
+    server: str
+    pid: int
+    parent: int
+    program: str
+    table: str
+    fingerprint: str
+    joined_at: float
+    entered: dict[str, int] = field(default_factory=dict)
+    """For each set of ranks, how many calls among them this rank has begun."""
+    waits_in: str = ""
+    """The set of ranks of the call that it is blocked in, or failed in."""
+    members: list[int] = field(default_factory=list)
+    call: list[Any] = field(default_factory=list)
+    fault: list[str] = field(default_factory=list)
+    """The class and the text of the error that ranks which need this one are to raise."""
+    abandoned: int = 0
+    abandoned_for: str = ""
+    left: str = ""
+    """How it left, if it did so in good order."""
+    vanished: bool = False
+    """Set by the reader: the process has ended without leaving."""
+
+    @classmethod
+    def of_this_process(cls, table: RankTable, rank: int) -> Note:
+        program = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] else "python"
+        path = "a table in memory" if table.path is None else os.path.realpath(table.path)
+        server = table.rank(rank).server_id
+        return cls(rank, server, os.getpid(), os.getppid(), program, path, table.fingerprint, time.time())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Note:
+        return cls(**json.loads(data))
+
+    def encode(self) -> bytes:
+        return json.dumps(vars(self)).encode()
+
+    @property
+    def process(self) -> str:
+        return f"pid {self.pid}, {self.program}"
+
+    def has_entered(self, members: str, index: int) -> bool:
+        return self.entered.get(members, 0) >= index
+
+    def has_finished(self, members: str, index: int) -> bool:
+        return self.has_entered(members, index + (self.waits_in == members))
+
+    def fault_as_error(self) -> error.CommError:
+        kind, text = self.fault
+        relayed = (error.CollectiveMismatch, error.CommTimeout, error.Deadlock, error.PeerLost)
+        return next((cls for cls in relayed if cls.__name__ == kind), error.CommError)(text)
+
+
+def signature_from(fields: list[Any]) -> Signature:
+    """Undo JSON's turning of tuples into lists."""
+    return Signature._make(tuple(value) if isinstance(value, list) else value for value in fields)
+
+
+def double_claim(first: Note, second: Note) -> error.CommError:
+    claims = "\n".join(f"  {note.process}, on {note.server}, with {note.table}" for note in (first, second))
+    return error.CommError(
+        f"two processes claim rank {first.rank}\n{claims}\n"
+        "Give each process its own RANK_ID, or end the one that is left over from an earlier job."
+    )
+
+
+def different_tables(*notes: Note) -> error.CommError:
+    readers = "\n".join(
+        f"  rank {note.rank} ({note.process}) read {note.table}, with fingerprint {note.fingerprint}"
+        for note in sorted(notes, key=lambda note: note.rank)
+    )
+    return error.CommError(f"ranks read different rank tables\n{readers}\nGive every rank of a job the same table.")

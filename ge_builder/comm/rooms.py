@@ -1,0 +1,140 @@
+"""The private folders in which the ranks of one host meet.
+
+A room holds a note and a socket for each rank, and one lock file. A rank holds a POSIX lock on its own byte of that
+file: the kernel drops it when the process ends in any way, and a forked child does not inherit it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import struct
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ge_builder._files import write_atomically
+from ge_builder.comm.notes import Note
+from ge_builder.comm.timeouts import connect_timeout
+from ge_builder.error import CommError, CommTimeout
+
+_FLOCK = struct.Struct("hhqqi4x")
+_held: dict[Path, int] = {}
+"""The lock files in which this process holds a lock. Closing any other descriptor of one would drop the lock."""
+
+
+def job_folder() -> Path | None:
+    text = os.environ.get("GE_BUILDER_JOB_DIR", "")
+    return Path(text).absolute() if text else None
+
+
+def private_root() -> Path:
+    """The folder that holds the rooms: the job's own, or else one for all of this user's jobs."""
+    job = job_folder()
+    root = job / "ranks" if job else Path(tempfile.gettempdir(), f"ge_builder-{os.geteuid()}")
+    advice = "set GE_BUILDER_JOB_DIR to a folder of your own, the same for every rank on this host"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        status = root.lstat()
+    except OSError as error:
+        raise CommError(f"ranks can't meet in {root}: {error.strerror}; {advice}") from None
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise CommError(f"ranks can't meet in {root}, which is not a folder private to you; remove it, or {advice}")
+    return root
+
+
+@contextlib.contextmanager
+def exclusively(root: Path) -> Iterator[None]:
+    """Rooms are chosen, made and removed by one process at a time."""
+    timeout, start = connect_timeout(), time.monotonic()
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() - start > timeout.seconds:
+                raise CommTimeout(f"a process, perhaps a stopped one, keeps {root} locked ({timeout})")
+            time.sleep(0.002)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+class Room:
+    """One meeting of one job. Its name is the job's key and a number that rises with each meeting."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.key, _, number = path.name.rpartition("-")
+        self.number = int(number)
+
+    @classmethod
+    def all_in(cls, root: Path) -> list[Room]:
+        return sorted((cls(path) for path in root.glob("*-" + "[0-9]" * 8)), key=lambda room: room.number)
+
+    @classmethod
+    def make(cls, root: Path, key: str, number: int) -> Room:
+        room = cls(root / f"{key}-{number:08}")
+        room.path.mkdir(0o700)
+        return room
+
+    def hold(self, rank: int) -> None:
+        descriptor = os.open(self.path / "alive", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+        _held[self.path] = descriptor
+
+    def release(self) -> None:
+        if self.path in _held:
+            os.close(_held.pop(self.path))
+
+    def is_held(self, rank: int | None = None) -> bool:
+        """Whether another process holds this rank, or else any process holds any."""
+        if rank is None and self.path in _held:
+            return True
+        with contextlib.ExitStack() as stack:
+            descriptor = _held.get(self.path)
+            if descriptor is None:
+                try:
+                    descriptor = stack.enter_context(open(self.path / "alive", "rb")).fileno()
+                except FileNotFoundError:
+                    return False
+            query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, rank or 0, rank is not None, 0)
+            return bool(_FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK)
+
+    def write(self, name: int | str, note: Note) -> None:
+        if self.path.is_dir():  # the launcher may have removed the job's folder, which must not come back
+            write_atomically(self.path / f"{name}.note", note.encode(), 0o600)
+
+    def read(self, name: int | str) -> Note | None:
+        try:
+            return Note.decode((self.path / f"{name}.note").read_bytes())
+        except (FileNotFoundError, ValueError, TypeError):  # a power cut or another release can leave any content
+            return None
+
+    def notes(self) -> dict[int, Note]:
+        found = {}
+        for path in self.path.glob("[0-9]*.note"):
+            note = self.read(path.stem)
+            if note and note.pid != os.getpid() and not note.left and not self.is_held(note.rank):
+                # It may have left in good order since the first reading.
+                note = self.read(path.stem)
+                if note:
+                    note.vanished = not note.left
+            if note:
+                found[note.rank] = note
+        return found
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def forget_locks() -> None:
+    """For a forked child, which has its parent's descriptors and none of its locks."""
+    while _held:
+        os.close(_held.popitem()[1])
