@@ -27,6 +27,12 @@ from ge_builder.es._generated.activation import (
     Swish,
     Tanh,
 )
+from ge_builder.es._generated.attention import (
+    FusedInferAttentionScore,
+    FusedInferAttentionScoreOutput,
+    IncreFlashAttention,
+    PromptFlashAttention,
+)
 from ge_builder.es._generated.collective import (
     HcomAllGather,
     HcomAllGatherV,
@@ -248,6 +254,10 @@ __all__ = [
     "SwiGlu",
     "Swish",
     "Tanh",
+    "FusedInferAttentionScore",
+    "FusedInferAttentionScoreOutput",
+    "IncreFlashAttention",
+    "PromptFlashAttention",
     "HcomAllGather",
     "HcomAllGatherV",
     "HcomAllReduce",

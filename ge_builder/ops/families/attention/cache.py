@@ -1,0 +1,131 @@
+"""Lower the reading of keys and values: only the part in use is copied, widened or dequantised."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ge_builder.ops import declare as d
+from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.families.attention.call import Call
+
+Operands = Call[Operand]
+
+
+class Window(NamedTuple):
+    """The keys and values as [B, Nkv, columns, D], cut after the last one that any batch uses."""
+
+    key: Operand
+    value: Operand
+    columns: Operand
+    """A vector of one element."""
+    first: Operand | None
+    """Where each batch's valid keys begin; None for 0."""
+    stop: Operand | None
+    """Where each batch's valid keys end; None if all end with the last column."""
+
+
+def shape_of(onnx: Emitter, *sizes: int | Operand) -> Operand:
+    """A shape from numbers and vectors of one element."""
+    known = [size if isinstance(size, int) else None if size.value is None else size.value.item() for size in sizes]
+    if None not in known:
+        return onnx.constant(known)
+    return onnx.Concat(*([size] if isinstance(size, int) else size for size in sizes), axis=0)
+
+
+def depth_of(onnx: Emitter, call: Operands) -> Operand:
+    if call.sizes.depth >= 0:
+        return onnx.constant([call.sizes.depth])
+    return onnx.dim(call.query, -1) / (call.heads if call.layout == "BSH" else 1)
+
+
+def as_bnsd(onnx: Emitter, x: Operand, layout: str, heads: int, depth: Operand) -> Operand:
+    if layout == "BSH":
+        x = onnx.Reshape(x, shape_of(onnx, 0, 0, heads, depth))
+    elif layout == "TND":
+        x = onnx.Unsqueeze(x, [0])
+    return x if layout == "BNSD" else onnx.Transpose(x, perm=[0, 2, 1, 3])
+
+
+def per_channel(onnx: Emitter, x: Operand, heads: int, depth: Operand) -> Operand:
+    """One element, or one for each channel, in a shape that broadcasts to BNSD."""
+    return onnx.Reshape(onnx.Expand(onnx.Reshape(x, [-1]), depth * heads), [heads, 1, -1])
+
+
+def batch_lengths(onnx: Emitter, call: Operands, lengths: Operand) -> Operand:
+    """An int64 vector with one length for all batches, or one for each."""
+    vector = onnx.cast(lengths, d.INT64)
+    if not lengths.rank:
+        return onnx.Unsqueeze(vector, [0])
+    if lengths.shape[0] == 1 or lengths.shape[0] == call.sizes.batch >= 0:
+        return vector
+    return onnx.Slice(vector, [0], onnx.dim(call.query, 0))
+
+
+def require_within(onnx: Emitter, x: Operand, most: Operand) -> None:
+    onnx.require(onnx.And(onnx.GreaterOrEqual(x, 0), onnx.LessOrEqual(x, most)))
+
+
+def read(onnx: Emitter, call: Operands) -> Window:
+    layout, depth = call.cache_layout, depth_of(onnx, call)
+    axis = 0 if layout == "TND" else layout.index("S")
+    pair = [call.keys[0], call.values[0]]
+    columns, first, stop = onnx.dim(pair[0], axis), None, None
+    if len(call.keys) > 1:
+        stop = onnx.Concat(*(onnx.dim(key, axis) for key in call.keys), axis=0)
+        columns = onnx.ReduceMax(stop)
+        pair = [_joined(onnx, tensors, axis, columns) for tensors in (call.keys, call.values)]
+    if call.kv_lengths is not None and layout != "TND":
+        capacity = columns if call.block_table is None else onnx.dim(call.block_table, 1) * call.block_size
+        stop = batch_lengths(onnx, call, call.kv_lengths)
+        if call.kv_padding is not None:
+            padding = onnx.Reshape(onnx.cast(call.kv_padding, d.INT64), [1])
+            require_within(onnx, padding, capacity)
+            capacity = capacity - padding
+        alike = call.sizes.batch == 1 or call.kv_lengths.shape in ((), (1,))
+        if call.block_table is not None or call.kv_padding is not None:
+            require_within(onnx, stop, capacity)
+        if call.kv_padding is not None:
+            columns, first, stop = capacity, capacity - stop, None
+        else:
+            columns = stop if alike else onnx.ReduceMax(stop)
+            if call.block_table is None:
+                require_within(onnx, stop, capacity)
+            else:
+                pair = _gathered(onnx, call, stop, columns)
+            stop = None if alike else stop
+        pair = [onnx.Slice(x, [0], columns, [axis]) for x in pair]
+    dtype = call.query.dtype
+    pair = [as_bnsd(onnx, onnx.cast(x, dtype), layout, call.kv_heads, depth) for x in pair]
+    for combine, both in ((onnx.Add, call.antiquant_offset), (onnx.Mul, call.antiquant_scale)):
+        if both is not None:
+            halves = onnx.multi("Split", 2, onnx.cast(both, dtype), num_outputs=2)
+            pair = [combine(x, per_channel(onnx, y, call.kv_heads, depth)) for x, y in zip(pair, halves, strict=True)]
+    return Window(pair[0], pair[1], columns, first, stop)
+
+
+def _joined(onnx: Emitter, tensors: Sequence[Operand], axis: int, length: Operand) -> Operand:
+    """Batches of different lengths, padded into one tensor."""
+    widen = functools.partial(onnx.cast, dtype=d.DOUBLE if tensors[0].dtype is d.DOUBLE else d.FLOAT)
+    padded = (onnx.Pad(widen(x), shape_of(onnx, 0, length - onnx.dim(x, axis)), None, [axis]) for x in tensors)
+    return onnx.Concat(*padded, axis=0)
+
+
+def _gathered(onnx: Emitter, call: Operands, lengths: Operand, longest: Operand) -> list[Operand]:
+    """Each batch's blocks in a row, in the cache's layout."""
+    assert call.block_table is not None
+    size = call.block_size
+    count = onnx.Max((longest + (size - 1)) / size, 1)
+    table = onnx.Slice(onnx.cast(call.block_table, d.INT64), [0], count, [1])
+    # Entries past a batch's length are not block numbers, and often hold -1.
+    used = onnx.Less(onnx.Range(0, onnx.Squeeze(count), 1) * size, onnx.Unsqueeze(lengths, [1]))
+    table = onnx.Where(used, table, 0)
+    onnx.require(onnx.GreaterOrEqual(table, 0))
+    pair = []
+    for cache in (call.keys[0], call.values[0]):
+        blocks = onnx.Gather(cache, table)
+        if cache.rank == 4:
+            blocks = onnx.Transpose(blocks, perm=[0, 2, 1, 3, 4])
+        pair.append(onnx.Reshape(blocks, shape_of(onnx, *[0] * (cache.rank - 2), -1, onnx.dim(cache, -1))))
+    return pair

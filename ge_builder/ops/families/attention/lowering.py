@@ -1,0 +1,204 @@
+"""Attention in ONNX."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ge_builder.ir.dtypes import FLOATING, to_numpy
+from ge_builder.ops import declare as d
+from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.families.attention import cache
+from ge_builder.ops.families.attention.cache import Operands, Window, shape_of
+from ge_builder.ops.families.attention.call import COMPRESSED, FLOAT_MASK_WEIGHT, UNLIMITED
+from ge_builder.ops.families.matmul import lower_product
+from ge_builder.ops.rules import product
+
+_MOST_SCORES = 2**28
+
+
+class _Rows(NamedTuple):
+    """What each row of scores may see, as column numbers that broadcast to [B, 1, Sq, 1]."""
+
+    first: Operand | None
+    stop: Operand | None
+    diagonal: Operand
+
+
+def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
+    """The output, and the log-sum-exp of each row of scores."""
+    _require_form(onnx, call)
+    depth, dtype = cache.depth_of(onnx, call), call.query.dtype
+    count = onnx.dim(call.query, 0 if call.layout == "TND" else call.layout.index("S"))
+    window = cache.read(onnx, call)
+    columns = onnx.Range(0, onnx.Squeeze(window.columns), 1)
+    rows = (_packed_rows if call.layout == "TND" else _batched_rows)(onnx, call, window, count)
+
+    # The query heads that share a key head are rows of one product, so no key or value is repeated.
+    grouped, apart = shape_of(onnx, 0, call.kv_heads, -1, depth), shape_of(onnx, 0, call.heads, count, depth)
+    if call.sizes.length == 1 and call.layout != "TND":
+        query = onnx.Reshape(call.query, grouped)
+    else:
+        query = cache.as_bnsd(onnx, call.query, call.layout, call.heads, depth)
+        query = query if call.heads == call.kv_heads else onnx.Reshape(query, grouped)
+    scores = lower_product(onnx, query, window.key, 4, call.scale)
+
+    value, dead = window.value, None
+    hidden = _outside(onnx, call, rows, columns, count)
+    is_plain = hidden is None and call.full_mask is None and call.pse_shift is None and not call.gives_lse
+    regroups = call.heads != call.kv_heads and not is_plain
+    if regroups:
+        scores = onnx.Reshape(
+            scores, shape_of(onnx, onnx.Shape(query, end=1), call.heads, count, window.columns), allowzero=1
+        )
+    if not is_plain:
+        scores, dead = _masked(onnx, call, scores, hidden, window, count)
+    if _has_gaps(call, window):
+        # Unused parts of a cache may hold anything, and a weight of 0 does not cancel a NaN.
+        value = onnx.Where(_is_unused(onnx, call, window, columns), 0, value)
+    weights = onnx.Softmax(scores, axis=-1)
+    if regroups:
+        weights = onnx.Reshape(weights, shape_of(onnx, onnx.Shape(query, end=3), window.columns), allowzero=1)
+    out = onnx.MatMul(weights, value)
+
+    lse = _log_sum_exp(onnx, call, scores, dead) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
+    is_one_row = call.sizes.length == 1 and call.layout != "TND"
+    if call.heads != call.kv_heads and not (is_one_row and is_plain and call.quant_scale is None):
+        out = onnx.Reshape(out, apart)
+    if dead is not None:
+        out = onnx.Where(dead, 0, out)
+    if call.quant_scale is not None:
+        out = out * cache.per_channel(onnx, onnx.cast(call.quant_scale, dtype), call.heads, depth)
+        if call.quant_offset is not None:
+            out = out + cache.per_channel(onnx, onnx.cast(call.quant_offset, dtype), call.heads, depth)
+        out = onnx.Clip(onnx.Round(onnx.Where(onnx.IsNaN(out), 0, out)), -128, 127)
+    return _in_layout(onnx, call, out, depth, is_one_row), lse
+
+
+def _require_form(onnx: Emitter, call: Operands) -> None:
+    if call.decodes is not False and call.sparse_mode >= 2 and call.mask is not None:
+        if call.mask.shape[-2:] != COMPRESSED and (call.decodes is None or call.full_mask is None):
+            raise NoOnnxForm("whether atten_mask is the compressed one is known only at run time")
+    if onnx.exporting:
+        return
+    if call.layout == "TND" or len(call.keys) > 1:
+        raise NoOnnxForm("sequences of different lengths are faster one by one")
+    if call.kv_lengths is None and product((*call.sizes[:3], call.cache_sizes(call.keys[0]).length)) > _MOST_SCORES:
+        raise NoOnnxForm("the scores would take too much memory at once")
+
+
+def _per_batch(onnx: Emitter, vector: Operand) -> Operand:
+    return onnx.Reshape(vector, [-1, 1, 1, 1])
+
+
+def _batched_rows(onnx: Emitter, call: Operands, window: Window, count: Operand) -> _Rows:
+    index = onnx.Unsqueeze(onnx.Range(0, onnx.Squeeze(count), 1), [1])
+    first, stop = (x and _per_batch(onnx, x) for x in (window.first, window.stop))
+    end = stop or window.columns
+    if call.query_lengths is not None:
+        lengths = _per_batch(onnx, cache.batch_lengths(onnx, call, call.query_lengths))
+        cache.require_within(onnx, lengths, count)
+        count, stop = lengths, onnx.Where(onnx.Less(index, lengths), end, 0)
+    if call.band.from_end:
+        return _Rows(first, stop, index + (end - count))
+    return _Rows(first, stop, index if first is None else index + first)
+
+
+def _packed_rows(onnx: Emitter, call: Operands, window: Window, count: Operand) -> _Rows:
+    assert call.query_lengths is not None and call.kv_lengths is not None
+    index = onnx.Unsqueeze(onnx.Range(0, onnx.Squeeze(count), 1), [1])
+    ends = [onnx.cast(x, d.INT64) for x in (call.query_lengths, call.kv_lengths)]
+    sequence = onnx.ReduceSum(onnx.cast(onnx.LessOrEqual(ends[0], index), d.INT64), [1])
+    # Rows past the last sequence find a stop of 0, and so see nothing.
+    row_first, first = (onnx.Gather(onnx.Concat([0], x, axis=0), sequence) for x in ends)
+    row_stop, stop = (onnx.Gather(onnx.Concat(x, [0], axis=0), sequence) for x in ends)
+    return _Rows(first, stop, index + (stop - row_stop if call.band.from_end else first - row_first))
+
+
+def _outside(onnx: Emitter, call: Operands, rows: _Rows, columns: Operand, count: Operand) -> Operand | None:
+    """Where the lengths and the band hide a score."""
+    before, after, _ = call.band
+    tests = [] if rows.first is None else [onnx.Less(columns, rows.first)]
+    if rows.stop is not None:
+        tests.append(onnx.GreaterOrEqual(columns, rows.stop))
+    for test, reach, sign in ((onnx.Less, before, -1), (onnx.Greater, after, 1)):
+        if reach is not None:
+            edge = rows.diagonal + sign * reach if reach else rows.diagonal
+            if call.decodes is None:  # a single query has no band
+                edge = edge + onnx.cast(onnx.Equal(count, 1), d.INT64) * (sign * 4 * UNLIMITED)
+            tests.append(test(columns, edge))
+    return functools.reduce(onnx.Or, tests) if tests else None
+
+
+def _has_gaps(call: Operands, window: Window) -> bool:
+    return window.first is not None or window.stop is not None or call.layout == "TND"
+
+
+def _is_unused(onnx: Emitter, call: Operands, window: Window, columns: Operand) -> Operand:
+    positions = onnx.Unsqueeze(columns, [1])
+    if window.first is not None:
+        return onnx.Less(positions, _per_batch(onnx, window.first))
+    if window.stop is not None:
+        return onnx.GreaterOrEqual(positions, _per_batch(onnx, window.stop))
+    assert call.kv_lengths is not None
+    return onnx.GreaterOrEqual(positions, onnx.Gather(onnx.cast(call.kv_lengths, d.INT64), [-1]))
+
+
+def _masked(
+    onnx: Emitter, call: Operands, scores: Operand, hidden: Operand | None, window: Window, count: Operand
+) -> tuple[Operand, Operand | None]:
+    """The scores with pse_shift and the masks applied, and which rows see nothing."""
+    dtype, blind = scores.dtype, hidden
+
+    def part(x: Operand, whole: Operand) -> Operand:
+        if call.block_table is not None:
+            onnx.require(onnx.LessOrEqual(window.columns, onnx.dim(whole, -1)))
+        return onnx.Slice(x, [0, 0], shape_of(onnx, count, window.columns), [2, 3])
+
+    if call.pse_shift is not None:
+        scores = scores + onnx.cast(part(call.pse_shift, call.pse_shift), dtype)
+    if (whole := call.full_mask) is not None:
+        mask = whole if whole.rank == 4 else onnx.Reshape(whole, shape_of(onnx, -1, 1, count, onnx.dim(whole, -1)))
+        if call.kv_lengths is not None or len(call.keys) > 1:
+            mask = part(mask, whole)
+        if whole.ge_dtype in FLOATING:
+            mask = onnx.cast(mask, dtype)
+            scores = scores + mask * FLOAT_MASK_WEIGHT
+            blind = _either(onnx, hidden, onnx.GreaterOrEqual(mask, 1))
+        else:
+            blind = hidden = _either(onnx, hidden, onnx.cast(mask, d.BOOL))
+    if hidden is not None:
+        lowest = float(np.finfo(to_numpy(dtype)).min)
+        if _has_gaps(call, window):
+            scores = onnx.Where(hidden, lowest, scores)
+        else:
+            scores = scores + onnx.cast(hidden, dtype) * lowest  # several times faster than Where
+    if blind is None:
+        return scores, None
+    return scores, onnx.Greater(onnx.ReduceMin(onnx.cast(blind, d.FLOAT), [-1]), 0)
+
+
+def _either(onnx: Emitter, a: Operand | None, b: Operand) -> Operand:
+    return b if a is None else onnx.Or(a, b)
+
+
+def _log_sum_exp(onnx: Emitter, call: Operands, scores: Operand, dead: Operand | None) -> Operand:
+    peak = onnx.ReduceMax(scores, [-1])
+    lse = peak + onnx.Log(onnx.ReduceSum(onnx.Exp(scores - peak), [-1]))
+    if dead is not None:
+        lse = onnx.Where(dead, -math.inf, lse)
+    return onnx.Transpose(onnx.Squeeze(lse, [0]), perm=[1, 0, 2]) if call.layout == "TND" else lse
+
+
+def _in_layout(onnx: Emitter, call: Operands, out: Operand, depth: Operand, is_one_row: bool) -> Operand:
+    layout = call.output_layout
+    if is_one_row:  # every layout has the same order of elements
+        sizes: dict[str, int | Operand] = {"B": 0, "N": call.heads, "S": 1, "D": depth, "H": -1}
+        return onnx.Reshape(out, shape_of(onnx, *(sizes[axis] for axis in layout)))
+    if layout == "BNSD":
+        return out
+    out = onnx.Transpose(out, perm=[0, 2, 1, 3])
+    return onnx.Reshape(out, [0, 0, -1]) if layout == "BSH" else onnx.Squeeze(out, [0]) if layout == "TND" else out
