@@ -9,6 +9,7 @@ import selectors
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import BinaryIO
 
 STDOUT, STDERR = 1, 2
@@ -19,7 +20,7 @@ _LINE_START = re.compile(rb"(?:\n|\r(?![\r\n]))(?!\Z)")
 """A carriage return counts, or a progress bar would draw over its tag."""
 
 
-def write_all(fd: int, data: bytes) -> None:
+def _write_all(fd: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         try:
@@ -31,10 +32,11 @@ def write_all(fd: int, data: bytes) -> None:
 class Stream:
     """One rank's stdout or stderr. With no tag, its bytes pass as they come."""
 
-    def __init__(self, target: int, tag: str, log: BinaryIO | None) -> None:
+    def __init__(self, rank: int, target: int, tagged: bool, log: BinaryIO | None) -> None:
         self.reader, self.writer = os.pipe()
+        self.rank = rank
         self.target = target
-        self.tag = tag.encode()
+        self.tag = f"[rank {rank}] ".encode() if tagged else b""
         self.log = log
         self.live = os.isatty(target)
         self.unfinished = bytearray()
@@ -60,12 +62,13 @@ class Relay(threading.Thread):
     must be printed, that one gives way and is then drawn again from its start.
     """
 
-    def __init__(self, streams: list[Stream], on_error: Callable[[], None]) -> None:
+    def __init__(self, streams: list[Stream], untagged: Path, on_error: Callable[[], None]) -> None:
         super().__init__(name="ge-builder output", daemon=True)
         self.error: OSError | None = None
         """The first failure to write. Output is dropped from then on, so that no rank blocks."""
         self._streams = streams
         self._on_error = on_error
+        self._untagged = untagged.open("rb", buffering=0)  # now, since output may be read after the folder is gone
         self._finishing = False
         self._drawn: Stream | None = None
         self._drawn_bytes = 0
@@ -75,14 +78,16 @@ class Relay(threading.Thread):
         self._finishing = True
 
     def run(self) -> None:
-        with selectors.DefaultSelector() as selector:
+        with self._untagged, selectors.DefaultSelector() as selector:
             for stream in self._streams:
                 selector.register(stream.reader, selectors.EVENT_READ, stream)
             while selector.get_map():
                 finishing = self._finishing
                 ready = selector.select(_SHOW_AFTER)
                 for key, _ in ready:
-                    if data := os.read(key.fd, 1 << 16):
+                    data = os.read(key.fd, 1 << 16)
+                    self._heed_untagged()
+                    if data:
                         self._take(key.data, data)
                     else:
                         selector.unregister(key.fd)
@@ -94,10 +99,23 @@ class Relay(threading.Thread):
             self._end(stream)
             os.close(stream.reader)
 
+    def _heed_untagged(self) -> None:
+        if self._untagged.closed or not (asked := self._untagged.read().split()):
+            return
+        self._untagged.close()
+        for stream in [stream for stream in self._streams if stream.target == STDOUT]:
+            self._give_way(stream)
+            if asked[0] == b"%d" % stream.rank:
+                self._write(STDOUT, bytes(stream.unfinished))
+                stream.unfinished.clear()
+                stream.tag = b""
+            else:
+                stream.target, stream.live = STDERR, os.isatty(STDERR)
+
     def _write(self, fd: int, data: bytes) -> None:
         if self.error is None:
             try:
-                write_all(fd, data)
+                _write_all(fd, data)
             except OSError as error:
                 self.error = error
                 self._on_error()

@@ -18,6 +18,7 @@ from pathlib import Path
 from ge_builder.cluster import _keeper
 from ge_builder.cluster._output import STDERR, STDOUT, Relay
 from ge_builder.cluster._summary import RankProcess
+from ge_builder.cluster.job_folder import UNTAGGED
 
 _GRACE = 2.0
 """Seconds that the other ranks get after a failure, to print their own error."""
@@ -37,7 +38,7 @@ class Supervisor:
         self._streams = [s for process in ranks for s in (process.stdout, process.stderr) if s is not None]
         self._stopping = False
         self._socket, self._keepers_socket = socket.socketpair()
-        self.relay = Relay(self._streams, on_error=self._stop)
+        self.relay = Relay(self._streams, folder / UNTAGGED, on_error=self._stop)
 
     def run(self, commands: Mapping[int, Sequence[str]], environments: Mapping[int, Mapping[str, str]]) -> None:
         self._write_orders(commands, environments)

@@ -7,8 +7,7 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,16 +15,12 @@ from ge_builder.cluster._output import STDERR, STDOUT, Stream
 from ge_builder.cluster._summary import RankProcess, signal_name, summarize
 from ge_builder.cluster._supervisor import Supervisor
 from ge_builder.cluster.devices import logical_device_id, rank_environment
+from ge_builder.cluster.job_folder import JOB_DIR, UNTAGGED, new_job_folder
 from ge_builder.cluster.placement import Placement
 from ge_builder.cluster.table import Rank
 from ge_builder.error import InvalidValueError
 
-__all__ = ["JOB_DIR", "Outcome", "launch", "rank_command"]
-
-JOB_DIR = "GE_BUILDER_JOB_DIR"
-"""Names a private folder that lives as long as the job. `exited.<rank>` appears there when a rank's process ends."""
-_LONGEST_TEMP_DIR = 32
-"""Ranks keep sockets in the job's folder, and a socket's path stops at 107 bytes."""
+__all__ = ["Outcome", "launch", "rank_command"]
 
 
 @dataclass(frozen=True)
@@ -54,13 +49,14 @@ def launch(
     if untagged is not None:
         table.rank(untagged)
     commands = {rank.rank_id: rank_command(command, rank.rank_id, logical_device_id(rank.device_id)) for rank in ranks}
-    with _job_folder() as folder, contextlib.ExitStack() as logs:
+    with new_job_folder() as folder, contextlib.ExitStack() as logs:
         table_file = table.path
         if table_file is None or not table_file.is_file():
             table.save(table_file := folder / "rank_table.json")
+        (folder / UNTAGGED).write_text("" if untagged is None else f"{untagged}\n", encoding="ascii")
         shared = {**os.environ, **(environment or {}), JOB_DIR: str(folder)}
         environments = _environments(shared, placement, ranks, table_file)
-        processes = [_process(rank.rank_id, len(table), log_dir, untagged, logs) for rank in ranks]
+        processes = [_process(rank.rank_id, len(table), log_dir, logs) for rank in ranks]
         for process in processes:
             if process.stdout is not None:  # behind a pipe Python would hold lines back, and lose them when stopped
                 environments[process.rank].setdefault("PYTHONUNBUFFERED", "1")
@@ -95,19 +91,6 @@ def rank_command(command: Sequence[str], rank_id: int, device_id: int) -> list[s
     )
 
 
-@contextlib.contextmanager
-def _job_folder() -> Iterator[Path]:
-    choices = (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")
-    usable = (path for path in choices if len(os.fsencode(path)) <= _LONGEST_TEMP_DIR and os.access(path, os.W_OK))
-    if (parent := next(usable, None)) is None:
-        raise InvalidValueError(f"set TMPDIR to a writable folder whose path has at most {_LONGEST_TEMP_DIR} bytes")
-    folder = tempfile.mkdtemp(prefix="ge-job-", dir=parent)
-    try:
-        yield Path(folder)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)  # the keeper has done it, unless it never ran or was killed
-
-
 def _environments(
     shared: Mapping[str, str], placement: Placement, ranks: Sequence[Rank], table_file: Path
 ) -> dict[int, dict[str, str]]:
@@ -133,7 +116,7 @@ def _environments(
 
 
 def _process(
-    rank: int, world_size: int, log_dir: str | os.PathLike[str] | None, untagged: int | None, logs: contextlib.ExitStack
+    rank: int, world_size: int, log_dir: str | os.PathLike[str] | None, logs: contextlib.ExitStack
 ) -> RankProcess:
     if world_size == 1 and log_dir is None:
         return RankProcess(rank)
@@ -141,9 +124,8 @@ def _process(
     if log_dir is not None:
         Path(log_dir).mkdir(parents=True, exist_ok=True)
         log = logs.enter_context(Path(log_dir, f"rank_{rank}.log").open("wb", buffering=0))  # noqa: SIM115
-    tag = f"[rank {rank}] " if world_size > 1 else ""
-    stdout = Stream(STDOUT if untagged in (None, rank) else STDERR, "" if untagged == rank else tag, log)
-    return RankProcess(rank, stdout, Stream(STDERR, tag, log), "" if log is None else str(log.name))
+    stdout, stderr = (Stream(rank, target, tagged=world_size > 1, log=log) for target in (STDOUT, STDERR))
+    return RankProcess(rank, stdout, stderr, "" if log is None else str(log.name))
 
 
 def _outcome(supervisor: Supervisor, processes: list[RankProcess], world_size: int) -> Outcome:

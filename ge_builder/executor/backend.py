@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from ge_builder.error import GeError
+from ge_builder.executor.choice import ASCEND, choose_backend
 from ge_builder.ir import Array, Graph, Value
 
 
@@ -38,9 +39,17 @@ def initialize(options: Mapping[str, str]) -> None:
         if options != _options:
             raise GeError(f"GE is already initialised with other options ({_options}); call ge_finalize() first")
         return
+    _job, _options = _start(options), dict(options)
+
+
+def _start(options: Mapping[str, str]) -> Job:
+    if choose_backend() == ASCEND:
+        from ge_builder.executor.ascend.engine import AscendJob
+
+        return AscendJob(options)
     from ge_builder.executor.cpu import CpuJob
 
-    _job, _options = CpuJob(options), dict(options)
+    return CpuJob(options)
 
 
 def finalize() -> None:

@@ -1,0 +1,189 @@
+"""The graphs that a board is given: the user's, with what only we understand spelled out, and those for variables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ge_builder.compiler.hazards import warn_of_hazards
+from ge_builder.compiler.passes.prune import with_ancestors
+from ge_builder.compiler.state import Buffer, State
+from ge_builder.compiler.weights import constant_array
+from ge_builder.error import GeError, UnsupportedError
+from ge_builder.ir import Format, Graph, Node, TensorType, Value
+from ge_builder.ir.graph import NET_OUTPUT
+from ge_builder.ops.infer import infer_graph
+from ge_builder.ops.registry import prototype
+
+
+@dataclass
+class BoardGraph:
+    """Its outputs are the results, then the fetched values, then the `written_inputs` as the run left them."""
+
+    graph: Graph
+    written_inputs: list[int] = field(default_factory=list)
+    read_first: dict[str, Node] = field(default_factory=dict)
+    """The variables that must hold a value before the run, each with its first reader."""
+    written: dict[str, TensorType] = field(default_factory=dict)
+
+
+def for_board(
+    source: Graph,
+    feeds: Sequence[TensorType],
+    variables: Mapping[str, TensorType],
+    fetch: Sequence[tuple[int, int]],
+    warns: bool,
+) -> BoardGraph:
+    """A copy of `source` for these types. GE reads an undeclared type as a float32 scalar, so none is left."""
+    graph = source.copy()
+    for member in (graph, *graph.subgraphs()):
+        if not member.outputs and (results := member.results()):
+            member.set_outputs(results)
+    for node, fed in zip(graph.inputs, feeds, strict=True):
+        _declare(node, fed)
+    state = State(graph)
+    variables = _declare_variables(graph, state, variables)
+    _locate_weights(graph)
+    if warns:
+        warn_of_hazards(graph, state)
+
+    written = {buffer for buffers in state.writes.values() for buffer in buffers}
+    written_inputs = [index for index, node in enumerate(graph.inputs) if Buffer(node.name, False) in written]
+    fetched = [graph.nodes[position].outputs[index] for position, index in fetch]
+    taps = [_as_it_is_made(graph, state, value) for value in fetched]
+    taps += [_as_it_is_left(graph, state, graph.inputs[index].outputs[0]) for index in written_inputs]
+    if taps:
+        graph.set_outputs([*graph.outputs, *taps])
+    for member in (graph, *graph.subgraphs()):
+        _keep_effects(member, state)
+        member.edited()
+    written_variables = {buffer.name: variables[buffer.name] for buffer in written if buffer.is_variable}
+    return BoardGraph(graph, written_inputs, _first_reads(graph, state), written_variables)
+
+
+def _declare(node: Node, x: TensorType) -> None:
+    if node.outputs[0].declared != x:
+        desc = node.outputs[0].declare()
+        desc.dtype, desc.shape, desc.origin_shape = x.dtype, x.shape, x.shape
+        node.input_descs = None
+
+
+def _declare_variables(graph: Graph, state: State, known: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    """A variable of no known type takes that of what is assigned to it."""
+    types = dict(known)
+    for _ in range(len(types) + 1):  # one assignment may depend on another variable's type
+        infer_graph(graph, (), types)
+        learnt = {
+            buffer.name: value.type.bare()
+            for node in graph.all_nodes()
+            if node.op_type == "Assign" and (value := node.inputs[1]) and is_fixed(value.type)
+            for buffer in state.writes.get(node, ())
+            if buffer.is_variable and not is_fixed(types[buffer.name])
+        }
+        if not learnt:
+            break
+        types |= learnt
+    for node in graph.all_nodes():
+        if node.op_type == "Variable":
+            if not is_fixed(types[node.name]):
+                raise UnsupportedError(
+                    f"variable {node.label} is {types[node.name]}, but a board needs its dtype and every size; "
+                    "pass shape= and data_type= to create_variable, or call set_variable first"
+                )
+            node.attrs.pop("value", None)
+            _declare(node, types[node.name])
+    return types
+
+
+def is_fixed(x: TensorType) -> bool:
+    return x.typed and x.static
+
+
+def _locate_weights(graph: Graph) -> None:
+    """The `.air` lies in a temporary folder, so a weight file's path must not be relative."""
+    for node in graph.all_nodes():
+        if node.op_type in ("Const", "Constant") and not ("value" in node.attrs and node.attrs["value"].present):
+            constant_array(node, graph.folder)  # raises, and says how to get the weights
+        for key in ("file_path", "location") if node.op_type == "FileConstant" else ():
+            if name := node.attrs.get(key):
+                node.attrs[key] = os.path.abspath(os.path.join(graph.folder, name))
+                if not os.path.isfile(node.attrs[key]):
+                    raise GeError(f"{node.label}: can't read {node.attrs[key]}: there is no such file")
+
+
+def _keep_effects(graph: Graph, state: State) -> None:
+    """GE may prune a write or a send that reaches no output."""
+    if graph.outputs and (net_output := graph.net_output) is not None:
+        needed = with_ancestors([net_output])
+        loose = [node for node in graph.nodes if node in state.effects and node not in needed]
+        net_output.control_inputs = [*net_output.control_inputs, *loose]
+
+
+def _writers(graph: Graph, state: State, value: Value) -> list[Node]:
+    return [node for node in graph.ordered() if state.buffer.get(value) in state.writes.get(node, ())]
+
+
+def _copy_of(graph: Graph, value: Value) -> Node:
+    copy = Node(f"ge_builder_output_{len(graph.nodes)}", prototype("Identity"), [value], {}, 1, value.node.source)
+    graph.nodes.append(copy)
+    return copy
+
+
+def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
+    if not (writers := _writers(graph, state, value)):
+        return value
+    order = {node: position for position, node in enumerate(graph.ordered())}
+    copy = _copy_of(graph, value)
+    for writer in writers:
+        if order[writer] > order[value.node]:
+            writer.run_after(copy)
+    return copy.outputs[0]
+
+
+def _as_it_is_left(graph: Graph, state: State, value: Value) -> Value:
+    writers = _writers(graph, state, value)
+    copy = _copy_of(graph, value)
+    copy.control_inputs = writers
+    return copy.outputs[0]
+
+
+def _first_reads(graph: Graph, state: State) -> dict[str, Node]:
+    """What a subgraph reads is not counted, since it may never run."""
+    live = with_ancestors(node for node in graph.nodes if node.op_type == NET_OUTPUT or node in state.effects)
+    reads: dict[str, Node] = {}
+    written: set[Buffer] = set()
+    for node in filter(live.__contains__, graph.ordered()):
+        for value in () if node.subgraphs else node.inputs[1:] if node.op_type == "Assign" else node.inputs:
+            if value and (buffer := state.buffer.get(value)) and buffer.is_variable and buffer not in written:
+                reads.setdefault(buffer.name, node)
+        written |= state.writes.get(node, set())
+    return reads
+
+
+def _start(graph: Graph, op_type: str, name: str, index: int, x: TensorType, format: Format) -> Value:
+    node = Node(name, prototype(op_type), [None], {"index": index}, 1)
+    _declare(node, x)
+    desc = node.outputs[0].declare()
+    desc.format = desc.origin_format = format
+    graph.nodes.append(node)
+    return node.outputs[0]
+
+
+def assigning(variables: Sequence[tuple[str, TensorType, Format]]) -> BoardGraph:
+    """A graph that assigns its inputs to these variables."""
+    graph, outputs = Graph("ge_builder_set_variables"), []
+    for index, (name, x, format) in enumerate(variables):
+        variable = _start(graph, "Variable", name, index, x, format)
+        value = _start(graph, "Data", f"ge_builder_value_{index}", index, x, format)
+        graph.nodes.append(Node(f"ge_builder_assign_{index}", prototype("Assign"), [variable, value], {}, 1))
+        outputs += graph.nodes[-1].outputs
+    graph.set_outputs(outputs)
+    return BoardGraph(graph)
+
+
+def reading(name: str, x: TensorType, format: Format) -> BoardGraph:
+    """A graph whose output is this variable."""
+    graph = Graph("ge_builder_get_variable")
+    graph.set_outputs(_copy_of(graph, _start(graph, "Variable", name, 0, x, format)).outputs)
+    return BoardGraph(graph)
