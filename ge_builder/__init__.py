@@ -15,26 +15,37 @@ if TYPE_CHECKING:
     from ge_builder._alias.switch import install_as_ge
     from ge_builder.error import GeError, PortabilityWarning
     from ge_builder.es.graph_builder import name_scope
+    from ge_builder.exchange.layout import Groups
     from ge_builder.graph.graph import load
     from ge_builder.ops.registry import register_kernel
+    from ge_builder.session._check import check
+    from ge_builder.session._simulator import Simulator, simulate
 
 __version__ = "0.1.0"
 __all__ = [
     "GeError",
+    "Groups",
     "PortabilityWarning",
+    "Simulator",
+    "check",
     "install_as_ge",
     "load",
     "name_scope",
     "register_kernel",
+    "simulate",
 ]
 
 _HOMES = {
     "GeError": "error",
+    "Groups": "exchange.layout",
     "PortabilityWarning": "error",
+    "Simulator": "session._simulator",
+    "check": "session._check",
     "install_as_ge": "_alias.switch",
     "load": "graph.graph",
     "name_scope": "es.graph_builder",
     "register_kernel": "ops.registry",
+    "simulate": "session._simulator",
 }
 _SUBPACKAGES = {"allocator", "comm", "error", "es", "ge_global", "graph", "parallel", "session", "utils"}
 

@@ -9,6 +9,7 @@ from ge_builder.compiler.passes.prune import with_ancestors
 from ge_builder.compiler.state import Buffer, State
 from ge_builder.error import PortabilityWarning
 from ge_builder.ir import Graph, Node
+from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.registry import op_for
 
 
@@ -25,7 +26,7 @@ def _warn_of_loose_effects(graph: Graph, state: State) -> set[Node]:
     needed = with_ancestors([] if net_output is None else [net_output])
     loose = [node for node in graph.nodes if node in state.effects and node not in needed]
     for node in loose:
-        if node in state.writes or node.subgraphs or op_for(node).communicate:
+        if node in state.writes or node.subgraphs or isinstance(op_for(node), Collective):
             warn(
                 f'{node.label} reaches no output of graph "{graph.name}". It runs here, but a board may prune it: '
                 "use its result, or tie it to an output with add_control_dependency",

@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ge_builder._source import Source
 from ge_builder.compiler.hazards import warn_of_hazards
+from ge_builder.compiler.passes.expand import expand
 from ge_builder.compiler.passes.fold_constants import fold_constants
+from ge_builder.compiler.passes.fuse_collectives import fuse_collectives
 from ge_builder.compiler.passes.prune import prune
 from ge_builder.compiler.plan import Plan
 from ge_builder.compiler.schedule import schedule
@@ -43,10 +45,12 @@ def compile_graph(
         _add_outputs(graph, fetch)
     graphs = [graph, *graph.subgraphs()]
     for member in graphs:
+        expand(member)
         fold_constants(member)
     state = State(graph)
     for member in graphs:
         prune(member, state)
+        fuse_collectives(member, state)
     return schedule(graph, unwritten, node_by_node)
 
 

@@ -6,53 +6,139 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from ge_builder import _log
-from ge_builder.executor.options import vet_options
+from ge_builder.cluster import RankTable
+from ge_builder.comm import Communicator
+from ge_builder.comm.joining import join
+from ge_builder.comm.timeouts import connect_timeout
+from ge_builder.error import CommError, InvalidValueError, OperatorError
+from ge_builder.exchange.layout import GROUP_LIST, absence_from, members_of, parse_group_list
+from ge_builder.executor.identity import device_of, rank_in, sign_of_other_ranks
+from ge_builder.executor.interpreter import Running
+from ge_builder.executor.options import RANK_ID, RANK_TABLE_FILE, vet_options
 from ge_builder.executor.ort import thread_count
 from ge_builder.executor.runtime import Runtime
+from ge_builder.formats.naming import set_identity
 from ge_builder.ir import Array, Graph, Value
+from ge_builder.ops.families.collective.base import Collective, Place
+from ge_builder.ops.registry import operators
 
 
 class CpuJob:
     def __init__(self, options: Mapping[str, str]) -> None:
         vet_options(options)
-        self.rank = 0
-        self.threads = thread_count(1)
-        _log.configure(self.rank)
-        _log.logger.info("initialised on the CPU with %d threads; nothing runs on an NPU", self.threads)
+        has_table = RANK_TABLE_FILE in options
+        if has_table:
+            table = RankTable.load(options[RANK_TABLE_FILE], connect_timeout().seconds)
+            own, self._others = rank_in(table, options), ""
+        else:
+            table = RankTable.local([0])
+            own, self._others = table.rank(0), sign_of_other_ranks(options)
+        self.rank, self.size = own.rank_id, len(table)
+        self.threads = thread_count(len(table.ranks_on(own.server_id)))
+        self._members = dict(members_of(None, self.size))
+        self._groups: dict[str, tuple[Communicator, Place]] = {}
+        self._runs = 0
+        self.add_groups(options)
+        self._world = join(table, self.rank)
+        known_rank = self.rank if has_table else None
+        set_identity(known_rank, device_of(options))
+        _log.configure(known_rank)
+        _log.logger.info(
+            "initialised on the CPU as rank %d of %d, with %d threads; nothing runs on an NPU",
+            self.rank,
+            self.size,
+            self.threads,
+        )
+
+    def add_groups(self, options: Mapping[str, str]) -> None:
+        """Take in the groups that options list; GE reads them from a session's and a graph's too."""
+        if GROUP_LIST not in options:
+            return
+        listed = parse_group_list(options[GROUP_LIST], f'the option "{GROUP_LIST}"')
+        if self._others:
+            return
+        groups = members_of(listed, self.size)
+        for name, ranks in groups.items():
+            if self._members.get(name, ranks) != ranks:
+                raise InvalidValueError(
+                    f'group "{name}" has ranks {list(self._members[name])} already, not {list(ranks)}'
+                )
+        self._members.update(groups)
 
     def open_session(self, options: Mapping[str, str]) -> CpuEngine:
         vet_options(options)
+        self.add_groups(options)
         return CpuEngine(self)
 
+    def place_in(self, group: str) -> Place:
+        if group not in self._groups:
+            communicator = self._world.group(group, self._ranks_of(group))
+            self._groups[group] = communicator, Place(communicator.rank, communicator.size)
+        return self._groups[group][1]
+
+    def _ranks_of(self, group: str) -> Sequence[int]:
+        if self._others:
+            raise OperatorError(
+                f"this process is one of several ranks ({self._others}), but GE was initialised without its rank; "
+                f'pass "{RANK_TABLE_FILE}" and "{RANK_ID}" to ge_initialize, from RANK_TABLE_FILE and RANK_ID'
+            )
+        if self.rank not in self._members.get(group, ()):
+            remedy = f'list it in the option "{GROUP_LIST}", as ge_builder.Groups(...).options() does'
+            raise OperatorError(absence_from(group, self.rank, self._members, remedy))
+        return self._members[group]
+
+    def run_with_peers(self, program: Running[list[Array]]) -> list[Array]:
+        """Run a graph that communicates. If it fails, the ranks that count on the rest of it are told."""
+        self._runs += 1
+        try:
+            return self.run(program)
+        except CommError:
+            raise
+        except BaseException as error:
+            self._world._abandon(f"{type(error).__name__}: {error}")
+            raise
+
+    def run(self, program: Running[list[Array]]) -> list[Array]:
+        try:
+            request = next(program)
+            while True:
+                request = program.send(self._groups[request.group][0]._answer(request))
+        except StopIteration as done:
+            outputs: list[Array] = done.value
+            return outputs
+
     def close(self) -> None:
+        self._world.close()
         _log.logger.info("finalised")
+        set_identity(None, None)
 
 
 class CpuEngine:
     def __init__(self, job: CpuJob) -> None:
         self._job = job
-        self._runtime = Runtime(job.rank, job.threads)
+        self._runtime = Runtime(job.rank, job.threads, job.place_in)
         self._lock = threading.RLock()
+        self._communicates: dict[int, bool] = {}
 
     def add_graph(self, graph_id: int, graph: Graph, options: Mapping[str, str]) -> None:
         vet_options(options)
+        self._job.add_groups(options)
+        collectives = {name for name, kind in operators().items() if issubclass(kind, Collective)}
         with self._lock:
             self._runtime.add_graph(graph_id, graph)
+            self._communicates[graph_id] = any(node.op_type in collectives for node in graph.all_nodes())
 
     def remove_graph(self, graph_id: int) -> None:
         with self._lock:
             self._runtime.remove_graph(graph_id)
+            del self._communicates[graph_id]
 
     def run_graph(
         self, graph_id: int, feeds: Sequence[Array] | Mapping[str, Array], fetch: Sequence[str | Value]
     ) -> list[Array]:
         with self._lock:
-            try:
-                next(self._runtime.run_graph(graph_id, feeds, fetch))
-            except StopIteration as done:
-                outputs: list[Array] = done.value
-                return outputs
-        raise AssertionError("no operator communicates")
+            run = self._job.run_with_peers if self._communicates[graph_id] else self._job.run
+            return run(self._runtime.run_graph(graph_id, feeds, fetch))
 
     def get_variable(self, name: str) -> Array:
         with self._lock:

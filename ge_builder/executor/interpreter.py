@@ -15,6 +15,7 @@ from ge_builder.executor.ort import SegmentRunner
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType, Value
 from ge_builder.ops.evaluate import checked_types, evaluate
+from ge_builder.ops.families.collective.base import Collective, PlaceIn
 from ge_builder.ops.infer import explained
 from ge_builder.ops.operands import as_list
 from ge_builder.ops.rules import integer_scalar
@@ -26,8 +27,11 @@ Running: TypeAlias = Generator[Request, Any, T]
 class Interpreter:
     """One plan on one rank."""
 
-    def __init__(self, compiled: plan.Plan, variables: Variables, rank: int, threads: int, checks: bool) -> None:
+    def __init__(
+        self, compiled: plan.Plan, variables: Variables, rank: int, threads: int, checks: bool, place_in: PlaceIn
+    ) -> None:
         """With `checks`, each step's results must be finite."""
+        self._place_in = place_in
         self._plan, self._variables, self._rank, self._threads, self._checks = (
             compiled,
             variables,
@@ -95,9 +99,11 @@ class Interpreter:
 
     def _communicate(self, step: plan.Communicate, operands: list[Any]) -> Running[list[Array]]:
         op = step.op
-        assert op.communicate is not None
+        assert isinstance(op, Collective)
         types, op.results = checked_types(op, operands)
         try:
+            op.place = self._place_in(op.group)
+            op.require_fit(op.place, *op.operands(types))
             return as_list((yield from op.communicate(*op.operands(operands))))
         except (OperatorError, UnsupportedError) as error:
             raise explained(error, op.node, types) from None

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from ge_builder._source import warn
 from ge_builder.error import GeWarning, InvalidValueError, PortabilityWarning, UnsupportedError
+from ge_builder.exchange.layout import GROUP_LIST
 
 DEVICE_ID, RUN_MODE = "ge.exec.deviceId", "ge.graphRunMode"
 RANK_TABLE_FILE, RANK_ID, POD_NAME = "ge.exec.rankTableFile", "ge.exec.rankId", "ge.exec.podName"
-GROUP_LIST = "ge.exec.hcomGrouplist"
 _ACTED_ON = {DEVICE_ID, RUN_MODE, RANK_TABLE_FILE, RANK_ID, POD_NAME, GROUP_LIST}
 _MOOT = {
     "ge.deterministic",

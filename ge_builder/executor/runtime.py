@@ -17,6 +17,7 @@ from ge_builder.executor.numerics import checks_numerics, require_finite
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, Graph, Node, TensorType, Value
 from ge_builder.ir.dtypes import from_numpy
+from ge_builder.ops.families.collective.base import PlaceIn
 from ge_builder.ops.infer import infer_graph
 
 T = TypeVar("T")
@@ -24,8 +25,8 @@ _MOST_PLANS, _MOST_SHAPES = 32, 4096
 
 
 class Runtime:
-    def __init__(self, rank: int, threads: int) -> None:
-        self.rank, self.threads = rank, threads
+    def __init__(self, rank: int, threads: int, place_in: PlaceIn) -> None:
+        self.rank, self.threads, self.place_in = rank, threads, place_in
         self.variables = Variables()
         self.graphs: dict[int, _AddedGraph] = {}
 
@@ -123,7 +124,7 @@ class _AddedGraph:
             len(plan.steps),
             ", ".join(map(str, feeds)),
         )
-        return Interpreter(plan, runtime.variables, runtime.rank, runtime.threads, checks)
+        return Interpreter(plan, runtime.variables, runtime.rank, runtime.threads, checks, runtime.place_in)
 
 
 def _nodes_with_empty_tensors(graph: Graph) -> frozenset[str]:

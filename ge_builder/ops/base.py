@@ -11,6 +11,8 @@ from ge_builder.ir import AttrType, DataType, Graph, Kind, Node, Proto, TensorTy
 _FAMILIES = "ge_builder.ops.families."
 DECLARED: dict[str, type[Op]] = {}
 """Filled as the family modules are imported; read it through `registry`."""
+EXPANDED_FROM = "_expanded_from"
+"""An attribute of each node that `expand` makes: the type of the operator that the user called."""
 
 
 class Op:
@@ -29,6 +31,7 @@ class Op:
     lower: an `Emitter` and `Operand`s to `Operand`s: the same computation in ONNX, for speed and for export. Every rank
         is known. It raises `NoOnnxForm` where ONNX Runtime would not be exact, and the kernel runs instead.
     communicate: in place of `kernel`, a generator that yields `Request`s and is sent their results.
+    expand: in place of `kernel`, an `Expansion` and `Value`s to `Value`s: the same computation in other operators.
     """
 
     proto: ClassVar[Proto]
@@ -65,6 +68,7 @@ class Op:
     kernel: ClassVar[Callable[..., Any] | None] = None
     lower: ClassVar[Callable[..., Any] | None] = None
     communicate: ClassVar[Callable[..., Any] | None] = None
+    expand: ClassVar[Callable[..., Any] | None] = None
 
     results: Sequence[TensorType] = ()
     """The inferred type of each output slot, during `kernel`, `lower` and `communicate`."""

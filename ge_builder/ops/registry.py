@@ -12,6 +12,7 @@ from ge_builder.error import ArgumentTypeError, InvalidValueError
 from ge_builder.ir import Node, Proto
 from ge_builder.ops import families
 from ge_builder.ops.base import DECLARED, Op
+from ge_builder.ops.families.collective.merged import Merged, is_merged
 from ge_builder.ops.foreign import Foreign, user_kernels
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,6 +35,8 @@ def op_for(node: Node) -> Op:
     """The call that `node` stands for. A user's kernel wins over a built-in operator of the same name."""
     name = node.proto.name
     cls = operators().get(name)
+    if cls is not None and node.proto is not cls.proto and is_merged(node, cls):
+        return Merged(node, cls)
     if cls is None or name in user_kernels or (node.proto is not cls.proto and not _fits(node.proto, cls.proto)):
         return Foreign(node)
     return cls(node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from ge_builder.exchange.request import Origin, Request
 from ge_builder.ir import Array, Attr, TensorType
 from ge_builder.ir.dtypes import dtype_name
 from ge_builder.ops import declare as d
-from ge_builder.ops.base import Op
+from ge_builder.ops.base import EXPANDED_FROM, Op
 
 Exchange: TypeAlias = Generator[Request, Any, Any]
 
@@ -21,8 +21,6 @@ GROUP, REDUCTION = Attr("group", d.String), Attr("reduction", d.String)
 ROOT_RANK, RANK_SIZE = Attr("root_rank", d.Int), Attr("rank_size", d.Int)
 FUSION, FUSION_ID = Attr("fusion", d.Int, 0), Attr("fusion_id", d.Int, -1)
 REDUCTIONS = ("sum", "prod", "max", "min")
-EXPANDED_FROM = "_expanded_from"
-"""On a node that the compiler made: the type of the operator that the user called."""
 
 _LONGEST_GROUP_NAME = 127
 _LAST_FUSION_ID = 0x7FFFFFFF
@@ -35,6 +33,10 @@ class Place(NamedTuple):
 
     rank: int
     size: int
+
+
+PlaceIn: TypeAlias = Callable[[str], Place]
+"""Finds a rank's place in the group of a name, or raises an `OperatorError`."""
 
 
 class Collective(Op):

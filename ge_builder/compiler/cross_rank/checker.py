@@ -1,0 +1,120 @@
+"""The cross-rank check, from graphs to its report."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from ge_builder.compiler.cross_rank.play import Play
+from ge_builder.compiler.cross_rank.report import Findings, Report
+from ge_builder.compiler.cross_rank.sites import Sites
+from ge_builder.compiler.cross_rank.steps import Signer
+from ge_builder.error import GeError
+from ge_builder.exchange.layout import Members, members_of
+from ge_builder.exchange.signature import TRANSFERS
+from ge_builder.exchange.wording import name_ranks, tabulate
+from ge_builder.ir import Graph
+from ge_builder.ops.infer import infer_graph
+
+
+def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | None) -> Report:
+    """Without `groups`, a sub-group is taken to hold the ranks that use it, in ascending order."""
+    findings = Findings()
+    members = dict(members_of(groups, len(graphs)))
+    sites = _read(graphs, findings)
+    if sites is None:
+        return Report(findings.all(), len(graphs), 0)
+    assumed = _assume_groups(sites, members, findings) if groups is None else {}
+    members |= {name: ranks for name, ranks in assumed.items() if ranks}
+    signer = Signer(members, assumed, findings)
+    steps = []
+    for rank, own in enumerate(sites):
+        if resized := _with_group_sizes(graphs[rank], own, members):
+            own = resized
+        steps.append(list(signer.steps(rank, [x for x in own.calls if assumed.get(x.op.group) != ()])))
+    play = Play(steps, members, findings)
+    play.run()
+    return Report(findings.all(), len(graphs), play.matched)
+
+
+def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:
+    """None if a gap in some rank's calls would make the others' look unmatched."""
+    read = {graph: _read_one(graph) for graph in dict.fromkeys(graphs)}
+    sites = [read[graph] for graph in graphs]
+    for rank, own in enumerate(sites):
+        for text in own.invalid:
+            findings.add_on(rank, "invalid", text)
+        for text in own.skipped:
+            findings.add_on(rank, "not_compared", text)
+        if own.unreadable:
+            names = ", ".join(node.name for node in own.unreadable[:3]) + ", ..." * (len(own.unreadable) > 3)
+            text = (
+                f"{names}: the group and other attributes are missing, as in GE's ge_onnx dumps, so no call was "
+                "matched; check the ge_proto dumps or the .air files"
+            )
+            findings.add_on(rank, "not_compared", text)
+    if any(own.unreadable for own in sites):
+        _compare_order(sites, findings)
+    return None if any(own.unreadable or own.invalid for own in sites) else sites
+
+
+def _read_one(graph: Graph) -> Sites:
+    fault = None
+    try:
+        if not graph.inferred:
+            infer_graph(graph, strict=not graph.cannot_run)
+    except GeError as error:
+        fault = str(error)
+    sites = Sites(graph if fault is None else Graph(graph.name))
+    if fault is not None:
+        sites.invalid.append(fault)
+    return sites
+
+
+def _compare_order(sites: Sequence[Sites], findings: Findings) -> None:
+    """All that is left to compare without attributes."""
+    orders = [[name for name in own.operators if name not in ("HcomSend", "HcomReceive")] for own in sites]
+    for number, names in enumerate(itertools.zip_longest(*orders, fillvalue="(no call)"), 1):
+        sides: dict[str, list[int]] = {}
+        for rank, name in enumerate(names):
+            sides.setdefault(name, []).append(rank)
+        if len(sides) > 1:
+            rows = [(name_ranks(who), [name], "") for name, who in sorted(sides.items(), key=lambda x: -len(x[1]))]
+            text = f"the ranks' collective {number} differs in its operator, which hangs if they share the group"
+            findings.add("order", f"{text}\n{tabulate(rows)}", range(len(sites)))
+            return
+
+
+def _assume_groups(sites: Sequence[Sites], known: Members, findings: Findings) -> Members:
+    """The users of each other group; none where they can't be its members, and only transfers would tell."""
+    users: dict[str, dict[int, None]] = {}
+    collective: set[str] = set()
+    for rank, own in enumerate(sites):
+        for site in own.calls:
+            if site.op.group not in known:
+                users.setdefault(site.op.group, {})[rank] = None
+                if site.op.method not in TRANSFERS:
+                    collective.add(site.op.group)
+    assumed = {name: tuple(ranks) for name, ranks in users.items()}
+    for own in sites:
+        for op in (site.op for site in own.calls if site.op.group in users and site.op.group not in collective):
+            if (op.dest_rank if op.method == "send" else op.src_rank) >= len(users[op.group]):
+                assumed[op.group] = ()
+    for name, ranks in assumed.items():
+        taken = f"they are taken to be its users, {name_ranks(ranks)}" if ranks else "its transfers were not paired"
+        findings.add("not_compared", f'the members of group "{name}" were not given, so {taken}', users[name], name)
+    return assumed
+
+
+def _with_group_sizes(graph: Graph, sites: Sites, groups: Members) -> Sites | None:
+    """The calls again, with the shapes that follow once each open `rank_size` is its group's size."""
+    if not any(
+        site.op.node.attrs.get("rank_size", 0) == 0 and "rank_size" in site.op.proto.attr for site in sites.calls
+    ):
+        return None
+    graph = graph.copy()
+    for node in graph.all_nodes():
+        if "rank_size" in node.proto.attr and not node.attrs.get("rank_size") and node.attrs.get("group") in groups:
+            node.attrs["rank_size"] = len(groups[node.attrs["group"]])
+    infer_graph(graph, strict=False)
+    return Sites(graph)

@@ -1,0 +1,107 @@
+"""Hold one rank's calls against their groups, and give each the signature that other ranks' must match."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ge_builder.compiler.cross_rank.report import Findings
+from ge_builder.compiler.cross_rank.sites import LOOP_BODY, Path, Site
+from ge_builder.error import GeError
+from ge_builder.exchange.layout import Members, absence_from
+from ge_builder.exchange.signature import TRANSFERS, Signature, sign
+from ge_builder.ir import TensorType
+from ge_builder.ir.dtypes import COMPUTABLE, dtype_name, to_numpy
+from ge_builder.ops.families.collective.base import Collective, Place
+
+
+class Step(NamedTuple):
+    call: Signature
+    path: Path
+    has_source: bool = False
+    comparable: bool = True
+    """False for a collective that is already reported; it only keeps its place in the order."""
+
+
+class Signer:
+    """`assumed` names the groups whose members were only inferred from the graphs."""
+
+    def __init__(self, groups: Members, assumed: Mapping[str, object], findings: Findings) -> None:
+        self._groups, self._assumed, self._findings = groups, assumed, findings
+        self._positions = {name: {rank: k for k, rank in enumerate(ranks)} for name, ranks in groups.items()}
+
+    def steps(self, rank: int, sites: Sequence[Site]) -> Iterator[Step]:
+        for site in sites:
+            op = site.op
+            position = self._positions.get(op.group, {}).get(rank)
+            if position is None:
+                self._misfit(rank, site, absence_from(op.group, rank, self._groups, "add it to the groups"))
+                continue
+            place = Place(position, len(self._groups[op.group]))
+            try:
+                op.require_fit(place, *site.operands)
+                calls = [_sign(op, x, site, place) for x in op.payloads(*site.operands)]
+            except GeError as error:
+                self._misfit(rank, site, str(error).removeprefix(f"{op.origin.operator}: "))
+                if op.method not in TRANSFERS:
+                    unknown = Signature(op.method, op.group, *op.origin, None, None, None)
+                    yield from [Step(unknown, site.path, comparable=False)] * max(1, _tensor_count(op))
+                continue
+            for call in calls:
+                if gaps := _gaps(call):
+                    text = f"{_place_of(op)} has {gaps} known only at run time"
+                    self._findings.add_on(rank, "not_compared", text, op.group)
+                yield Step(call, site.path, op.node.source is not None)
+
+    def _misfit(self, rank: int, site: Site, fault: str) -> None:
+        op, text = site.op, f"{_place_of(site.op)}: {fault}"
+        branches = [label for label in site.path if label != LOOP_BODY]
+        # One graph may serve every rank, and leave it to the data who sends and who takes part.
+        if branches and (op.method in (*TRANSFERS, "all_to_all_vc") or rank not in self._positions.get(op.group, ())):
+            text = f"{text}; this is a fault only if the rank takes {branches[-1]}"
+            self._findings.add_on(rank, "not_compared", text, op.group)
+        elif op.group in self._assumed:
+            self._findings.add_on(
+                rank, "misfit", f"{text} (its members are taken to be the ranks that use it)", op.group
+            )
+        else:
+            self._findings.add_on(rank, "misfit", text, op.group)
+
+
+def _place_of(op: Collective) -> str:
+    return f"{op.origin.operator} at {op.origin.source}"
+
+
+def _tensor_count(op: Collective) -> int:
+    return len(op.node.outputs) if op.proto.has_dynamic_output else 1
+
+
+def _sign(op: Collective, x: TensorType, site: Site, place: Place) -> Signature:
+    options = op.options(*site.operands)
+    shape = x.shape if x.ranked else None
+    if shape == () and op.method in ("all_gather", "gather"):
+        shape = (1,)
+    elif shape and op.method == "all_gather_v":
+        rows = -1 if options["counts"] is None else options["counts"][place.rank]
+        shape = (rows, *shape[1:])
+    dtype = to_numpy(x.dtype) if x.dtype in COMPUTABLE else None
+    call = sign(op.method, op.group, op.origin, dtype, shape, options, *place)
+    return call._replace(dtype=dtype_name(x.dtype) if x.typed else None, fusion=_fusion_of(op))
+
+
+def _fusion_of(op: Collective) -> str:
+    """Empty for the operator's defaults, which keeps the usual message short."""
+    if op.origin.operator.endswith("Matmul") or op.origin.operator.startswith("Matmul"):
+        return "with a matmul"
+    if "fusion" not in op.proto.attr or op.fusion == op.proto.attr["fusion"].default:
+        return ""
+    return f"fusion=2 fusion_id={op.fusion_id}" if op.fusion == 2 else f"fusion={op.fusion}"
+
+
+def _gaps(call: Signature) -> str:
+    unknown = {
+        "a dtype": call.dtype is None,
+        "a shape": call.count is None,
+        "counts": call.counts is None or call.recv_counts is None,
+    }
+    return " and ".join(name for name, missing in unknown.items() if missing)

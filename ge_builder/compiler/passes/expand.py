@@ -1,0 +1,33 @@
+"""Replace each operator that has an `expand` hook by the operators that it is made of."""
+
+from __future__ import annotations
+
+from ge_builder.ir import Graph, Node
+from ge_builder.ops.expansion import Expansion
+from ge_builder.ops.infer import input_types
+from ge_builder.ops.operands import as_list
+from ge_builder.ops.registry import op_for, operators
+from ge_builder.ops.vet import require_runnable
+
+
+def expand(graph: Graph) -> None:
+    expanding = {name for name, kind in operators().items() if kind.expand is not None}
+    if not any(node.op_type in expanding for node in graph.nodes):
+        return
+    nodes: list[Node] = []
+    last_part: dict[Node, Node] = {}
+    for node in graph.ordered():
+        node.control_inputs = [last_part.get(before, before) for before in node.control_inputs]
+        op = op_for(node)
+        if op.expand is None:
+            nodes.append(node)
+            continue
+        require_runnable(op, input_types(node))
+        parts = Expansion(node)
+        results = as_list(op.expand(parts, *op.operands(node.inputs)))
+        for output, result in zip(node.outputs, results, strict=True):
+            parts.hand_over(output, result)
+        nodes += parts.nodes
+        last_part[node] = parts.nodes[-1]
+    graph.nodes = nodes
+    graph.edited()
