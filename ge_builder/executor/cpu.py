@@ -82,6 +82,8 @@ class CpuJob:
                 f"this process is one of several ranks ({self._others}), but GE was initialised without its rank; "
                 f'pass "{RANK_TABLE_FILE}" and "{RANK_ID}" to ge_initialize, from RANK_TABLE_FILE and RANK_ID'
             )
+        if group not in self._members and (made := self._world._find_group(group)):
+            self._members[group] = made.ranks
         if self.rank not in self._members.get(group, ()):
             remedy = f'list it in the option "{GROUP_LIST}", as ge_builder.Groups(...).options() does'
             raise OperatorError(absence_from(group, self.rank, self._members, remedy))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
+from ge_builder.compiler.cross_rank.files import FileSet
 from ge_builder.compiler.cross_rank.play import Play
 from ge_builder.compiler.cross_rank.report import Findings, Report
 from ge_builder.compiler.cross_rank.sites import Sites
@@ -35,6 +36,21 @@ def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | 
     play = Play(steps, members, findings)
     play.run()
     return Report(findings.all(), len(graphs), play.matched)
+
+
+def check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> Report:
+    graphs = [file.graph for file in found.files if file]
+    missing = [rank for rank, file in enumerate(found.files) if not file]
+    communicates = any(Sites(graph).operators for graph in graphs if missing or len(graphs) == 1)
+    findings = Findings()
+    if missing:
+        if communicates:
+            findings.add("invalid", f"no file of this graph was found for {name_ranks(missing)}", missing)
+        return Report(findings.all(), len(found.files), 0)
+    if communicates:
+        findings.add("not_compared", "the ranks, as there is only one file; give each rank's", [0])
+    report = check_graphs(graphs, groups)
+    return Report((*report.findings, *findings.all()), report.world_size, report.matched)
 
 
 def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:

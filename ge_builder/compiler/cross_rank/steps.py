@@ -49,7 +49,7 @@ class Signer:
                 continue
             for call in calls:
                 if gaps := _gaps(call):
-                    text = f"{_place_of(op)} has {gaps} known only at run time"
+                    text = f"{_place_of(op)} has {gaps}"
                     self._findings.add_on(rank, "not_compared", text, op.group)
                 yield Step(call, site.path, op.node.source is not None)
 
@@ -100,8 +100,8 @@ def _fusion_of(op: Collective) -> str:
 
 def _gaps(call: Signature) -> str:
     unknown = {
-        "a dtype": call.dtype is None,
-        "a shape": call.count is None,
-        "counts": call.counts is None or call.recv_counts is None,
+        "an unknown dtype": call.dtype is None,
+        "an unknown shape": call.count is None,
+        "unknown counts": call.counts is None or call.recv_counts is None,
     }
     return " and ".join(name for name, missing in unknown.items() if missing)

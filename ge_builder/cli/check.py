@@ -1,0 +1,60 @@
+"""`ge-builder check`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from ge_builder.compiler.cross_rank.files import FileSet
+    from ge_builder.compiler.cross_rank.report import Report
+
+
+@click.command()
+@click.argument(
+    "paths", nargs=-1, required=True, metavar="FILE_OR_DIR...", type=click.Path(exists=True, path_type=Path)
+)
+@click.option("--groups", metavar="JSON|FILE", help="The sub-groups, as in ge.exec.hcomGrouplist.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
+    """Find where ranks' collectives disagree or would hang, from their graph files.
+
+    Give one .air, ge_proto or ge_onnx file per rank, or folders of dumps. In a folder each graph name is checked by
+    itself, with one stage per rank. The exit status is 1 if an error is found.
+    """
+    from ge_builder.compiler.cross_rank.checker import check_files
+    from ge_builder.compiler.cross_rank.files import select_files
+
+    members = None if groups is None else _read_groups(groups)
+    selection = select_files(paths)
+    results = [(files, check_files(files, members)) for files in selection.sets]
+    ok = all(report.ok for _, report in results)
+    if as_json:
+        graphs = [{"graph": files.name, "files": _paths(files), **report.to_dict()} for files, report in results]
+        click.echo(json.dumps({"ok": ok, "graphs": graphs, "skipped": selection.unreadable}, indent=2))
+    else:
+        for reason in selection.unreadable:
+            click.echo(f"skipped: {reason}")
+        click.echo("\n\n".join(_describe(files, report) for files, report in results))
+    if not ok:
+        raise SystemExit(1)
+
+
+def _read_groups(given: str) -> dict[str, list[int]]:
+    from ge_builder.exchange.layout import parse_group_list
+
+    if given.lstrip().startswith(("[", "{")):
+        return parse_group_list(given, "--groups")
+    return parse_group_list(Path(given).read_text(encoding="utf-8-sig", errors="replace"), given)
+
+
+def _paths(files: FileSet) -> list[str | None]:
+    return [click.format_filename(file.path) if file else None for file in files.files]
+
+
+def _describe(files: FileSet, report: Report) -> str:
+    used = [f"  rank {rank}: {path}" for rank, path in enumerate(_paths(files)) if path]
+    return "\n".join([f'graph "{files.name}"', *used, str(report)])

@@ -1,0 +1,191 @@
+"""Sort graph files into sets of one per rank."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ge_builder import formats
+from ge_builder.error import FormatError, InvalidValueError
+from ge_builder.ir import Graph
+
+_RANK = re.compile(r"[_-]?(?<![A-Za-z])rank[_-]?([0-9]{1,6})(?![0-9])", re.IGNORECASE)
+_PROCESS_FOLDER = re.compile(r"(?:pid_[0-9]+_deviceid|[0-9]+)_([0-9]+)")
+_DUMP = re.compile(r"ge_(?:onnx|proto)_[0-9]+_(?:graph_([0-9]+)_)?(.*)")
+_BEST_STAGES = ("AfterInfershape", "PreRunBegin")
+"""These still hold the graph as it was written; the first also has the shapes of operators that we don't know."""
+
+
+class Loaded(NamedTuple):
+    path: Path
+    graph: Graph
+
+
+@dataclass
+class FileSet:
+    """One graph's file for each rank; None for a rank that has none."""
+
+    name: str
+    files: list[Loaded | None]
+
+
+@dataclass
+class Selection:
+    sets: list[FileSet]
+    unreadable: list[str] = field(default_factory=list)
+    """Why each of the other files that were found could not be loaded."""
+
+
+def select_files(paths: Sequence[Path]) -> Selection:
+    """Files alone are one per rank, in the order of the ranks in their names or else as given. Folders are searched."""
+    if any(path.is_dir() for path in paths):
+        return _search(paths)
+    labels = [_named_rank(path.parts[-2:]) or 0 for path in paths]
+    if sorted(labels) == list(range(len(paths))):
+        paths = [path for _, path in sorted(zip(labels, paths, strict=True))]
+    elif 1 < len(set(labels)) < len(paths) == len(set(paths)):  # a pattern that matched several files of each rank
+        return _search(paths)
+    graphs = {path: formats.load(path) for path in paths}
+    return Selection([_set_of([Loaded(path, graphs[path]) for path in paths])])
+
+
+def _set_of(files: Sequence[Loaded | None]) -> FileSet:
+    names = list(dict.fromkeys(file.graph.name for file in files if file))
+    return FileSet(", ".join(names[:3]) + ", ..." * (len(names) > 3), list(files))
+
+
+def _search(paths: Sequence[Path]) -> Selection:
+    by_rank = _by_rank([(position, root, path) for position, root in enumerate(paths) for path in _files_in(root)])
+    selection = Selection([])
+    by_name: dict[str, list[list[Loaded]]] = defaultdict(lambda: [[] for _ in by_rank])
+    for rank, own in enumerate(by_rank):
+        for path in _worth_loading(own):
+            try:
+                graph = formats.load(path)
+            except FormatError as error:
+                selection.unreadable.append(str(error))
+                continue
+            by_name[_RANK.sub("", graph.name)][rank].append(Loaded(path, graph))
+    if not by_name:
+        where = ", ".join(map(str, paths))
+        raise InvalidValueError(
+            "\n".join([f"no .air, ge_proto or ge_onnx file to check in {where}", *selection.unreadable])
+        )
+    chosen = [_one_stage(ranks) for _, found in sorted(by_name.items()) for ranks in _graphs_in(found)]
+    partial = [files for files in chosen if None in files]
+    columns = [[file for file in column if file] for column in zip(*partial, strict=True)]
+    if columns and all(len(column) == 1 for column in columns):  # pipeline stages, each under its own name
+        chosen = [*(files for files in chosen if None not in files), [column[0] for column in columns]]
+    selection.sets = [_set_of(files) for files in chosen]
+    return selection
+
+
+def _files_in(root: Path) -> Iterator[Path]:
+    if not root.is_dir():
+        yield root
+        return
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for name in sorted(names):
+            is_dump = name.startswith(("ge_proto", "ge_onnx")) and name.endswith((".txt", ".pbtxt"))
+            if (is_dump or name.endswith(".air")) and not name.startswith(".") and Path(folder, name).is_file():
+                yield Path(folder, name)
+
+
+def _named_rank(parts: Sequence[str]) -> int | None:
+    """The rank in a file's name, or else in that of the nearest folder."""
+    return next((int(found[-1]) for part in reversed(parts) if (found := _RANK.findall(part))), None)
+
+
+def _by_rank(found: Sequence[tuple[int, Path, Path]]) -> list[list[Path]]:
+    """By the ranks in the names, where a file without one is rank 0's; or else by argument, folder and device."""
+    roots_count = len({root for _, root, _ in found}) > 1  # the name of the only folder tells no ranks apart
+    labels = [_named_rank((root.name * roots_count, *path.relative_to(root).parts)) for _, root, path in found]
+    owners: dict[Any, list[Path]] = defaultdict(list)
+    if any(labels):
+        for label, (_, _, path) in zip(labels, found, strict=True):
+            owners[label or 0].append(path)
+        return [_latest_process(owners[rank]) for rank in range(max(owners) + 1)]
+    for position, root, path in found:
+        process = _PROCESS_FOLDER.fullmatch(path.parent.name)
+        if process and root == path.parent:  # the processes' own folders were given, in the order of their pids
+            owners[0, _natural(root.parent), int(process[1])].append(path)
+        else:
+            folder = path.parent.parent if process else path.parent
+            owners[position, _natural(folder), int(process[1]) if process else -1].append(path)
+    if any(device >= 0 for _, _, device in owners):
+        owners = {owner: paths for owner, paths in owners.items() if owner[2] >= 0}
+    return [_latest_process(owners[owner]) for owner in sorted(owners)]
+
+
+def _natural(path: Path) -> tuple[str | int, ...]:
+    """Sorts host2 before host10."""
+    return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(path))))
+
+
+def _latest_process(paths: Sequence[Path]) -> list[Path]:
+    """Each run dumps into folders of its own; those of earlier runs are left out."""
+    in_process = {path for path in paths if _PROCESS_FOLDER.fullmatch(path.parent.name)}
+    latest = max(in_process, key=_age_key).parent if in_process else None
+    return [path for path in paths if path not in in_process or path.parent == latest]
+
+
+def _age_key(path: Path) -> tuple[int, str]:
+    return path.stat().st_mtime_ns, path.name
+
+
+class _Name(NamedTuple):
+    graph_id: str
+    stage: str
+
+
+def _parse(path: Path) -> _Name:
+    stem = _RANK.sub("", path.stem)
+    dump = _DUMP.fullmatch(stem)
+    return _Name(dump[1] or "", dump[2]) if dump else _Name("", stem)
+
+
+def _worth_loading(paths: Sequence[Path]) -> list[Path]:
+    """GE dumps a hundred stages of a graph, whose names start with a capital. Where the best are there, those do."""
+    names = {path: _parse(path) for path in paths}
+    well_dumped = {name.graph_id for name in names.values() if name.stage in _BEST_STAGES}
+    as_proto = {name for path, name in names.items() if path.name.startswith("ge_proto")}
+    return [
+        path
+        for path, name in names.items()
+        if not (name.graph_id and name.graph_id in well_dumped and name.stage[:1].isupper())
+        or (name.stage in _BEST_STAGES and (path.name.startswith("ge_proto") or name not in as_proto))
+    ]
+
+
+def _graphs_in(found: list[list[Loaded]]) -> Iterator[list[list[Loaded]]]:
+    """The files that share a graph name are one graph's, unless they show otherwise."""
+    saved = [file for file in found[0] if file.path.suffix == ".air"]
+    names = [{name for file in own if (name := _parse(file.path)).graph_id} for own in found]
+    if len(found) == 1 and len(saved) > 1:
+        yield [[file] for file in sorted(saved, key=lambda file: _natural(file.path))]
+    elif any(len({name.stage for name in own}) < len(own) for own in names):  # one stage under several ids
+        for graph_id in sorted({name.graph_id for own in names for name in own}):
+            yield [[file for file in own if _parse(file.path).graph_id == graph_id] for own in found]
+    else:
+        yield found
+
+
+def _one_stage(found: Sequence[Sequence[Loaded]]) -> list[Loaded | None]:
+    """Each rank's best file, from a stage that all of them have if there is one."""
+    shared = set.intersection(*({_parse(file.path).stage for file in own} for own in found if own))
+    return [_best([x for x in own if _parse(x.path).stage in shared] or own) for own in found]
+
+
+def _best(files: Iterable[Loaded]) -> Loaded | None:
+    def merit(file: Loaded) -> tuple[Any, ...]:
+        stage, is_onnx = _parse(file.path).stage, file.path.name.startswith("ge_onnx")
+        order = _BEST_STAGES.index(stage) if stage in _BEST_STAGES else len(_BEST_STAGES)
+        return is_onnx and bool(file.graph.cannot_run), order, file.path.suffix != ".air", is_onnx, stage
+
+    return min(sorted(files, key=lambda file: _age_key(file.path), reverse=True), key=merit, default=None)
