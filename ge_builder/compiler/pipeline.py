@@ -10,10 +10,11 @@ from ge_builder.compiler.passes.expand import expand
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.fuse_collectives import fuse_collectives
 from ge_builder.compiler.passes.prune import prune
-from ge_builder.compiler.plan import Plan
+from ge_builder.compiler.plan import Plan, describe_steps
 from ge_builder.compiler.schedule import schedule
 from ge_builder.compiler.state import State
 from ge_builder.error import GeError
+from ge_builder.formats.stages import Stage, StageDumps
 from ge_builder.ir import Graph, Node, TensorType
 from ge_builder.ops.infer import infer_graph, input_types
 from ge_builder.ops.registry import op_for, prototype
@@ -29,29 +30,38 @@ def compile_graph(
     fetch: Sequence[tuple[int, int]] = (),
     node_by_node: bool = False,
     warns: bool = True,
+    rank: int | None = None,
 ) -> Plan:
     """Compile a copy of `source`. `fetch` adds outputs, each given by its node's position and its index."""
     if source.cannot_run:
         raise GeError(f'graph "{source.name}" can be viewed and checked, but not run: {source.cannot_run}')
+    dumps = StageDumps(rank)
+    dumps.write(Stage.BEGIN, source)
     graph = source.copy()
     graph.loose_subgraphs = []
     for member in (graph, *graph.subgraphs()):
         if not member.outputs:
             member.set_outputs(member.results())
     infer_graph(graph, feeds, variables)
+    dumps.write(Stage.INFERRED, graph)
     if warns:
         _warn(graph)
     if fetch:
         _add_outputs(graph, fetch)
     graphs = [graph, *graph.subgraphs()]
-    for member in graphs:
-        expand(member)
-        fold_constants(member)
+    for stage, rewrite in ((Stage.EXPANDED, expand), (Stage.FOLDED, fold_constants)):
+        for member in graphs:
+            rewrite(member)
+        dumps.write(stage, graph)
     state = State(graph)
-    for member in graphs:
-        prune(member, state)
-        fuse_collectives(member, state)
-    return schedule(graph, unwritten, node_by_node)
+    for stage, optimise in ((Stage.PRUNED, prune), (Stage.FUSED, fuse_collectives)):
+        for member in graphs:
+            optimise(member, state)
+        dumps.write(stage, graph)
+    plan = schedule(graph, unwritten, node_by_node)
+    if Stage.BUILD in dumps.stages:
+        dumps.write(Stage.BUILD, graph, describe_steps(plan.steps))
+    return plan
 
 
 def _warn(graph: Graph) -> None:

@@ -100,3 +100,19 @@ class Plan:
     outputs: Sequence[int]
     copied: Sequence[bool]
     """For each output, whether something else holds the same array."""
+
+
+def describe_steps(steps: Sequence[Step], prefix: str = "") -> dict[Node, str]:
+    """For each node that computes, the number of its step and what runs it."""
+    places: dict[Node, str] = {}
+    for number, step in enumerate(steps):
+        place = f"{prefix}{number}"
+        if isinstance(step, Segment):
+            places |= {op.node: f"{place}: ONNX Runtime" for op in step.ops}
+        elif isinstance(step, Call):
+            places[step.op.node] = f"{place}: {'communication' if isinstance(step, Communicate) else 'NumPy'}"
+        elif isinstance(step, Branch | Loop):
+            places[step.node] = f"{place}: control flow"
+            for index, block in enumerate(step.blocks if isinstance(step, Branch) else (step.test, step.body)):
+                places |= describe_steps(block, f"{place}.{index}.")
+    return places

@@ -6,7 +6,9 @@ import os
 
 import numpy as np
 
-from ge_builder.error import GeError
+from ge_builder.error import FormatError, GeError
+from ge_builder.formats.external import path_inside
+from ge_builder.formats.tensors import byte_size, view_bytes
 from ge_builder.ir import Array, Node, TensorData
 from ge_builder.ir.dtypes import to_numpy
 
@@ -14,7 +16,7 @@ CONSTANT_TYPES = frozenset({"Const", "Constant", "FileConstant"})
 
 
 def constant_array(node: Node, folder: str) -> Array:
-    """`folder` is where a relative path starts; empty for the working directory."""
+    """`folder` is that of the graph's file, which a weight's path must not leave; empty for a graph built here."""
     if node.op_type == "FileConstant":
         return _map_file(node, folder)
     data: TensorData | None = node.attrs.get("value")
@@ -29,19 +31,20 @@ def constant_array(node: Node, folder: str) -> Array:
 
 def _map_file(node: Node, folder: str) -> Array:
     x = node.outputs[0].type
-    dtype = to_numpy(x.dtype)
     name = node.attrs.get("file_path") or node.attrs.get("location")
-    offset, needed = node.attrs.get("offset", 0), x.size * dtype.itemsize
-    if not isinstance(name, str) or not isinstance(offset, int) or offset < 0:
+    offset, needed = node.attrs.get("offset", 0), byte_size(x.dtype, x.shape)
+    if not isinstance(name, str) or "\0" in name or not isinstance(offset, int) or offset < 0:
         raise GeError(f"{node.label} names no file; give it file_path, and any offset as a number of bytes from 0")
     if node.attrs.get("length") not in (None, 0, needed):
         raise GeError(f"{node.label}: length is {node.attrs['length']} bytes, but {x} takes {needed}")
-    path = os.path.join(folder, name)
     try:
+        path = path_inside(folder, name) if folder else name
         if (size := os.path.getsize(path)) < offset + needed:
             raise GeError(f"{node.label}: {x} takes {needed} bytes from offset {offset}, but {path} has only {size}")
         if not needed:
-            return np.empty(x.shape, dtype)
-        return np.asarray(np.memmap(path, np.uint8, "r", offset, (needed,))).view(dtype).reshape(x.shape)
+            return np.empty(x.shape, to_numpy(x.dtype))
+        return view_bytes(np.asarray(np.memmap(path, np.uint8, "r", offset, (needed,))), x.dtype, x.shape)
+    except FormatError as error:
+        raise FormatError(f"{node.label}: {error}") from None
     except OSError as error:
         raise GeError(f"{node.label}: can't read {path}: {error.strerror}") from None

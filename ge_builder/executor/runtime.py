@@ -115,6 +115,7 @@ class _AddedGraph:
             fetch=fetch,
             node_by_node=checks,
             warns=not self._warned,
+            rank=runtime.rank,
         )
         self._warned = True
         logger.info(

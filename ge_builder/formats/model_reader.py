@@ -24,6 +24,7 @@ from ge_builder.ops.infer import infer_graph
 _DEEPEST = 32
 _LARGE = 1 << 16
 _NET_OUTPUT_BOOKKEEPING = {"is_input_const", "true_branch_stream", "_datadump_original_op_names"}
+_NOT_DUMPED = "was not dumped. Use save_to_air, or DUMP_GE_GRAPH=1, to keep the weights"
 _PLAIN = Desc()
 _ABSENT = Desc(format=Format.FORMAT_RESERVED)
 
@@ -189,9 +190,6 @@ class _Reader:
         self.cannot_run = self.cannot_run or f"the weight of {node.label} {fault}"
 
 
-_NOT_DUMPED = "was not dumped. Use save_to_air, or DUMP_GE_GRAPH=1, to keep the weights"
-
-
 def _declaring(rest: Desc, declared: TensorType) -> Desc:
     desc = rest.copy()
     desc.dtype, desc.shape = declared.dtype, declared.shape
@@ -239,9 +237,11 @@ def _connect(graph: Graph, ops: Sequence[_Op], header: Message) -> None:
         node.control_inputs = list(before) or ()
     for edge in header.input:
         _source(nodes, edge, f'the input list of graph "{graph.name}"')
-    outputs = [_source(nodes, edge, f'the output list of graph "{graph.name}"') for edge in header.output]
-    if outputs and graph.net_output is None:
-        graph.set_outputs([_value(nodes, edge, f'the output list of graph "{graph.name}"') for edge in header.output])
+    output_list = f'the output list of graph "{graph.name}"'
+    for edge in header.output:
+        _source(nodes, edge, output_list)
+    if header.output and graph.net_output is None:
+        graph.set_outputs([_value(nodes, edge, output_list) for edge in header.output])
 
 
 def _source(nodes: Mapping[str, Node], edge: str, reader: str) -> tuple[Node, int]:
@@ -292,8 +292,8 @@ def _infer(root: Graph, hints: Mapping[Value, TensorType]) -> None:
         infer_graph(graph, strict=False)
     better = [(value, said) for value, said in hints.items() if _says_more(said, value.type)]
     for value, said in better:
-        desc = value.declare()
-        desc.dtype, desc.shape = (x := value.declared.filled_from(said)).dtype, x.shape
+        known, desc = value.declared.filled_from(said), value.declare()
+        desc.dtype, desc.shape = known.dtype, known.shape
     for graph in graphs if better else ():
         infer_graph(graph, strict=False)
 

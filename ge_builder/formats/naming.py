@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ge_builder._source import warn
-from ge_builder.error import GeWarning
+from ge_builder.error import FormatError, GeWarning
 
 _LONGEST_NAME = 254
 _counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -57,3 +57,15 @@ def next_dump_path(prefix: str, graph_id: int, suffix: str, extension: str, rank
 def air_path(path: str) -> Path:
     """As in GE, a bare file name goes under ASCEND_WORK_PATH."""
     return Path(path) if os.path.dirname(path) else Path(os.environ.get("ASCEND_WORK_PATH", ""), path)
+
+
+def newest_dump() -> Path:
+    """The last graph file written to the current folder, or to where the dump variables point."""
+    places = [(Path(), ""), (Path(), "pid_*/")]
+    below = {"NPU_COLLECT_PATH": "extra-info/graph/*/", "DUMP_GRAPH_PATH": "pid_*/", "ASCEND_WORK_PATH": ""}
+    places += [(Path(os.environ[name]), folders) for name, folders in below.items() if os.environ.get(name)]
+    patterns = ("ge_onnx_*.pbtxt", "ge_proto_*.txt", "*.air")
+    files = [file for base, folders in places for x in patterns for file in base.glob(folders + x) if file.is_file()]
+    if not files:
+        raise FormatError(f"{Path.cwd()} has no {', '.join(patterns)}; name a file, or run with DUMP_GE_GRAPH=2 first")
+    return max(files, key=lambda file: (file.stat().st_mtime_ns, file.name))

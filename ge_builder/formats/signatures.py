@@ -102,18 +102,17 @@ def _counts(
     """The lengths of the dynamic ports, or None if these ports don't fit the slots. Trailing ones may be left out."""
     dynamic = [port.name for port in ports if port.kind is Kind.DYNAMIC]
     spare = max(slots - len(ports) + len(dynamic), 0)
-    counts = []
-    for name in dynamic:
-        count = recorded.get(f"__dynamic_{side}_{name}_cnt")
-        if names is not None:
-            count = sum(_is_element(slot_name, name) for slot_name in names)
-        elif type(count) is not int or not 0 <= count <= slots:
-            if len(dynamic) > 1 and spare:
-                return None
-            count = spare
-        counts.append(count)
-    expected = slot_names(ports, counts)
-    return tuple(counts) if len(expected) >= slots and names in (None, expected[:slots]) else None
+    stated = [recorded.get(f"__dynamic_{side}_{name}_cnt") for name in dynamic]
+    candidates = [[n for n in stated if type(n) is int and 0 <= n <= slots]]
+    if names is not None:
+        candidates.append([sum(_is_element(slot_name, name) for slot_name in names) for name in dynamic])
+    elif len(dynamic) == 1 or not spare:
+        candidates.append([spare] * len(dynamic))
+    for counts in candidates:
+        expected = slot_names(ports, counts)
+        if len(counts) == len(dynamic) and len(expected) >= slots and names in (None, expected[:slots]):
+            return tuple(counts)
+    return None
 
 
 def _is_element(slot_name: str, port_name: str) -> bool:

@@ -185,4 +185,11 @@ def infer_leniently(op: Op, types: Types) -> list[TensorType]:
         results = infer_call(op, types)
     except GeError:
         return declared
-    return [result.filled_from(stated) for result, stated in zip(results, declared, strict=True)]
+    return [_completed(result, stated) for result, stated in zip(results, declared, strict=True)]
+
+
+def _completed(result: TensorType, stated: TensorType) -> TensorType:
+    """A dump without its constants still states the sizes that they decided."""
+    if result.static or not (result.ranked and stated.ranked and result.admits(stated)):
+        return result.filled_from(stated)
+    return TensorType(result.dtype, tuple(map(max, result.shape, stated.shape))).filled_from(stated)
