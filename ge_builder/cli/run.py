@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from ge_builder import _alias
+from ge_builder.cli._timeline import tracing
 from ge_builder.cluster import RankTable, logical_device_id
 from ge_builder.cluster.launcher import launch, rank_command
 from ge_builder.cluster.placement import local_table, node_rank_of, place
@@ -45,6 +46,11 @@ from ge_builder.executor import choice
 )
 @click.option("--log-dir", type=click.Path(file_okay=False), help="Also keep each rank's output in rank_<N>.log here.")
 @click.option("--untagged", type=int, metavar="RANK", help="Give stdout to this rank alone, untagged.")
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a Chrome trace of this host's ranks, and print their shares of compute, transfer and waiting.",
+)
 @click.option("--dry-run", is_flag=True, help="Show each rank's server, device and command, and start nothing.")
 @click.argument("program", nargs=-1, required=True, metavar="PROGRAM [ARGS]...")
 def command(
@@ -59,6 +65,7 @@ def command(
     wait: float,
     log_dir: str | None,
     untagged: int | None,
+    trace: Path | None,
     dry_run: bool,
     program: tuple[str, ...],
 ) -> None:
@@ -81,7 +88,8 @@ def command(
     if chosen == choice.CPU and len(table) > 1 and not (backend or choice.requested_backend()):
         _say("no Ascend NPU was found; graphs run on the CPU")
     environment = {choice.VARIABLE: chosen, "PYTHONPATH": _alias.python_path(os.environ, alias=chosen == choice.CPU)}
-    outcome = launch(words, placement, environment=environment, log_dir=log_dir, untagged=untagged)
+    with tracing(trace, _say) as recording:
+        outcome = launch(words, placement, environment=environment | recording, log_dir=log_dir, untagged=untagged)
     if outcome.summary:
         _say(outcome.summary)
     sys.exit(outcome.status)

@@ -17,6 +17,7 @@ from ge_builder.executor.interpreter import Running
 from ge_builder.executor.options import RANK_ID, RANK_TABLE_FILE, vet_options
 from ge_builder.executor.ort import thread_count
 from ge_builder.executor.runtime import Runtime
+from ge_builder.executor.trace import Recorder
 from ge_builder.formats.naming import set_identity
 from ge_builder.ir import Array, Graph, Value
 from ge_builder.ops.families.collective.base import Collective, Place
@@ -40,6 +41,7 @@ class CpuJob:
         self._runs = 0
         self.add_groups(options)
         self._world = join(table, self.rank)
+        self.recorder = Recorder.if_asked(self.rank, lambda: self._world._waited_ns)
         known_rank = self.rank if has_table else None
         set_identity(known_rank, device_of(options))
         _log.configure(known_rank)
@@ -118,7 +120,7 @@ class CpuJob:
 class CpuEngine:
     def __init__(self, job: CpuJob) -> None:
         self._job = job
-        self._runtime = Runtime(job.rank, job.threads, job.place_in)
+        self._runtime = Runtime(job.rank, job.threads, job.place_in, job.recorder)
         self._lock = threading.RLock()
         self._communicates: dict[int, bool] = {}
 

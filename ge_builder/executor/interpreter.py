@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from ge_builder.error import GeError, OperatorError, UnsupportedError, VariableE
 from ge_builder.exchange.request import Request
 from ge_builder.executor.numerics import require_finite
 from ge_builder.executor.ort import SegmentRunner
+from ge_builder.executor.trace import COMPUTE, PREPARE, TRANSFER, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType, Value
 from ge_builder.ops.evaluate import checked_types, evaluate
@@ -24,31 +26,36 @@ T = TypeVar("T")
 Running: TypeAlias = Generator[Request, Any, T]
 
 
+@dataclass
+class Rank:
+    """What all the plans of one session on one rank share."""
+
+    number: int
+    threads: int
+    place_in: PlaceIn
+    variables: Variables
+    recorder: Recorder | None
+
+
 class Interpreter:
     """One plan on one rank."""
 
-    def __init__(
-        self, compiled: plan.Plan, variables: Variables, rank: int, threads: int, checks: bool, place_in: PlaceIn
-    ) -> None:
+    def __init__(self, compiled: plan.Plan, rank: Rank, checks: bool) -> None:
         """With `checks`, each step's results must be finite."""
-        self._place_in = place_in
-        self._plan, self._variables, self._rank, self._threads, self._checks = (
-            compiled,
-            variables,
-            rank,
-            threads,
-            checks,
-        )
-        self._runners: dict[plan.Step, SegmentRunner] = {}
+        self._plan, self._rank, self._checks = compiled, rank, checks
+        self._runners = {segment: SegmentRunner(segment, rank.threads) for segment in _segments(compiled.steps)}
 
     def run(self, feeds: Sequence[Array], empty: frozenset[str]) -> Running[list[Array]]:
         """`empty` names the nodes that meet an empty tensor; several ONNX Runtime kernels are wrong on those."""
-        compiled = self._plan
+        compiled, recorder = self._plan, self._rank.recorder
+        start = recorder.start() if recorder else (0, 0)
         slots: list[Any] = compiled.initial.copy()
         for slot, feed in zip(compiled.feeds, feeds, strict=True):
             slots[slot] = feed
         for name, slot in compiled.variables.items():
-            slots[slot] = self._variables.array(name, name in compiled.written)
+            slots[slot] = self._rank.variables.array(name, name in compiled.written)
+        if recorder:
+            recorder.record(PREPARE, "load variables", start)
         yield from self._run_steps(compiled.steps, slots, empty)
         return [
             slots[slot].copy() if copy else slots[slot]
@@ -56,9 +63,13 @@ class Interpreter:
         ]
 
     def _run_steps(self, steps: Sequence[plan.Step], slots: list[Any], empty: frozenset[str]) -> Running[None]:
+        recorder = self._rank.recorder
         for step in steps:
+            start = recorder.start() if recorder else (0, 0)
             if isinstance(step, plan.Segment):
                 self._run_segment(step, slots, empty)
+                if recorder:
+                    recorder.record(COMPUTE, [op.node for op in step.ops], start)
             elif isinstance(step, plan.Call):
                 operands = [None if slot is None else slots[slot] for slot in step.inputs]
                 if isinstance(step, plan.Communicate):
@@ -67,8 +78,10 @@ class Interpreter:
                     results = self._compute(step, operands)
                 for slot, result in zip(step.outputs, results, strict=True):
                     slots[slot] = result
+                if recorder:
+                    recorder.record(TRANSFER if isinstance(step, plan.Communicate) else COMPUTE, [step.op.node], start)
                 if self._checks:
-                    require_finite(step.op.node, results, self._rank)
+                    require_finite(step.op.node, results, self._rank.number)
             elif isinstance(step, plan.Branch):
                 yield from self._run_steps(step.blocks[_choose(step, slots)], slots, empty)
             elif isinstance(step, plan.Loop):
@@ -92,7 +105,7 @@ class Interpreter:
 
     def _compute(self, step: plan.Call, operands: list[Any]) -> list[Array]:
         if isinstance(step, plan.Store) and operands[0] is None:
-            return [self._variables.write(step.variable, operands[1], step.op.node.label)]
+            return [self._rank.variables.write(step.variable, operands[1], step.op.node.label)]
         for slot in step.copies if isinstance(step, plan.Kernel) else ():
             operands[slot] = operands[slot].copy()
         return evaluate(step.op, operands)
@@ -102,7 +115,7 @@ class Interpreter:
         assert isinstance(op, Collective)
         types, op.results = checked_types(op, operands)
         try:
-            op.place = self._place_in(op.group)
+            op.place = self._rank.place_in(op.group)
             op.require_fit(op.place, *op.operands(types))
             return as_list((yield from op.communicate(*op.operands(operands))))
         except (OperatorError, UnsupportedError) as error:
@@ -112,12 +125,9 @@ class Interpreter:
         if empty and any(op.node.name in empty for op in segment.ops):
             _run_with_kernels(segment, slots)
         else:
-            runner = self._runners.get(segment) or self._runners.setdefault(
-                segment, SegmentRunner(segment, self._threads)
-            )
             failure = None
             try:
-                runner.run(slots)
+                self._runners[segment].run(slots)
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 failure = error
             # The kernels find the node at fault and word the error; they succeed where an empty tensor was the cause.
@@ -125,7 +135,18 @@ class Interpreter:
                 first, last = segment.ops[0].node, segment.ops[-1].node
                 raise GeError(f"the nodes from {first.label} to {last.label} could not be computed") from failure
         if self._checks:
-            require_finite(segment.ops[0].node, [slots[segment.slots[v]] for v in segment.outputs.values()], self._rank)
+            require_finite(
+                segment.ops[0].node, [slots[segment.slots[v]] for v in segment.outputs.values()], self._rank.number
+            )
+
+
+def _segments(steps: Sequence[plan.Step]) -> Iterator[plan.Segment]:
+    for step in steps:
+        if isinstance(step, plan.Segment):
+            yield step
+        elif isinstance(step, plan.Branch | plan.Loop):
+            for block in step.blocks if isinstance(step, plan.Branch) else (step.test, step.body):
+                yield from _segments(block)
 
 
 def _run_with_kernels(segment: plan.Segment, slots: list[Any]) -> bool:

@@ -12,8 +12,9 @@ from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
 from ge_builder.error import InvalidValueError
 from ge_builder.executor.feeds import checked_inputs, compiled_type, in_input_order, locate
-from ge_builder.executor.interpreter import Interpreter, Running
+from ge_builder.executor.interpreter import Interpreter, Rank, Running
 from ge_builder.executor.numerics import checks_numerics, require_finite
+from ge_builder.executor.trace import PREPARE, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, Graph, Node, TensorType, Value
 from ge_builder.ir.dtypes import from_numpy
@@ -25,15 +26,15 @@ _MOST_PLANS, _MOST_SHAPES = 32, 4096
 
 
 class Runtime:
-    def __init__(self, rank: int, threads: int, place_in: PlaceIn) -> None:
-        self.rank, self.threads, self.place_in = rank, threads, place_in
+    def __init__(self, rank: int, threads: int, place_in: PlaceIn, recorder: Recorder | None = None) -> None:
         self.variables = Variables()
+        self._rank = Rank(rank, threads, place_in, self.variables, recorder)
         self.graphs: dict[int, _AddedGraph] = {}
 
     def add_graph(self, graph_id: int, graph: Graph) -> None:
         """`graph` is a snapshot that the runtime keeps."""
         inputs = checked_inputs(graph)
-        self.graphs[graph_id] = _AddedGraph(self, graph, inputs, self.variables.declare(graph_id, graph))
+        self.graphs[graph_id] = _AddedGraph(self._rank, graph, inputs, self.variables.declare(graph_id, graph))
 
     def remove_graph(self, graph_id: int) -> None:
         del self.graphs[graph_id]
@@ -47,9 +48,9 @@ class Runtime:
 
 
 class _AddedGraph:
-    def __init__(self, runtime: Runtime, graph: Graph, inputs: Sequence[Node], variable_names: Sequence[str]) -> None:
+    def __init__(self, rank: Rank, graph: Graph, inputs: Sequence[Node], variable_names: Sequence[str]) -> None:
         self.graph = graph
-        self._runtime, self._inputs, self._variable_names = runtime, inputs, variable_names
+        self._rank, self._inputs, self._variable_names = rank, inputs, variable_names
         self._written = [index for index, node in enumerate(inputs) if node.op_type == "RefData"]
         self._variable_types: dict[str, TensorType] = {}
         self._version = -1
@@ -61,10 +62,14 @@ class _AddedGraph:
     def run(self, fed: Sequence[Array] | Mapping[str, Array], fetch: tuple[str | Value, ...]) -> Running[list[Array]]:
         feeds = in_input_order(self.graph.name, self._inputs, fed)
         checks = checks_numerics()
+        recorder = self._rank.recorder
+        start = recorder.start() if recorder else (0, 0)
         interpreter, empty = self._prepare(feeds, fetch, checks)
+        if recorder:
+            recorder.record(PREPARE, f'prepare "{self.graph.name}"', start)
         if checks:
             for node, feed in zip(self._inputs, feeds, strict=True):
-                require_finite(node, [feed], self._runtime.rank)
+                require_finite(node, [feed], self._rank.number)
         originals = {index: feeds[index] for index in self._written}
         for index, original in originals.items():
             if not original.flags.writeable:
@@ -74,7 +79,11 @@ class _AddedGraph:
             for other, feed in enumerate(feeds):
                 if other not in originals and np.may_share_memory(feed, original):
                     feeds[other] = feed.copy()
-        outputs = yield from interpreter.run(feeds, empty)
+        try:
+            outputs = yield from interpreter.run(feeds, empty)
+        finally:
+            if recorder:
+                recorder.flush()
         for index, original in originals.items():
             if feeds[index] is not original:
                 original[...] = feeds[index]
@@ -83,7 +92,7 @@ class _AddedGraph:
     def _prepare(
         self, feeds: Sequence[Array], fetch: tuple[str | Value, ...], checks: bool
     ) -> tuple[Interpreter, frozenset[str]]:
-        variables = self._runtime.variables
+        variables = self._rank.variables
         if self._version != variables.version:
             types = {name: variables.type_of(name) for name in self._variable_names}
             if types != self._variable_types:
@@ -105,8 +114,8 @@ class _AddedGraph:
         return self._plans[key], empty
 
     def _compile(self, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]], checks: bool) -> Interpreter:
-        runtime, started = self._runtime, time.perf_counter()
-        unwritten = {name for name in self._variable_names if not runtime.variables.has_value(name)}
+        rank, started = self._rank, time.perf_counter()
+        unwritten = {name for name in self._variable_names if not rank.variables.has_value(name)}
         plan = compile_graph(
             self.graph,
             feeds,
@@ -115,9 +124,10 @@ class _AddedGraph:
             fetch=fetch,
             node_by_node=checks,
             warns=not self._warned,
-            rank=runtime.rank,
+            rank=rank.number,
         )
         self._warned = True
+        interpreter = Interpreter(plan, rank, checks)
         logger.info(
             'compiled graph "%s" for the CPU in %.1f ms: %d steps for inputs (%s)',
             self.graph.name,
@@ -125,7 +135,7 @@ class _AddedGraph:
             len(plan.steps),
             ", ".join(map(str, feeds)),
         )
-        return Interpreter(plan, runtime.variables, runtime.rank, runtime.threads, checks, runtime.place_in)
+        return interpreter
 
 
 def _nodes_with_empty_tensors(graph: Graph) -> frozenset[str]:
