@@ -1,0 +1,112 @@
+"""One rank's view of a tensor-parallel group while a graph is built: its variables and its collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ge_builder.error import ShardingError
+from ge_builder.es import GraphBuilder, TensorHolder
+from ge_builder.es import all as ge
+from ge_builder.graph import DataType
+from ge_builder.parallel._split import length, shard
+from ge_builder.parallel._weights import Weight, stacked, stacked_shape, zeros
+
+
+def shape_of(layer: str, x: TensorHolder) -> list[int]:
+    if x.shape is None:
+        raise ShardingError(f"{layer}: the rank of {x} is unknown; declare the input's shape, with -1 where it varies")
+    return list(x.shape)
+
+
+class Group:
+    def __init__(self, builder: GraphBuilder, rank: int, size: int, name: str, dtype: DataType | None) -> None:
+        shard(0, rank, size)
+        self.builder, self.rank, self.size, self.name, self.dtype = builder, rank, size, name, dtype
+        self._variables = 0
+        self._causal_mask: TensorHolder | None = None
+
+    def part(self, size: int) -> slice:
+        return shard(size, self.rank, self.size)
+
+    def variable(self, name: str, *parts: Weight) -> TensorHolder:
+        """A variable of `parts`, joined on axis 0, that a Session reads when it first needs it."""
+        dtype = parts[0].dtype if self.dtype is None else self.dtype
+        self._variables += 1
+        return self.builder.create_variable(
+            self._variables - 1, name, shape=stacked_shape(parts), data_type=dtype, value=stacked(parts, dtype)
+        )
+
+    def project(self, path: str, x: TensorHolder, parts: Sequence[tuple[Weight, Weight | None, slice]]) -> TensorHolder:
+        """x @ weight.T + bias for the given rows of several linear layers, side by side, as one product."""
+        if len({weight.shape[1] for weight, _, _ in parts}) > 1:
+            raise ShardingError(f"{path}: {[weight for weight, _, _ in parts]} must take one number of inputs")
+        weight = self.variable(f"{path}.weight", *(weight[rows] for weight, _, rows in parts))
+        if all(bias is None for _, bias, _ in parts):
+            return matmul(x, weight)
+        biases = [zeros([length(rows)], full) if bias is None else bias[rows] for full, bias, rows in parts]
+        return matmul(x, weight, self.variable(f"{path}.bias", *biases))
+
+    def causal_mask(self) -> TensorHolder:
+        """The fixed matrix that attention's sparse modes ask for, whatever the sequence's length."""
+        if self._causal_mask is None:
+            # Overlapping windows of one row give the triangle without a matrix being held.
+            windows = np.lib.stride_tricks.sliding_window_view(np.arange(4095) > 2047, 2048)
+            self._causal_mask = self.builder.create_const(windows[::-1])
+        return self._causal_mask
+
+    def all_reduce(self, x: TensorHolder) -> TensorHolder:
+        return x if self.size == 1 else ge.HcomAllReduce(x, reduction="sum", group=self.name, fusion=0)
+
+    def counts(self, x: TensorHolder, axis: int) -> list[int] | TensorHolder:
+        """Each rank's share of an axis of the full tensor `x`; computed in the graph if its size varies."""
+        size = shape_of("a split", x)[axis]
+        if size >= 0:
+            return self.counts_of(size)
+        return (ge.Shape(x, dtype=DataType.DT_INT64)[axis] + list(range(self.size))[::-1]) / self.size
+
+    def counts_of(self, size: int) -> list[int]:
+        return [length(shard(size, rank, self.size)) for rank in range(self.size)]
+
+    def all_gather(self, x: TensorHolder, axis: int, counts: list[int] | TensorHolder | None) -> TensorHolder:
+        """`counts` has each rank's size on the axis; None if they are equal."""
+        if self.size == 1:
+            return x
+        x = _swap_to_front(x, axis)
+        if counts is None or _equal(counts):
+            return _swap_to_front(ge.HcomAllGather(x, rank_size=self.size, group=self.name), axis)
+        return _swap_to_front(ge.HcomAllGatherV(x, self._own(counts), counts, group=self.name), axis)
+
+    def reduce_scatter(self, x: TensorHolder, axis: int, counts: list[int] | TensorHolder) -> TensorHolder:
+        if self.size == 1:
+            return x
+        x = _swap_to_front(x, axis)
+        if _equal(counts):
+            x = ge.HcomReduceScatter(x, reduction="sum", group=self.name, rank_size=self.size)
+        else:
+            x = ge.HcomReduceScatterV(x, self._own(counts), counts, reduction="sum", group=self.name)
+        return _swap_to_front(x, axis)
+
+    def _own(self, counts: list[int] | TensorHolder) -> list[int] | TensorHolder:
+        return counts[self.rank : self.rank + 1]
+
+
+def _equal(counts: list[int] | TensorHolder) -> bool:
+    return isinstance(counts, list) and len(set(counts)) == 1
+
+
+def _swap_to_front(x: TensorHolder, axis: int) -> TensorHolder:
+    """Collectives join and cut axis 0 only. Applied twice, this gives `x` back."""
+    order = list(range(len(shape_of("a collective", x))))
+    if order[axis] == 0:
+        return x
+    order[0], order[axis] = order[axis], order[0]
+    return ge.Transpose(x, order)
+
+
+def matmul(x: TensorHolder, weight: TensorHolder, bias: TensorHolder | None = None) -> TensorHolder:
+    """x @ weight.T + bias"""
+    if x.shape is not None and len(x.shape) == 2:
+        return ge.MatMul(x, weight, bias, transpose_x2=True)
+    return ge.BatchMatMulV2(x, weight, bias, adj_x2=True)

@@ -1,0 +1,207 @@
+"""The tensor-parallel layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ge_builder.error import ShardingError
+from ge_builder.es import GraphBuilder, TensorHolder, name_scope
+from ge_builder.es import all as ge
+from ge_builder.graph import DataType
+from ge_builder.parallel._attention import KvCache, attend
+from ge_builder.parallel._group import Group, matmul, shape_of
+from ge_builder.parallel._split import length, require_splittable, scaled, shard_heads
+from ge_builder.parallel._weights import Weight, linear_parts
+
+_TOKENS = -2
+
+
+class TensorParallel:
+    """Adds one rank's part of each layer to a graph.
+
+    A layer takes a name, its input and its full weights: arrays or `Weight`s, [outputs, inputs] as in PyTorch, each
+    alone or in a `Linear` with its bias. The name becomes a `name_scope`, and the rank's part of each weight becomes
+    a variable under that scope, which graphs of one Session share. `dtype` converts every weight as it is loaded.
+
+    Layers take and give the same full activations on every rank. With `sequence_parallel`, each rank instead holds
+    its part of the tokens (axis -2) between layers: they all-gather their input and reduce-scatter their output.
+    """
+
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        rank: int,
+        world_size: int,
+        *,
+        group: str = "hccl_world_group",
+        dtype: DataType | None = None,
+        sequence_parallel: bool = False,
+    ) -> None:
+        self.builder, self.rank, self.world_size = builder, rank, world_size
+        self._group = Group(builder, rank, world_size, group, dtype)
+        self._sequence_parallel = sequence_parallel and world_size > 1
+        self._token_counts: list[int] | TensorHolder | None = None
+        self._tables: list[tuple[object, TensorHolder]] = []
+
+    def replicated(self, name: str, weight: Any) -> TensorHolder:
+        """A variable that every rank holds whole, such as a norm's scale."""
+        with name_scope(name) as path:
+            return self._group.variable(path, Weight.of(weight))
+
+    def column_linear(self, name: str, x: TensorHolder, linear: Any, *, gather: bool = False) -> TensorHolder:
+        """This rank's columns of x @ weight.T + bias; with `gather`, all of them."""
+        with name_scope(name) as path:
+            weight, bias = linear_parts(path, linear)
+            rows = self._part(path, weight.shape[0], "outputs")
+            y = self._group.project(path, self.gather_tokens(x), [(weight, bias, rows)])
+            return self._group.all_gather(y, -1, self._group.counts_of(weight.shape[0])) if gather else y
+
+    def row_linear(self, name: str, x: TensorHolder, linear: Any) -> TensorHolder:
+        """x @ weight.T + bias, from this rank's columns of x, as `column_linear` gives them."""
+        with name_scope(name) as path:
+            weight, bias = linear_parts(path, linear)
+            return self._row(path, x, weight, bias, self._part(path, weight.shape[1], "inputs"))
+
+    def embedding(self, name: str, ids: TensorHolder, table: Any) -> TensorHolder:
+        """table[ids], with the vocabulary split. An id outside it is an error."""
+        with name_scope(name) as path:
+            rows, part = self._table(path, table)
+            if self.world_size == 1:
+                return ge.GatherV2(rows, ids, 0)
+            # Ids are clamped only towards another rank's part, so one that no rank has still fails in the gather.
+            wanted = found = ids - part.start
+            if self.rank > 0:
+                found = ge.Maximum(found, 0)
+            if self.rank < self.world_size - 1:
+                found = ge.Minimum(found, length(part) - 1)
+            elsewhere = ge.Unsqueeze(ge.NotEqual(wanted, found), axes=[-1])
+            zero = self.builder.create_const(np.zeros(()), rows.dtype)
+            return self._sum(ge.MaskedFill(ge.GatherV2(rows, found, 0), elsewhere, zero))
+
+    def output_head(self, name: str, x: TensorHolder, table: Any, *, gather: bool = True) -> TensorHolder:
+        """The logits x @ table.T, or without `gather` this rank's. The very `table` of an embedding is held once."""
+        with name_scope(name) as path:
+            logits = matmul(self.gather_tokens(x), self._table(path, table)[0])
+            counts = self._group.counts_of(Weight.of(table).shape[0])
+            return self._group.all_gather(logits, -1, counts) if gather else logits
+
+    def gated_mlp(
+        self,
+        name: str,
+        x: TensorHolder,
+        gate: Any,
+        up: Any,
+        down: Any,
+        *,
+        activation: Callable[[TensorHolder], TensorHolder] | None = None,
+    ) -> TensorHolder:
+        """down(activation(gate(x)) * up(x)); the activation defaults to SiLU."""
+        with name_scope(name) as path:
+            gate, up, down = (linear_parts(path, linear) for linear in (gate, up, down))
+            width = gate[0].shape[0]
+            _require_sizes(path, f"gate's {width} outputs", width, up=up[0].shape[0], down=down[0].shape[1])
+            part = self._part(path, width, "hidden units")
+            both = self._group.project(f"{path}.gate_up", self.gather_tokens(x), [(*gate, part), (*up, part)])
+            if activation is None:
+                hidden = ge.SwiGlu(both)
+            else:
+                gates, ups = ge.SplitV(both, [length(part)] * 2, -1, 2)
+                hidden = activation(gates) * ups
+            return self._row(f"{path}.down", hidden, *down, part)
+
+    def attention(
+        self,
+        name: str,
+        x: TensorHolder,
+        query: Any,
+        key: Any,
+        value: Any,
+        output: Any,
+        *,
+        heads: int,
+        kv_heads: int | None = None,
+        scale: float | None = None,
+        causal: bool = True,
+        rotary: Sequence[TensorHolder] | None = None,
+        cache: KvCache | None = None,
+    ) -> TensorHolder:
+        """Self-attention of x, [tokens, hidden] or [batch, tokens, hidden], with the heads split.
+
+        `scale` defaults to 1 / sqrt(head size). `rotary` is (cos, sin), each [1 or batch, 1, tokens, head size].
+        One token goes through IncreFlashAttention, and any other number through PromptFlashAttention.
+        """
+        with name_scope(name) as path:
+            query, key, value, output = (linear_parts(path, linear) for linear in (query, key, value, output))
+            kv_heads = heads if kv_heads is None else kv_heads
+            q_part, kv_part = shard_heads(path, heads, kv_heads, self.rank, self.world_size)
+            size = max(1, query[0].shape[0] // heads)
+            _require_sizes(
+                path, f"{heads} heads of {size}", heads * size, query=query[0].shape[0], output=output[0].shape[1]
+            )
+            _require_sizes(
+                path, f"{kv_heads} KV heads of {size}", kv_heads * size, key=key[0].shape[0], value=value[0].shape[0]
+            )
+            q_rows, kv_rows = scaled(q_part, size), scaled(kv_part, size)
+            parts = [(*query, q_rows), (*key, kv_rows), (*value, kv_rows)]
+            y = attend(
+                self._group,
+                path,
+                self._group.project(f"{path}.qkv", self.gather_tokens(x), parts),
+                (length(q_part), length(kv_part), size),
+                like=key[0],
+                scale=size**-0.5 if scale is None else scale,
+                causal=causal,
+                rotary=rotary,
+                cache=cache,
+            )
+            return self._row(f"{path}.output", y, *output, q_rows)
+
+    def split_tokens(self, x: TensorHolder) -> TensorHolder:
+        """With `sequence_parallel`, this rank's tokens of a full `x`; otherwise `x`."""
+        if not self._sequence_parallel:
+            return x
+        self._token_counts = self._group.counts(x, _TOKENS)
+        return ge.SplitV(x, self._token_counts, _TOKENS, self.world_size)[self.rank]
+
+    def gather_tokens(self, x: TensorHolder) -> TensorHolder:
+        """With `sequence_parallel`, all the tokens, from the parts that the latest split left; otherwise `x`."""
+        return self._group.all_gather(x, _TOKENS, self._token_counts) if self._sequence_parallel else x
+
+    def _part(self, path: str, size: int, what: str) -> slice:
+        require_splittable(path, size, what, self.world_size)
+        return self._group.part(size)
+
+    def _table(self, path: str, table: Any) -> tuple[TensorHolder, slice]:
+        weight, _ = linear_parts(path, (table, None))
+        part = self._part(path, weight.shape[0], "tokens")
+        rows = next((rows for known, rows in self._tables if known is table), None)
+        if rows is None:
+            rows = self._group.variable(f"{path}.weight", weight[part])
+            self._tables.append((table, rows))
+        return rows, part
+
+    def _row(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None, columns: slice) -> TensorHolder:
+        if (width := shape_of(path, x)[-1]) not in (-1, length(columns)):
+            raise ShardingError(
+                f"{path}: rank {self.rank} of {self.world_size} takes its {length(columns)} of the weight's "
+                f"{weight.shape[1]} inputs, but x has {width}; pass what column_linear gives without gather"
+            )
+        y = self._sum(matmul(x, self._group.variable(f"{path}.weight", weight[:, columns])))
+        return y if bias is None else y + self._group.variable(f"{path}.bias", bias)  # after the sum, so once
+
+    def _sum(self, partial: TensorHolder) -> TensorHolder:
+        if not self._sequence_parallel:
+            return self._group.all_reduce(partial)
+        self._token_counts = self._group.counts(partial, _TOKENS)
+        return self._group.reduce_scatter(partial, _TOKENS, self._token_counts)
+
+
+def _require_sizes(path: str, reason: str, expected: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if size != expected:
+            raise ShardingError(
+                f"{path}: {reason} need {expected} features in {name}, which has {size}; weights are [outputs, inputs]"
+            )

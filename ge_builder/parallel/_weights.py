@@ -1,0 +1,179 @@
+"""Full weights that are read only in the parts that a rank keeps."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ge_builder.error import ArgumentTypeError, InvalidValueError, UnsupportedError
+from ge_builder.graph import DataType, Tensor
+from ge_builder.parallel._split import length, scaled
+
+Region: TypeAlias = tuple[slice, ...]
+_SAFETENSORS = {
+    "F16": DataType.DT_FLOAT16,
+    "BF16": DataType.DT_BF16,
+    "F32": DataType.DT_FLOAT,
+    "F64": DataType.DT_DOUBLE,
+}
+
+
+def numpy_dtype(dtype: DataType) -> np.dtype[Any]:
+    return Tensor([], data_type=dtype).numpy().dtype
+
+
+class Weight:
+    """A weight's shape and dtype, and `read(region)`, which gives the elements under one slice per axis.
+
+    With no `read`, layers build variables that have no value: enough to check and dump a model of any size.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: DataType | DTypeLike,
+        read: Callable[[Region], NDArray[Any]] | None = None,
+    ) -> None:
+        self.shape = tuple(map(operator.index, shape))
+        self.dtype = dtype if isinstance(dtype, DataType) else Tensor.from_numpy(np.empty(0, dtype)).data_type
+        self._read = read
+
+    @classmethod
+    def of(cls, source: Any) -> Weight:
+        """A Weight as it is; or one that reads an array, a mapped file or a `safetensors` slice when first used."""
+        if isinstance(source, Weight):
+            return source
+        if hasattr(source, "get_shape") and hasattr(source, "get_dtype"):
+            return cls(source.get_shape(), _safetensors_dtype(source.get_dtype(), "the slice"), source.__getitem__)
+        if isinstance(source, Tensor):
+            source = source.numpy()
+        if not isinstance(getattr(source, "dtype", None), np.dtype):
+            raise ArgumentTypeError(f"a weight must be a NumPy array or a Weight, not {type(source).__name__}")
+        return cls(source.shape, source.dtype, source.__getitem__)
+
+    @classmethod
+    def from_safetensors(cls, path: str | os.PathLike[str], name: str) -> Weight:
+        """The tensor `name` of a file, which is mapped only while a part of it is read."""
+        try:
+            from safetensors import SafetensorError, safe_open
+        except ImportError:
+            raise UnsupportedError('reading safetensors needs the extra: pip install ".[llm]"') from None
+
+        def read(region: Region) -> NDArray[Any]:
+            with safe_open(path, "numpy") as file:
+                return np.asarray(file.get_slice(name)[region])
+
+        try:
+            with safe_open(path, "numpy") as file:
+                stored = file.get_slice(name)
+                return cls(stored.get_shape(), _safetensors_dtype(stored.get_dtype(), f'"{name}" in {path}'), read)
+        except SafetensorError as error:
+            raise InvalidValueError(f'can\'t read "{name}" from {path}: {error}') from None
+
+    @property
+    def has_data(self) -> bool:
+        return self._read is not None
+
+    @property
+    def T(self) -> Weight:
+        """The transpose, for checkpoints that store a linear layer as [inputs, outputs]."""
+        read = self._read
+        return Weight(self.shape[::-1], self.dtype, read and (lambda region: np.asarray(read(region[::-1])).T))
+
+    def __getitem__(self, index: slice | Region) -> Weight:
+        """A part, by slices with no step; nothing is read."""
+        given = index if isinstance(index, tuple) else (index,)
+        if len(given) > len(self.shape) or not all(isinstance(x, slice) and x.step in (None, 1) for x in given):
+            raise InvalidValueError(f"a Weight of shape {list(self.shape)} takes one plain slice per axis, not {index}")
+        padded = (*given, *[slice(None)] * (len(self.shape) - len(given)))
+        spans = [range(size)[part] for part, size in zip(padded, self.shape, strict=True)]
+        read = self._read
+
+        def read_part(region: Region) -> NDArray[Any]:
+            assert read is not None
+            return read(tuple(scaled(part, 1, span.start) for part, span in zip(region, spans, strict=True)))
+
+        return Weight([len(span) for span in spans], self.dtype, read and read_part)
+
+    def astype(self, dtype: DataType | DTypeLike) -> Weight:
+        """The same weight, converted as it is read."""
+        return Weight(self.shape, dtype, self._read)
+
+    def read(self) -> NDArray[Any]:
+        """All the elements, as a new array."""
+        if self._read is None:
+            raise InvalidValueError(f"{self} can't be read")
+        array = np.empty(self.shape, numpy_dtype(self.dtype))
+        self._read_into(array)
+        return array
+
+    def _read_into(self, out: NDArray[Any]) -> None:
+        """A few megabytes at a time, so that a conversion or a transpose never holds the weight twice."""
+        assert self._read is not None
+        if not self.shape:
+            out[...] = self._read(())
+            return
+        rows = max(1, (1 << 21) // max(1, out[:1].size))
+        for start in range(0, len(out), rows):
+            part = slice(start, min(start + rows, len(out)))
+            block = self._read((part, *(slice(0, size) for size in self.shape[1:])))
+            if np.shape(block) != (length(part), *self.shape[1:]):
+                raise InvalidValueError(f"a Weight's read function gave shape {np.shape(block)} for rows {part}")
+            out[part] = block
+
+    def __repr__(self) -> str:
+        return f"<Weight {self.dtype.name}{list(self.shape)}{'' if self.has_data else ' with no data'}>"
+
+
+def _safetensors_dtype(name: str, what: str) -> DataType:
+    if name not in _SAFETENSORS:
+        raise UnsupportedError(f"{what} has dtype {name}; layers take {', '.join(_SAFETENSORS)}")
+    numpy_dtype(_SAFETENSORS[name])  # NumPy learns of bfloat16 here, which safetensors relies on
+    return _SAFETENSORS[name]
+
+
+class Linear(NamedTuple):
+    """A full weight, [outputs, inputs] as in PyTorch, and its bias: y = x @ weight.T + bias."""
+
+    weight: Any
+    bias: Any = None
+
+
+def linear_parts(layer: str, linear: Any) -> tuple[Weight, Weight | None]:
+    """The weight and the bias of a `Linear`, a pair, or a weight alone."""
+    weight, bias = linear if isinstance(linear, tuple) else (linear, None)
+    weight, bias = Weight.of(weight), None if bias is None else Weight.of(bias)
+    if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        found = f"{weight}" + ("" if bias is None else f" and {bias}")
+        raise InvalidValueError(f"{layer}: a weight must be [outputs, inputs] and a bias [outputs], not {found}")
+    return weight, bias
+
+
+def zeros(shape: Sequence[int], like: Weight) -> Weight:
+    def read(region: Region) -> NDArray[Any]:
+        return np.broadcast_to(np.float32(0), [length(part) for part in region])
+
+    return Weight(shape, like.dtype, read if like.has_data else None)
+
+
+def stacked(parts: Sequence[Weight], dtype: DataType) -> Callable[[], NDArray[Any]] | None:
+    """A function that reads `parts` into one array, one after the other on axis 0; None if one has no data."""
+
+    def load() -> NDArray[Any]:
+        array = np.empty(stacked_shape(parts), numpy_dtype(dtype))
+        start = 0
+        for part in parts:
+            part._read_into(array[start : start + part.shape[0]] if part.shape else array)
+            start += sum(part.shape[:1])
+        return array
+
+    return load if all(part.has_data for part in parts) else None
+
+
+def stacked_shape(parts: Sequence[Weight]) -> tuple[int, ...]:
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if parts[0].shape else ()
