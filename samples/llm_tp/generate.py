@@ -1,0 +1,151 @@
+"""Generate text greedily with a Llama-family or GPT-2 model that is split over the ranks.
+
+ge-builder run -n 2 samples/llm_tp/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "Hello"
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from checkpoint import Checkpoint, ModelError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from models import build, refuse_other_maths
+from numpy.typing import NDArray
+from tokenizers.decoders import DecodeStream
+
+import ge_builder
+from ge_builder.cluster import RankTable, untag_stdout
+from ge_builder.error import ShardingError
+from ge_builder.ge_global import GeApi
+from ge_builder.graph import DataType, DumpFormat
+from ge_builder.session import Session
+
+DTYPES = {"float32": DataType.DT_FLOAT, "float16": DataType.DT_FLOAT16, "bfloat16": DataType.DT_BF16}
+GRAPHS = ("prefill", "decode")
+RANK, TABLE = int(os.environ.get("RANK_ID", "0")), os.environ.get("RANK_TABLE_FILE")
+WORLD_SIZE = len(RankTable.load(TABLE)) if TABLE else 1
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
+class Model:
+    """This rank's part of the model, in a Session, with room for `capacity` tokens."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: DataType, capacity: int, dump: bool = False) -> None:
+        options = {"ge.exec.deviceId": os.environ.get("DEVICE_ID", "0"), "ge.graphRunMode": "0"}
+        GeApi.ge_initialize(options | ({"ge.exec.rankTableFile": TABLE, "ge.exec.rankId": str(RANK)} if TABLE else {}))
+        self.session = Session()
+        for graph_id, name in enumerate(GRAPHS):
+            graph = build(checkpoint, name, RANK, WORLD_SIZE, dtype, capacity)
+            self.session.add_graph(graph_id, graph)
+            if dump:
+                say(f"dumped {graph.dump_to_file(DumpFormat.kOnnx, name)}")
+        self._reported = 0
+        checkpoint.on_read = self._show_progress
+        for graph_id in range(len(GRAPHS)):  # the first runs load the weights and compile
+            self.session.run_graph(graph_id, [np.zeros((1, 1), np.int64), np.zeros(1, np.int64)])
+
+    def _show_progress(self, share: float) -> None:
+        if int(share * 5) > self._reported:
+            self._reported = int(share * 5)
+            say(f"loading weights: {self._reported * 20}%")
+
+    def logits(self, tokens: Sequence[int], start: int) -> NDArray[np.float32]:
+        """The logits of what follows `tokens`, which come after the `start` tokens in the cache."""
+        feeds = [np.array([tokens], np.int64), np.arange(start, start + len(tokens), dtype=np.int64)]
+        graph_id = GRAPHS.index("decode" if start and len(tokens) == 1 else "prefill")
+        return self.session.run_graph(graph_id, feeds)[0].numpy()[0].astype(np.float32, copy=False)
+
+
+def generate(args: argparse.Namespace) -> dict[str, Any]:
+    checkpoint = Checkpoint(args.model)
+    refuse_other_maths(checkpoint)
+    tokenizer, ends = checkpoint.tokenizer(), checkpoint.end_tokens()
+    text = checkpoint.chat_prompt(args.prompt) if args.chat else args.prompt
+    prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
+    capacity = len(prompt) + args.max_new_tokens - 1  # the last token is not fed back
+    limit = checkpoint.config.get("max_position_embeddings") or checkpoint.config.get("n_positions") or capacity
+    if not prompt:
+        raise ModelError("the prompt has no tokens; give some text with --prompt")
+    if capacity > limit:
+        raise ModelError(
+            f"{len(prompt)} prompt tokens and {args.max_new_tokens} new ones pass the model's {limit} positions"
+        )
+    model = Model(checkpoint, DTYPES[args.dtype], capacity, args.dump)
+
+    new: list[int] = []
+    seconds: list[float] = []
+    stream = DecodeStream(skip_special_tokens=True)
+    while len(new) < args.max_new_tokens and ends.isdisjoint(new[-1:]):
+        started = time.perf_counter()
+        logits = model.logits(new[-1:], len(prompt) + len(new) - 1) if new else model.logits(prompt, 0)
+        if not np.isfinite(logits).all():
+            raise ModelError(f"the logits are not finite in {args.dtype}; GE_BUILDER_CHECK_NUMERICS=1 finds the node")
+        new.append(int(logits.argmax()))  # every rank has the same logits, so they all pick the same token
+        seconds.append(time.perf_counter() - started)
+        if RANK == 0:
+            print(stream.step(tokenizer, new[-1]) or "", end="", flush=True)
+    GeApi.ge_finalize()
+
+    prefill, decode = len(prompt) / seconds[0], (len(new) - 1) / sum(seconds[1:]) if len(new) > 1 else 0.0
+    if RANK == 0:
+        print(flush=True)
+    where = "the boards" if os.environ.get("GE_BUILDER_BACKEND") == "ascend" else "the CPU"
+    say(f"{WORLD_SIZE} rank(s) on {where}, {args.dtype}: prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s")
+    return {"token_ids": new, "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
+
+
+def check_without_weights(args: argparse.Namespace) -> dict[str, Any]:
+    """Each rank dumps its own graphs, and rank 0 checks those of all ranks against each other."""
+    checkpoint = Checkpoint(args.model, with_weights=False)
+    for name in GRAPHS:
+        ranks = range(WORLD_SIZE) if RANK == 0 else [RANK]
+        graphs = [build(checkpoint, name, rank, WORLD_SIZE, DTYPES[args.dtype], 2048) for rank in ranks]
+        say(f"dumped {graphs[0].dump_to_file(DumpFormat.kOnnx, name)}")
+        if RANK == 0:
+            report = ge_builder.check(graphs)
+            print(f"{name}: {report}")
+            if not report.ok:
+                raise ModelError(f"the ranks' {name} graphs don't agree")
+    return {"token_ids": [], "prefill_tokens_per_s": 0.0, "decode_tokens_per_s": 0.0}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
+    parser.add_argument("--prompt", default="Tensor parallelism is")
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
+    parser.add_argument("--dump", action="store_true", help="write each rank's graphs as ge_onnx_*.pbtxt")
+    parser.add_argument("--no-weights", action="store_true", help="build, check and dump from config.json alone")
+    parser.add_argument("--json", action="store_true", help="end with the new token ids and the speeds as JSON")
+    args = parser.parse_args()
+    if args.max_new_tokens < 1:
+        parser.error("--max-new-tokens must be 1 or more")
+    if RANK == 0:
+        untag_stdout()
+    else:
+        disable_progress_bars()
+        warnings.filterwarnings("ignore", ".*float32", ge_builder.PortabilityWarning)  # rank 0 tells of these
+    try:
+        result = check_without_weights(args) if args.no_weights else generate(args)
+    except (ModelError, ShardingError) as error:
+        sys.exit(f"error: {error}")
+    if args.json and RANK == 0:
+        print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
