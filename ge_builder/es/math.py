@@ -3,6 +3,7 @@
 # ruff: noqa: B006, B008, E501, F401, I001, RUF022, RUF100
 """The functions of GE's operator package `math`."""
 
+import typing as _typing
 import ctypes
 import os
 from typing import List  # noqa: UP035
@@ -15,6 +16,7 @@ from ge_builder.graph import DataType
 from ge_builder.graph import Format
 from ge_builder.graph import Graph
 from ge_builder.graph import Tensor
+from ge_builder.es import _packages
 from ge_builder.es._generated.activation import (
     Tanh,
 )
@@ -218,3 +220,6 @@ __all__ = [
     "Unpack",
     "Unsqueeze",
 ]
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _packages.extend(__name__)

@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 class FusedInferAttentionScoreOutput(_NamedTuple):
@@ -89,33 +90,13 @@ def FusedInferAttentionScore(
       some rows fall wholly outside the band.
     - Refuses layout TND with a full mask, pse_shift, a paged cache or padding.
     - Refuses kv_padding_size with a paged cache or a list of keys.
-    - `dequant_scale1` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `quant_scale1` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `dequant_scale2` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `query_padding_size` is refused on the CPU: its meaning is not documented.
-    - `key_antiquant_scale` is refused on the CPU: its meaning is not documented.
-    - `key_antiquant_offset` is refused on the CPU: its meaning is not documented.
-    - `value_antiquant_scale` is refused on the CPU: its meaning is not documented.
-    - `value_antiquant_offset` is refused on the CPU: its meaning is not documented.
-    - `key_shared_prefix` is refused on the CPU: its meaning is not documented.
-    - `value_shared_prefix` is refused on the CPU: its meaning is not documented.
-    - `actual_shared_prefix_len` is refused on the CPU: its meaning is not documented.
-    - `query_rope` is refused on the CPU: its meaning is not documented.
-    - `key_rope` is refused on the CPU: its meaning is not documented.
-    - `key_rope_antiquant_scale` is refused on the CPU: its meaning is not documented.
-    - `dequant_scale_query` is refused on the CPU: its meaning is not documented.
-    - `learnable_sink` is refused on the CPU: its meaning is not documented.
-    - `q_start_idx` is refused on the CPU: its meaning is not documented.
-    - `kv_start_idx` is refused on the CPU: its meaning is not documented.
-    - `antiquant_mode` is refused on the CPU: its meaning is not documented.
-    - `key_antiquant_mode` is refused on the CPU: its meaning is not documented.
-    - `value_antiquant_mode` is refused on the CPU: its meaning is not documented.
-    - `query_quant_mode` is refused on the CPU: its meaning is not documented.
-    - `pse_type` is refused on the CPU: its meaning is not documented.
-    - `out_dtype` is refused on the CPU: its meaning is not documented.
+    - `dequant_scale1`, `quant_scale1`, `dequant_scale2` are refused on the CPU: how a board quantises the steps of
+      attention on an int8 query is not documented.
+    - `query_padding_size`, `key_antiquant_scale`, `key_antiquant_offset`, `value_antiquant_scale`,
+      `value_antiquant_offset`, `key_shared_prefix`, `value_shared_prefix`, `actual_shared_prefix_len`,
+      `query_rope`, `key_rope`, `key_rope_antiquant_scale`, `dequant_scale_query`, `learnable_sink`, `q_start_idx`,
+      `kv_start_idx`, `antiquant_mode`, `key_antiquant_mode`, `value_antiquant_mode`, `query_quant_mode`,
+      `pse_type`, `out_dtype` are refused on the CPU: its meaning is not documented.
     """
     return FusedInferAttentionScoreOutput(*_call(_prototype("FusedInferAttentionScore"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, query_padding_size, kv_padding_size, key_antiquant_scale, key_antiquant_offset, value_antiquant_scale, value_antiquant_offset, key_shared_prefix, value_shared_prefix, actual_shared_prefix_len, query_rope, key_rope, key_rope_antiquant_scale, dequant_scale_query, learnable_sink, q_start_idx, kv_start_idx), {"num_heads": num_heads, "scale": scale, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise, "block_size": block_size, "antiquant_mode": antiquant_mode, "softmax_lse_flag": softmax_lse_flag, "key_antiquant_mode": key_antiquant_mode, "value_antiquant_mode": value_antiquant_mode, "query_quant_mode": query_quant_mode, "pse_type": pse_type, "out_dtype": out_dtype}))
 
@@ -157,14 +138,10 @@ def IncreFlashAttention(
     - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key
       and value, or quant_scale2 and quant_offset2, that don't match.
     - Refuses kv_padding_size with a paged cache or a list of keys.
-    - `dequant_scale1` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `quant_scale1` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `dequant_scale2` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
+    - `dequant_scale1`, `quant_scale1`, `dequant_scale2` are refused on the CPU: how a board quantises the steps of
+      attention on an int8 query is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("IncreFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, kv_padding_size), {"num_heads": num_heads, "scale_value": scale_value, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "block_size": block_size, "inner_precise": inner_precise}))
+    return _cast(TensorHolder, _call(_prototype("IncreFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, kv_padding_size), {"num_heads": num_heads, "scale_value": scale_value, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "block_size": block_size, "inner_precise": inner_precise}))
 
 
 def PromptFlashAttention(
@@ -215,11 +192,7 @@ def PromptFlashAttention(
       sparse_mode 2 to 4; of a constant mask that is additive or a wrong compressed one; and of quant_offset2 when
       some rows fall wholly outside the band.
     - Refuses layout TND with a full mask, pse_shift, a paged cache or padding.
-    - `deq_scale1` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `quant_scale1` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
-    - `deq_scale2` is refused on the CPU: how a board quantises the steps of attention on an int8 query is not
-      documented.
+    - `deq_scale1`, `quant_scale1`, `deq_scale2` are refused on the CPU: how a board quantises the steps of
+      attention on an int8 query is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("PromptFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2), {"num_heads": num_heads, "scale_value": scale_value, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise}))
+    return _cast(TensorHolder, _call(_prototype("PromptFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2), {"num_heads": num_heads, "scale_value": scale_value, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise}))

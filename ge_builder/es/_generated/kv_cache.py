@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Scatter(var: TensorLike, indices: TensorLike, updates: TensorLike, *, reduce: str, axis: int = -1) -> TensorHolder:
@@ -25,7 +26,7 @@ def Scatter(var: TensorLike, indices: TensorLike, updates: TensorLike, *, reduce
     With indices of shape [n, 2], each row is (batch, position). `axis` is -2 for a BNSD cache and 1 for BSH or BSND.
     `reduce` is "update" or "none"; both overwrite. For PyTorch's scatter, see ScatterElements.
     """
-    return _cast("TensorHolder", _call(_prototype("Scatter"), (var, indices, updates), {"reduce": reduce, "axis": axis}))
+    return _cast(TensorHolder, _call(_prototype("Scatter"), (var, indices, updates), {"reduce": reduce, "axis": axis}))
 
 
 class ScatterPaKvCacheOutput(_NamedTuple):
@@ -55,12 +56,7 @@ def ScatterPaKvCache(
     key and value are [tokens, N, D] and the caches [blocks, block_size, N, D]. A slot is block * block_size + row;
     the slots must be distinct.
 
-    - `compress_lens` is refused on the CPU: only the plain mode is documented.
-    - `compress_seq_offset` is refused on the CPU: only the plain mode is documented.
-    - `seq_lens` is refused on the CPU: only the plain mode is documented.
-    - `cache_mode` is refused on the CPU: only the plain mode is documented.
-    - `scatter_mode` is refused on the CPU: only the plain mode is documented.
-    - `strides` is refused on the CPU: only the plain mode is documented.
-    - `offsets` is refused on the CPU: only the plain mode is documented.
+    - `compress_lens`, `compress_seq_offset`, `seq_lens`, `cache_mode`, `scatter_mode`, `strides`, `offsets` are
+      refused on the CPU: only the plain mode is documented.
     """
     return ScatterPaKvCacheOutput(*_call(_prototype("ScatterPaKvCache"), (key, key_cache, slot_mapping, value, value_cache, compress_lens, compress_seq_offset, seq_lens), {"cache_mode": cache_mode, "scatter_mode": scatter_mode, "strides": strides, "offsets": offsets}))

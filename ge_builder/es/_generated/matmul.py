@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def BatchMatMul(x1: TensorLike, x2: TensorLike, *, adj_x1: bool = False, adj_x2: bool = False) -> TensorHolder:
@@ -27,7 +28,7 @@ def BatchMatMul(x1: TensorLike, x2: TensorLike, *, adj_x1: bool = False, adj_x2:
 
     - Warns when x1 and x2 differ in dtype.
     """
-    return _cast("TensorHolder", _call(_prototype("BatchMatMul"), (x1, x2), {"adj_x1": adj_x1, "adj_x2": adj_x2}))
+    return _cast(TensorHolder, _call(_prototype("BatchMatMul"), (x1, x2), {"adj_x1": adj_x1, "adj_x2": adj_x2}))
 
 
 def BatchMatMulV2(
@@ -43,10 +44,9 @@ def BatchMatMulV2(
     """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32.
 
     - Warns when x1 and x2 differ in dtype.
-    - `offset_w` is refused on the CPU: how a board applies this quantisation offset is not documented.
-    - `offset_x` is refused on the CPU: how a board applies this quantisation offset is not documented.
+    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("BatchMatMulV2"), (x1, x2, bias, offset_w), {"adj_x1": adj_x1, "adj_x2": adj_x2, "offset_x": offset_x}))
+    return _cast(TensorHolder, _call(_prototype("BatchMatMulV2"), (x1, x2, bias, offset_w), {"adj_x1": adj_x1, "adj_x2": adj_x2, "offset_x": offset_x}))
 
 
 def MatMul(
@@ -63,7 +63,7 @@ def MatMul(
 
     - Warns when x1 and x2 differ in dtype.
     """
-    return _cast("TensorHolder", _call(_prototype("MatMul"), (x1, x2, bias), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2}))
+    return _cast(TensorHolder, _call(_prototype("MatMul"), (x1, x2, bias), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2}))
 
 
 def MatMulV2(
@@ -79,7 +79,6 @@ def MatMulV2(
     """y = x1 @ x2 + bias, as MatMul; int8 and int4 operands give int32.
 
     - Warns when x1 and x2 differ in dtype.
-    - `offset_w` is refused on the CPU: how a board applies this quantisation offset is not documented.
-    - `offset_x` is refused on the CPU: how a board applies this quantisation offset is not documented.
+    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("MatMulV2"), (x1, x2, bias, offset_w), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "offset_x": offset_x}))
+    return _cast(TensorHolder, _call(_prototype("MatMulV2"), (x1, x2, bias, offset_w), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "offset_x": offset_x}))

@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 class ApplyRotaryPosEmbOutput(_NamedTuple):
@@ -50,7 +51,7 @@ def RotaryMul(x: TensorLike, r1: TensorLike, r2: TensorLike) -> TensorHolder:
 
     r1 is the cosine and r2 the sine. Both are as wide as that whole axis, and broadcast over the others.
     """
-    return _cast("TensorHolder", _call(_prototype("RotaryMul"), (x, r1, r2), {}))
+    return _cast(TensorHolder, _call(_prototype("RotaryMul"), (x, r1, r2), {}))
 
 
 def RotaryPositionEmbedding(
@@ -70,4 +71,4 @@ def RotaryPositionEmbedding(
     - Warns of a last axis of 896 or more, which A2 boards refuse.
     - `rotate` is refused on the CPU: its meaning is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("RotaryPositionEmbedding"), (x, cos, sin, rotate), {"mode": mode}))
+    return _cast(TensorHolder, _call(_prototype("RotaryPositionEmbedding"), (x, cos, sin, rotate), {"mode": mode}))

@@ -79,9 +79,9 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
 
 
 def _require_form(onnx: Emitter, call: Operands) -> None:
-    if call.decodes is not False and call.sparse_mode >= 2 and call.mask is not None:
-        if call.mask.shape[-2:] != COMPRESSED and (call.decodes is None or call.full_mask is None):
-            raise NoOnnxForm("whether atten_mask is the compressed one is known only at run time")
+    may_be_either = call.decodes is None or (call.decodes and call.full_mask is None)
+    if call.sparse_mode >= 2 and may_be_either and call.mask is not None and call.mask.shape[-2:] != COMPRESSED:
+        raise NoOnnxForm("whether atten_mask is the compressed one is known only at run time")
     if onnx.exporting:
         return
     if call.layout == "TND" or len(call.keys) > 1:

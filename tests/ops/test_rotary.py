@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from ge_builder.error import PortabilityWarning, ShapeError, UnsupportedError
+from ge_builder.es import GraphBuilder
+from ge_builder.es import all as ge
+from tests.support.graphs import compute, graph_of, run
+from tests.support.operators import assert_close, case, random, rows
+
+PARTNERS = {0: [4, 5, 6, 7, 0, 1, 2, 3], 1: [1, 0, 3, 2, 5, 4, 7, 6], 2: [2, 3, 0, 1, 6, 7, 4, 5]}
+X, TABLE = (2, 3, 4, 8), (1, 3, 1, 8)
+
+
+def rotary(x, cos, sin, mode=0):
+    """Each element is paired with another, and the first of a pair gets the minus sign."""
+    if mode == 3:
+        return rotary(x[..., [0, 2, 4, 6, 1, 3, 5, 7]], cos, sin)
+    return x * cos + x[..., PARTNERS[mode]] * np.sign(np.arange(8) - PARTNERS[mode]) * sin
+
+
+def both(mode):
+    return lambda q, k, cos, sin: (rotary(q, cos, sin, mode), rotary(k, cos, sin, mode))
+
+
+test_rows = rows(
+    case(ge.RotaryMul, [X, TABLE, TABLE], rotary),
+    case(ge.RotaryMul, [(2, 4, 3, 8), (2, 1, 3, 8), (2, 1, 3, 8)], rotary),
+    case(ge.RotaryMul, [(3, 8), (8,), (3, 8)], rotary, over=(np.float64,)),
+    *(case(ge.RotaryPositionEmbedding, [X, TABLE, TABLE], lambda *a, m=m: rotary(*a, m), mode=m) for m in range(4)),
+    case(ge.RotaryPositionEmbedding, [(0, 8), (8,), (8,)], lambda *a: rotary(*a, 1), over=(np.float32,), mode=1),
+    case(ge.ApplyRotaryPosEmb, [X, (2, 3, 2, 8), TABLE, TABLE], both(0)),
+    case(ge.ApplyRotaryPosEmb, [X, X, (2, 1, 1, 8), (2, 1, 1, 8)], both(1), layout=2, rotary_mode="interleave"),
+    case(ge.ApplyRotaryPosEmb, [X, (2, 1, 4, 8), (2, 1, 4, 8), (2, 1, 4, 8)], both(2), layout=3, rotary_mode="quarter"),
+)
+
+
+def test_apply_rotary_writes_into_variables():
+    rng = np.random.default_rng(0)
+    q, k, cos, sin = (random(rng, shape, np.float32) for shape in (X, X, TABLE, TABLE))
+    builder = GraphBuilder()
+    variables = [builder.create_variable(index, f"v{index}", value=x) for index, x in enumerate((q, k))]
+    with pytest.warns(PortabilityWarning, match="D is 8, and A2 takes only 128"):
+        rotated = ge.ApplyRotaryPosEmb(*variables, builder.create_const(cos), builder.create_const(sin))
+    reads = [ge.Identity(variable) for variable in variables]
+    for read in reads:
+        builder.add_control_dependency(read, [rotated.ref_query])
+    for actual, before in zip(run(builder.build_and_reset(reads)), (q, k), strict=True):
+        assert_close(actual, rotary(before, cos, sin))
+
+
+@pytest.mark.parametrize(
+    ("call", "x", "table", "message"),
+    [
+        (ge.RotaryMul, X, (1, 3, 1, 4), "r1 .* as wide as the whole last axis"),
+        (ge.RotaryMul, X, (1, 2, 1, 8), "does not broadcast"),
+        (ge.RotaryMul, (2, 7), (7,), "multiple of 2"),
+        (lambda *a: ge.RotaryPositionEmbedding(*a, mode=2), (2, 6), (6,), "multiple of 4"),
+        (lambda x, *a: ge.ApplyRotaryPosEmb(x, x, *a, layout=3), X, TABLE, r"N = 1 in layout 3 \(BNSD\)"),
+    ],
+)
+def test_wrong_shapes_raise_at_the_call(call, x, table, message):
+    with pytest.raises(ShapeError, match=message):
+        graph_of(call, *(np.zeros(shape, np.float16) for shape in (x, table, table)))
+
+
+def test_board_limits_warn():
+    with pytest.warns(PortabilityWarning, match="less than 896"):
+        graph_of(ge.RotaryPositionEmbedding, *[np.zeros((1, 896), np.float16)] * 3)
+    with pytest.warns(PortabilityWarning, match="layout is 2"):
+        graph_of(lambda *a: ge.ApplyRotaryPosEmb(*a, layout=2), *[np.zeros((1, 1, 1, 128), np.float16)] * 4)
+
+
+def test_rotate_is_refused():
+    with pytest.raises(UnsupportedError, match="rotate can't run on the CPU"):
+        compute(ge.RotaryPositionEmbedding, *[np.zeros((8, 8), np.float16)] * 4)
