@@ -23,6 +23,8 @@ _SLIPS = re.compile(
     |(?P<comment>//[^\n]*|\#[^\n]*|/\*(?s:.*?)(?:\*/|\Z))
     |(?P<quotes>'[^'\n]*+'?|[“”][^“”"\n]*+[“”"]?)
     |(?P<space>[\xa0\u2000-\u200a\u202f\u3000\f{INVISIBLE}]+)
+    |(?P<fence>```\w*)
+    |(?P<constant>NaN|-?Infinity)
     |(?P<punctuation>[，：])""",
     re.VERBOSE,
 )
@@ -32,6 +34,8 @@ _ADVICE = {
     "quotes": ("JSON strings take straight double quotes", 'write "..."'),
     "space": ("a non-breaking, wide or invisible space is not JSON", "use plain spaces"),
     "punctuation": ("a full-width comma or colon is not JSON", "use the ASCII one"),
+    "fence": ("a Markdown code fence is not JSON", "remove it"),
+    "constant": ("JSON has no NaN or Infinity", "write a real value"),
     "comma": ("JSON allows no trailing comma", "remove it"),
 }
 
@@ -48,7 +52,7 @@ def parse(text: Text, findings: Findings) -> Any:
     try:
         try:
             document = _load(text.content, findings)
-        except json.JSONDecodeError:
+        except ValueError:
             document = _load(_mend(_TRAILING_COMMAS, _mend(_SLIPS, text.content, findings), findings), findings)
         _limit_depth(document)
     except json.JSONDecodeError as error:
@@ -58,7 +62,7 @@ def parse(text: Text, findings: Findings) -> Any:
     except RecursionError:
         findings.give_up("file", f"nested deeper than the limit of {MAX_DEPTH} levels", "check that it is a rank table")
     except ValueError:
-        findings.give_up("file", "a number is too large, or is NaN or Infinity", "write it as a string")
+        findings.give_up("file", "a number is too large to read", "shorten it")
     else:
         if isinstance(document, dict):
             return document
@@ -104,6 +108,8 @@ def _mend(pattern: re.Pattern[str], content: str, findings: Findings) -> str:
         lines.setdefault(kind, {})[line] = None
         if kind == "quotes":
             return json.dumps(found[1:].rstrip("'\"“”"), ensure_ascii=False)
+        if kind == "constant":
+            return "null"
         if kind == "punctuation":
             return "," if found == "，" else ":"
         return "\n".join(" " * len(part) for part in found.split("\n"))

@@ -1,0 +1,53 @@
+"""The program of each rank. A host's first rank keeps a file up to date, from which the command reads the results."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+from ge_builder import comm
+from ge_builder._files import write_atomically
+from ge_builder.error import GeError, PeerLost
+from ge_builder.precheck.base import Facts, disagreement
+from ge_builder.precheck.checks import CHECKS
+from ge_builder.precheck.job import Job
+from ge_builder.precheck.peers import Peers
+from ge_builder.precheck.run import CAUSE, CONSEQUENCE, ORDERS, STATE
+
+
+def _run(job: Job, view: Facts, folder: Path) -> None:
+    peers = Peers(comm.world())
+    leads = peers.rank == job.local_ranks[0].rank_id
+    said = peers.share({"node": job.node_rank, "settings": job.agreed_settings(), "view": view} if leads else None)
+    hosts = {host["node"]: host for host in said if host is not None}
+    for setting in job.agreed_settings():
+        if split := disagreement({node: host["settings"].get(setting) for node, host in hosts.items()}):
+            raise GeError(f"the hosts disagree on {setting}: {split}; run the same command on each")
+
+    state: dict[str, Any] = {"views": [hosts[node]["view"] for node in sorted(hosts)], "measured": {}}
+    for name in (*job.checks, None):
+        if leads:
+            write_atomically(folder / STATE, json.dumps(state))
+        if name is not None:
+            facts = {node: host["view"][name]["facts"] for node, host in hosts.items()}
+            state["measured"][name] = CHECKS[name].on_ranks(job, facts, peers)
+    peers.world.barrier()
+
+
+def main(folder: Path) -> int:
+    job, view = pickle.loads((folder / ORDERS).read_bytes())
+    try:
+        _run(job, view, folder)
+    except GeError as error:
+        file = folder / (CONSEQUENCE if isinstance(error, PeerLost) else CAUSE)
+        if not file.exists():
+            write_atomically(file, str(error).encode(errors="replace"))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
