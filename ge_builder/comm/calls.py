@@ -52,7 +52,7 @@ class Call:
         self.route = route_of(signature, self.order.index(world_rank), len(self.order))
         self.shape, self.size = self.route.shape, math.prod(self.route.shape)
         self.members = tuple(sorted(self.order))
-        self.name = name_of(self.members)
+        self.name = _digest(self.members).hex()
         self.digest = _digest((terms(signature), self.order, group.ranks, self.parts, abandoned))
         self.channel: Channel | None = None
         self.algorithm: Algorithm | None = None
@@ -60,11 +60,6 @@ class Call:
     def located(self) -> Signature:
         """A direct call's line is looked up only when a message may need it."""
         return self.signature if self.signature.source else self.signature._replace(source=str(user_source()))
-
-
-def name_of(members: Sequence[int]) -> str:
-    """A short name for a sorted set of ranks."""
-    return _digest(tuple(members)).hex()
 
 
 def route_of(call: Signature, position: int, size: int) -> Route:

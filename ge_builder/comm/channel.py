@@ -19,7 +19,6 @@ import numpy as np
 
 from ge_builder._arrays import Array
 from ge_builder.comm import semaphores
-from ge_builder.comm.calls import name_of
 from ge_builder.comm.seat import Seat
 from ge_builder.comm.semaphores import post, try_wait
 from ge_builder.comm.timeouts import SLICE
@@ -47,7 +46,7 @@ class Waiter(Protocol):
 
 
 class Channel:
-    def __init__(self, seat: Seat, members: Sequence[int], waiter: Waiter) -> None:
+    def __init__(self, seat: Seat, name: str, members: Sequence[int], waiter: Waiter) -> None:
         """Blocks until the first of `members`, which makes the memory, and this rank have met."""
         self.members = members
         self.turn = 0
@@ -55,7 +54,6 @@ class Channel:
         self.arriving = False
         """Whether the next step is a call's first, in which waiting is for peers and not for their data."""
         self._waiter = waiter
-        name = name_of(members)
         self._me, size = members.index(seat.note.rank), len(members)
         self._slots_at = -(-size * size * _LINE // mmap.PAGESIZE) * mmap.PAGESIZE
         descriptor = os.memfd_create("ge_builder") if self._me == 0 else self._receive(seat, name)

@@ -33,6 +33,9 @@ class Lease:
     released: bool = False
     groups: dict[str, Communicator] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.earlier_runs = self.member.abandoned
+
 
 _leases: list[Lease] = []
 """The open ones, so that graphs see the groups which the program makes on `world()`."""
@@ -200,9 +203,9 @@ class Communicator:
         result = self._call(request.method, request.data, request.options, None, request, key)
         return None if result is _NO_DATA or request.method == "send" else result
 
-    def _abandon(self, reason: str) -> None:
-        """Say that this rank skips the rest of a run. The job goes on only if every rank that it meets has done so."""
-        self._member.abandon(reason)
+    def _abandon(self, reason: str, run: int) -> None:
+        """Say that this rank skips the rest of its run number `run`, from 1. The job goes on only if all ranks do."""
+        self._member.abandon(reason, self._lease.earlier_runs + run)
 
     def _call(
         self,

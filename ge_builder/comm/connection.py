@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ge_builder._arrays import Array
@@ -18,6 +19,7 @@ from ge_builder.comm.rooms import forget_locks
 from ge_builder.comm.team import Team
 from ge_builder.comm.watch import Pending, Watch, abandoned
 from ge_builder.error import CollectiveMismatch, CommError
+from ge_builder.exchange.signature import Signature
 
 if TYPE_CHECKING:
     from ge_builder.comm.hosts.bridge import Bridge
@@ -62,13 +64,10 @@ class Connection(Membership):
             raise outcome
 
     def _run(self, call: Call, data: Array, out: Array) -> bool | CommError:
-        if call.channel is None and not self._attach(call):
-            bridge = self._bridge(call)
-            verdict = self._confer(call, bridge.share)
-            if isinstance(verdict, list):
-                bridge.run(call.order, [statement.call for statement in verdict], data, out)
-                return True
-            return self._run(call, data, out) if verdict is None else verdict
+        if call.channel is None:
+            if not self.presence.seat.local_ranks.issuperset(call.members):
+                return self._run_across_hosts(call, data, out)
+            self._attach(call)
         channel = call.channel
         assert channel is not None
         channel.digest, channel.arriving = call.digest, True
@@ -81,22 +80,41 @@ class Connection(Membership):
             pass
         verdict = self._confer(call, channel.share)
         if isinstance(verdict, list):
-            calls = [call.signature, *(statement.call for statement in verdict)]
-            self.team(call.order).algorithm(calls, call.route, call.dtype)(data, out)
+            self._teams[call.order].algorithm(verdict, call.route, call.dtype)(data, out)
             return True
         return self._run(call, data, out) if verdict is None else verdict
 
-    def _attach(self, call: Call) -> bool:
-        """Give a call its channel, if all of its ranks are on this host."""
-        if not self.presence.seat.local_ranks.issuperset(call.members):
-            return False
-        team = self.team(call.order)
-        if call.signature.method != "all_to_all_v":  # whose counts no digest can compare
-            call.algorithm = team.algorithm([call.signature], call.route, call.dtype)
-        call.channel = self.channel(call.members)
-        return True
+    def _run_across_hosts(self, call: Call, data: Array, out: Array) -> bool | CommError:
+        if call.members not in self._bridges:
+            from ge_builder.comm.hosts.bridge import Bridge
 
-    def _confer(self, call: Call, share: Callable[[bytes], list[bytes]]) -> list[Statement] | CommError | bool | None:
+            with self._meeting():
+                self._bridges[call.members] = Bridge(self, call.name, call.members)
+        bridge = self._bridges[call.members]
+        while (verdict := self._confer(call, bridge.share)) is None:
+            pass
+        if isinstance(verdict, list):
+            bridge.run(call.order, verdict, data, out)
+            return True
+        return verdict
+
+    def _attach(self, call: Call) -> None:
+        if call.members not in self._channels:
+            with self._meeting():
+                self._channels[call.members] = Channel(self.presence.seat, call.name, call.members, self)
+        call.channel = self._channels[call.members]
+        if call.order not in self._teams:
+            self._teams[call.order] = Team(call.channel, call.order, self.rank)
+        if call.signature.method != "all_to_all_v":  # whose counts no digest can compare
+            call.algorithm = self._teams[call.order].algorithm([call.signature], call.route, call.dtype)
+
+    @contextlib.contextmanager
+    def _meeting(self) -> Iterator[None]:
+        start = time.perf_counter_ns()
+        yield
+        self.waited_ns += time.perf_counter_ns() - start
+
+    def _confer(self, call: Call, share: Callable[[bytes], list[bytes]]) -> list[Signature] | CommError | bool | None:
         """Compare the calls in full. Gives them in `call.order` if they match, and None if the call is to be repeated.
 
         Ranks that merged collectives differently withdraw theirs, which gives False.
@@ -112,27 +130,8 @@ class Connection(Membership):
             return False if call.parts else None
         if fault:
             return fault
-        by_rank = {statement.rank: statement for statement in statements}
+        by_rank = {statement.rank: statement.call for statement in statements}
         return [by_rank[rank] for rank in call.order]
-
-    def channel(self, members: tuple[int, ...]) -> Channel:
-        if members not in self._channels:
-            start = time.perf_counter_ns()
-            self._channels[members] = Channel(self.presence.seat, members, self)
-            self.waited_ns += time.perf_counter_ns() - start
-        return self._channels[members]
-
-    def team(self, order: tuple[int, ...]) -> Team:
-        if order not in self._teams:
-            self._teams[order] = Team(self.channel(tuple(sorted(order))), order, self.rank)
-        return self._teams[order]
-
-    def _bridge(self, call: Call) -> Bridge:
-        from ge_builder.comm.hosts.bridge import Bridge
-
-        if call.members not in self._bridges:
-            self._bridges[call.members] = Bridge(self, call.name, call.members)
-        return self._bridges[call.members]
 
     def look(self, pending: Pending, since: float) -> None:
         call = self._current
@@ -150,10 +149,10 @@ class Connection(Membership):
             text = f"rank {self.rank} can't communicate after an earlier failure: {self.presence.note.fault[1]}"
             self.refusal = lambda: kind(text)
 
-    def abandon(self, reason: str) -> None:
+    def abandon(self, reason: str, run: int) -> None:
         if self.refusal is None:
-            super().abandon(reason)
-            self.presence.announce_abandonment(reason)
+            super().abandon(reason, run)
+            self.presence.announce_abandonment(reason, run)
 
     def close(self, exiting: bool = False) -> None:
         super().close(exiting)

@@ -16,6 +16,7 @@ class Membership:
         self.table, self.rank = table, rank
         self.waited_ns = 0
         self.abandoned = 0
+        """The number of the last run that this rank gave up."""
         self.refusal: Callable[[], CommError] | None = None
         """Makes the error for any further call, once there can be none."""
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
@@ -36,8 +37,8 @@ class Membership:
         group.sequence += call.advance
         return True
 
-    def abandon(self, reason: str) -> None:
-        self.abandoned += 1
+    def abandon(self, reason: str, run: int) -> None:
+        self.abandoned = run
         self.forget_calls()
 
     def forget_calls(self) -> None:

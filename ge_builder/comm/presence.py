@@ -28,7 +28,7 @@ class Presence:
             try:
                 from ge_builder.comm.hosts import courier
 
-                self.courier = courier.Courier(table, self.seat)
+                self.courier = courier.Courier(table, self.seat, self.connect_timeout)
             except BaseException as error:
                 self.note.fault = [CommError.__name__, f"rank {rank} could not join: {error}"]
                 self.leave()
@@ -37,6 +37,10 @@ class Presence:
     def notes(self) -> dict[int, Note]:
         local = self.seat.notes()
         return self.courier.notes() | local if self.courier else local
+
+    def exit_statuses(self) -> dict[int, str]:
+        local = self.seat.exit_statuses()
+        return self.courier.exit_statuses() | local if self.courier else local
 
     def check_hosts(self, ranks: Collection[int]) -> None:
         if self.courier:
@@ -63,9 +67,8 @@ class Presence:
         with contextlib.suppress(OSError):
             self.announce_wait(name, members, call)
 
-    def announce_abandonment(self, reason: str) -> None:
-        self.note.abandoned += 1
-        self.note.abandoned_for = reason
+    def announce_abandonment(self, reason: str, run: int) -> None:
+        self.note.abandoned, self.note.abandoned_for = run, reason
         self._publish()
 
     def leave(self, exiting: bool = False) -> None:

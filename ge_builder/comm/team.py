@@ -31,7 +31,7 @@ class Team:
         self._views: dict[np.dtype[Any], list[list[Array]]] = {}
 
     def algorithm(self, calls: Sequence[Signature], route: Route, dtype: np.dtype[Any]) -> Algorithm:
-        """`calls` starts with this rank's. Only all_to_all_v needs the others'."""
+        """Any one rank's call will do for `calls`, except in all_to_all_v."""
         call = calls[0]
         count = call.count or 0
         most = max(max(other.counts or (0,)) for other in calls)
@@ -137,7 +137,7 @@ class Team:
 
     @staticmethod
     def _lane(dtype: np.dtype[Any], lanes: int) -> int:
-        return SLOT // lanes // 64 * 64 // dtype.itemsize
+        return SLOT // max(lanes, 1) // 64 * 64 // dtype.itemsize
 
 
 def _blocks(array: Array, spans: Sequence[Span]) -> list[Array]:

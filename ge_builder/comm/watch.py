@@ -29,7 +29,7 @@ _STRAYS_AFTER = 5.0
 
 
 class Watch:
-    """Watches over one call, which is number `index` among the set of ranks that is called `name`."""
+    """Watches over one call among `members`, a set of ranks that notes call `name`."""
 
     def __init__(self, presence: Presence, name: str, members: Collection[int], call: Signature) -> None:
         self._presence, self._name, self._call = presence, name, call
@@ -37,30 +37,31 @@ class Watch:
         self._index = presence.note.entered[name]
         self._peers = [rank for rank in members if rank != self._me]
         self._first_seen: dict[object, float] = {}
-        self._since = self._last_look = time.monotonic()
+        self._began = self._since = self._last_look = time.monotonic()
         self._reports = 0
         presence.announce_wait(name, members, call)
 
     def look(self, pending: Pending, since: float) -> None:
         """Raise if the wait that began at `since` can't end, or is overdue."""
         now = time.monotonic()
-        if since > self._last_look or not self._first_seen:
-            self._since, self._reports = since, 0
+        if since != self._began:
+            self._began, self._since, self._reports = since, since, 0
         elif now - self._last_look > 5:  # this process was stopped itself, which is no fault of the others
             self._since += now - self._last_look
-        self._last_look = self._first_seen["look"] = now
-        statuses = self._presence.seat.exit_statuses()
+        self._last_look = now
+        statuses = self._presence.exit_statuses()
         notes = self._presence.notes()
         # Asked after the notes were read, so that a rank which delivered and then ended is not among them.
         lacking = pending()
         if lacking:
-            self.check_peers(notes, statuses, lacking)
+            self._presence.check_hosts(self._peers)
+            self._check_peers(notes, statuses, lacking)
             waits = _waits(notes)
             if self._me in waits and reaches_cycle(waits, self._me) and self._has_settled("cycle"):
                 raise deadlock(waits)
             self._check_time(notes, waits, lacking, now - self._since)
 
-    def check_peers(self, notes: dict[int, Note], statuses: dict[int, str], lacking: Collection[int]) -> None:
+    def _check_peers(self, notes: dict[int, Note], statuses: dict[int, str], lacking: Collection[int]) -> None:
         needed = [notes[rank] for rank in self._peers if rank in notes]
         needed = [note for note in needed if not note.has_finished(self._name, self._index)]
         for note in needed:
@@ -77,7 +78,6 @@ class Watch:
         for note in needed:
             if note.abandoned > self._presence.note.abandoned:
                 raise abandoned(note.rank, note.abandoned_for)
-        self._presence.check_hosts(self._peers)
 
     def _check_time(
         self, notes: dict[int, Note], waits: dict[int, Wait], lacking: Collection[int], waited: float

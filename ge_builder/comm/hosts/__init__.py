@@ -1,0 +1,1 @@
+"""Jobs of several hosts. Only this folder uses PyTorch, for gloo and its store, and only when there are several."""

@@ -1,0 +1,196 @@
+"""Carries notes between hosts, through the store that rank 0 keeps.
+
+A thread does it, so that a store which does not answer holds up nothing, and so that a rank which is busy computing
+still shows that its host is alive and reports the end of a rank beside it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Collection
+from typing import Any
+
+from ge_builder.cluster import RankTable
+from ge_builder.comm.hosts import addresses
+from ge_builder.comm.notes import Note, different_tables, double_claim
+from ge_builder.comm.seat import Seat
+from ge_builder.comm.timeouts import Timeout
+from ge_builder.error import CommError, PeerLost
+from ge_builder.exchange.wording import name_ranks
+
+_TICK = 0.2
+_QUICK_TICK = 0.02
+_SILENT_AFTER = 3.0
+_FAREWELL = 2.0
+_NO_ANSWER = "no answer; another program may have that port"
+_meetings = itertools.count()
+
+
+class Courier:
+    def __init__(self, table: RankTable, seat: Seat, timeout: Timeout) -> None:
+        self.master = addresses.master_of(table)
+        self.address = addresses.chosen_address()
+        """This host's address for data. By default it is the one from which the master is reached."""
+        from ge_builder.comm.hosts import gloo
+
+        self._gloo, self._table, self._seat, self._timeout = gloo, table, seat, timeout
+        self.prefix = f"ge_builder/{next(_meetings)}"
+        self._identity = self._posted = seat.note.encode()
+        self._notes: dict[int, Note] = {}
+        self._statuses: dict[int, str] = {}
+        self._beats: dict[int, tuple[int, float]] = {}
+        self._fault: CommError | None = None
+        self._trouble = _NO_ANSWER
+        """Why the store has not been reached, until it is."""
+        self.store_is_gone = False
+        self._asked_at = self._asking_since = -_SILENT_AFTER
+        self._stopping, self._failed = False, False
+        self._wake = threading.Event()
+        if seat.note.rank == 0:
+            gloo.serve(self.master)
+            atexit.register(self._linger, os.getpid())
+        self._thread = threading.Thread(target=self._work, name="ge_builder courier", daemon=True)
+        self._thread.start()
+
+    def post(self, note: Note) -> None:
+        self._posted = note.encode()
+        self._wake.set()
+
+    def notes(self) -> dict[int, Note]:
+        """The latest notes from other hosts. They are fetched only while somebody keeps asking."""
+        now = time.monotonic()
+        if now - self._asked_at > 1:
+            self._asking_since = now
+            self._wake.set()
+        self._asked_at = now
+        return {rank: note for rank, note in self._notes.items() if rank not in self._seat.local_ranks}
+
+    def exit_statuses(self) -> dict[int, str]:
+        return self._statuses
+
+    def check(self, ranks: Collection[int]) -> None:
+        if self._fault:
+            raise self._fault
+        if silent := self._silent(ranks, max(self._timeout.seconds, _SILENT_AFTER)):
+            raise PeerLost(f"{'; '.join(silent)} ({self._timeout})")
+
+    def remarks(self, ranks: Collection[int]) -> list[str]:
+        if self._trouble:
+            return [f"rank 0 can't be reached at {self.master}, from MASTER_ADDR and MASTER_PORT: {self._trouble}"]
+        return self._silent(ranks, 1.0)
+
+    def name_hosts(self, ranks: Collection[int]) -> str:
+        servers = dict.fromkeys(self._table.rank(rank).server_id for rank in ranks)
+        return " or ".join(f"host {server} ({name_ranks(self._ranks_on(server))})" for server in servers)
+
+    def quietest(self, ranks: Collection[int]) -> Collection[int]:
+        """Those of `ranks` that have not been heard from just now, or else all of them."""
+        recently = time.monotonic() - 3 * _TICK
+        return [rank for rank in ranks if self._beats.get(rank, (0, 0.0))[1] < recently] or ranks
+
+    def _ranks_on(self, server: str) -> list[int]:
+        return [rank.rank_id for rank in self._table.ranks_on(server)]
+
+    def stop(self, failed: bool) -> None:
+        """Deliver the last note, if the store can be reached soon."""
+        self._stopping, self._failed = True, failed
+        self._wake.set()
+        self._thread.join(_FAREWELL)
+
+    def _silent(self, ranks: Collection[int], seconds: float) -> list[str]:
+        found = []
+        servers = {self._table.rank(rank).server_id for rank in ranks} - {self._seat.note.server}
+        for server in [] if self.store_is_gone else sorted(servers):
+            there = self._ranks_on(server)
+            heard = [self._beats[rank][1] for rank in there if rank in self._beats and not self._notes[rank].left]
+            if heard and (silence := time.monotonic() - max(self._asking_since, *heard)) >= seconds:
+                found.append(
+                    f"{self.name_hosts(there)} has been silent for {silence:.1f} s: "
+                    "it is down or stopped, or the link to it is cut"
+                )
+        return found
+
+    def _work(self) -> None:
+        while not (self._stopping or self.store_is_gone):
+            try:
+                self._deliver(self._enrol())
+            except (OSError, RuntimeError) as error:
+                # Until rank 0 has been seen, the store may be one that the program made and destroyed.
+                if 0 in self._notes:
+                    self._notes[0].vanished = not self._notes[0].left
+                    self.store_is_gone = True
+                else:
+                    self._trouble = self._gloo.first_line(error)
+                    time.sleep(_TICK / 2)
+
+    def _enrol(self) -> Any:
+        # PyTorch's own retries are slow and loud, so it is asked only once somebody listens.
+        with socket.create_connection(self.master, timeout=_FAREWELL / 2) as probe:
+            self.address = self.address or probe.getsockname()[0]
+        self._trouble = _NO_ANSWER
+        store = self._gloo.connect(self.master, self.prefix)
+        self._send(store, 0)
+        store.append("roster", self._identity + b"\n")
+        self._trouble = ""
+        return store
+
+    def _deliver(self, store: Any) -> None:
+        for beat in itertools.count(1):
+            self._wake.clear()
+            stopping, now = self._stopping, time.monotonic()
+            self._send(store, beat)
+            if stopping:
+                return
+            if now - self._asked_at < 1 or 0 not in self._notes:
+                self._fetch(store)
+            self._wake.wait(_QUICK_TICK if now - self._asking_since < 1 else _TICK)
+
+    def _send(self, store: Any, beat: int) -> None:
+        ended = [vars(note) for note in self._seat.notes().values() if note.vanished or note.left]
+        letter = [beat, json.loads(self._posted), ended, list(self._seat.exit_statuses().items())]
+        store.set(f"note/{self._seat.note.rank}", json.dumps(letter))
+
+    def _fetch(self, store: Any) -> None:
+        roster: dict[int, Note] = {}
+        for line in dict.fromkeys(store.get("roster").splitlines()):
+            note = Note.decode(line)
+            if note.fingerprint != self._table.fingerprint:
+                self._fault = different_tables(note, self._seat.note)
+            elif roster.setdefault(note.rank, note) is not note:
+                self._fault = double_claim(roster[note.rank], note)
+        notes, ended, statuses, beats = {}, {}, {}, {}
+        for rank, letter in zip(roster, store.multi_get([f"note/{rank}" for rank in roster]), strict=True):
+            beat, own, others, exits = json.loads(letter)
+            notes[rank] = Note(**own)
+            ended.update({other["rank"]: Note(**other) for other in others})
+            statuses.update(exits)
+            before = self._beats.get(rank)
+            beats[rank] = before if before and before[0] == beat else (beat, time.monotonic())
+        self._notes, self._statuses, self._beats = self._notes | notes | ended, statuses, beats
+
+    def _linger(self, pid: int) -> None:
+        """The store ends with rank 0's process, so that stays while other ranks may need it."""
+        if pid != os.getpid() or self._trouble:
+            return
+        start = time.monotonic()
+        try:
+            store = self._gloo.connect(self.master, self.prefix)
+            while (waited := time.monotonic() - start) < (_FAREWELL if self._failed else self._timeout.seconds):
+                self._fetch(store)
+                if not any(self._may_need_store(rank, waited) for rank in range(1, len(self._table))):
+                    return
+                time.sleep(_QUICK_TICK)
+        except (RuntimeError, KeyboardInterrupt):
+            return
+
+    def _may_need_store(self, rank: int, waited: float) -> bool:
+        note = self._notes.get(rank)
+        if note and (note.left or note.vanished):
+            return False
+        return min(waited, time.monotonic() - self._beats.get(rank, (0, 0.0))[1]) < _SILENT_AFTER

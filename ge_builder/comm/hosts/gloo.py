@@ -1,0 +1,140 @@
+"""All use of PyTorch: the store through which hosts meet, and a gloo group with one rank for each host."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from ge_builder._arrays import Array
+from ge_builder.comm.hosts.addresses import Master
+from ge_builder.comm.timeouts import SLICE
+from ge_builder.error import CommError
+
+try:
+    import torch
+    from torch import distributed
+except ImportError as error:
+    raise CommError(
+        f"a job of several hosts needs PyTorch's gloo, which can't be imported ({error}); "
+        "run `pip install 'ge-builder[gloo]'` on every host"
+    ) from None
+
+_STORE_TIMEOUT = timedelta(seconds=10)
+_NO_TIMEOUT = timedelta(days=24)
+"""The watch keeps the deadlines, because it can say who is late."""
+_served: set[int] = set()
+
+
+class LinkError(Exception):
+    """gloo gave up."""
+
+
+def serve(master: Master) -> None:
+    """Keep the store on the master's port for as long as this process lives.
+
+    As a tenant, so that the program's own `init_process_group` can have the same port, before or after.
+    """
+    if master.port in _served or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return
+    try:
+        # The store's own client stays on this host: the master's address may be wrong, and that is for others to find.
+        keep(distributed.TCPStore("localhost", master.port, None, True, _STORE_TIMEOUT, False, multi_tenant=True))
+    except RuntimeError as error:
+        raise CommError(
+            f"rank 0 can't listen on port {master.port}, which is busy or not allowed; "
+            f"choose another with --master-port or MASTER_PORT ({first_line(error)})"
+        ) from None
+    _served.add(master.port)
+
+
+def connect(master: Master, prefix: str) -> Any:
+    return distributed.PrefixStore(
+        prefix, distributed.TCPStore(master.host, master.port, None, False, _STORE_TIMEOUT, False)
+    )
+
+
+def keep(value: object) -> None:
+    """Never destroy `value`. Its destructor waits for threads that may be stuck, or that a forked child lacks."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def first_line(error: BaseException) -> str:
+    """Without the place in gloo's source that its messages start with, and the general advice that they end with."""
+    line = str(error).partition("\n")[0]
+    return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". This is typically")[0][:200]
+
+
+class Link:
+    """`look(since)` is called between the slices of every wait, and raises to end it."""
+
+    def __init__(
+        self, master: Master, prefix: str, address: str, host: int, hosts: int, look: Callable[[float], None]
+    ) -> None:
+        self._host = host
+        outcome: list[Any] = []
+
+        def build() -> None:
+            backend: Any = distributed.ProcessGroupGloo
+            try:
+                options = backend._Options()
+                options._devices, options._threads = [backend.create_device(hostname=address)], 1
+                options._timeout = _STORE_TIMEOUT
+                outcome.append(backend(connect(master, prefix), host, hosts, options))
+            except RuntimeError as error:
+                outcome.append(LinkError(first_line(error)))
+
+        # In a thread, because the constructor can't be interrupted.
+        builder, since = threading.Thread(target=build, name="ge_builder link", daemon=True), time.monotonic()
+        builder.start()
+        builder.join(SLICE)
+        while builder.is_alive():
+            look(since)
+            builder.join(SLICE)
+        if isinstance(outcome[0], LinkError):
+            raise outcome[0]
+        self._group = outcome[0]
+        self._options = distributed.distributed_c10d.AllToAllOptions()
+        self._options.timeout = _NO_TIMEOUT
+
+    def exchange(self, blocks: Sequence[Array], counts: Sequence[int], look: Callable[[float], None]) -> list[Array]:
+        """Give each host its block, and get `counts[host]` elements from each. gloo sees only bytes."""
+        own = blocks[self._host]
+        outgoing = [own[:0] if host == self._host else block for host, block in enumerate(blocks)]
+        expected = [0 if host == self._host else count for host, count in enumerate(counts)]
+        filled = [block for block in outgoing if len(block)]
+        sent = filled[0] if len(filled) == 1 and filled[0].flags.writeable else np.concatenate(outgoing)
+        received = np.empty(sum(expected), own.dtype)
+        tensors = [torch.from_numpy(array.view(np.uint8)) for array in (received, sent)]
+        sizes = [count * own.itemsize for count in expected], [block.nbytes for block in outgoing]
+        work = self._group.alltoall_base(*tensors, *sizes, self._options)
+        try:
+            _wait(work, look)
+        except BaseException:
+            keep((self, work, tensors))
+            raise
+        arrived = np.split(received, np.cumsum(expected[:-1]))
+        arrived[self._host] = own
+        return arrived
+
+
+def _wait(work: Any, look: Callable[[float], None]) -> None:
+    since = time.monotonic()
+    while True:
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(seconds=SLICE))
+            return
+        if work.is_completed():
+            break
+        look(since)
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise LinkError(first_line(error)) from None
