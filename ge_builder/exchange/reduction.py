@@ -49,7 +49,7 @@ def reduce_into(out: Array, parts: Sequence[Array], reduction: str) -> None:
     """
     dtype = out.dtype
     if len(parts) == 2 and dtype.itemsize != 2 and dtype is parts[0].dtype:
-        _QUIET.copy().run(_UFUNCS[reduction], parts[0], parts[1], out)
+        _QUIET.copy().run(_UFUNCS[reduction], parts[0], parts[1], out=out)
     else:
         _QUIET.copy().run(_reduce, out, parts, reduction)
 
@@ -70,14 +70,14 @@ def _reduce(out: Array, parts: Sequence[Array], reduction: str) -> None:
             block = slice(start, start + _BLOCK)
             total = parts[0][block].astype(_FLOAT32)
             for part in parts[1:]:
-                ufunc(total, part[block].astype(_FLOAT32, copy=False), total)
+                ufunc(total, part[block].astype(_FLOAT32, copy=False), out=total)
             out[block] = total
 
 
 def _fold(ufunc: np.ufunc, parts: Sequence[Array], out: Array) -> None:
-    ufunc(parts[0], parts[1], out)
+    ufunc(parts[0], parts[1], out=out)
     for part in parts[2:]:
-        ufunc(out, part, out)
+        ufunc(out, part, out=out)
 
 
 @functools.lru_cache(maxsize=32)
