@@ -99,7 +99,7 @@ class CpuJob:
         except CommError:
             raise
         except BaseException as error:
-            self._world._abandon(f"{type(error).__name__}: {error}")
+            self._world._abandon(f"{type(error).__name__}: {error}", self._runs)
             raise
 
     def run(self, program: Running[list[Array]]) -> list[Array]:
