@@ -11,6 +11,7 @@ from ge_builder.compiler.passes.prune import with_ancestors
 from ge_builder.compiler.state import Buffer, State
 from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, UnsupportedError
+from ge_builder.formats.external import path_inside
 from ge_builder.ir import Format, Graph, Node, TensorType, Value
 from ge_builder.ir.graph import NET_OUTPUT
 from ge_builder.ops.infer import infer_graph
@@ -107,7 +108,7 @@ def _locate_weights(graph: Graph) -> None:
             constant_array(node, graph.folder)  # raises, and says how to get the weights
         for key in ("file_path", "location") if node.op_type == "FileConstant" else ():
             if name := node.attrs.get(key):
-                node.attrs[key] = os.path.abspath(os.path.join(graph.folder, name))
+                node.attrs[key] = path_inside(graph.folder, name) if graph.folder else os.path.abspath(name)
                 if not os.path.isfile(node.attrs[key]):
                     raise GeError(f"{node.label}: can't read {node.attrs[key]}: there is no such file")
 
