@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ge_builder._files import write_atomically
 from ge_builder.codegen.functions import BANNER, exported_names, function_source, module_source, package_source
-from ge_builder.codegen.signature import Signature
+from ge_builder.codegen.manual import docstring_of, operator_table, signature_of
 from ge_builder.ops.base import Op
 from ge_builder.ops.registry import operators
 
 ES_FOLDER = Path(__file__).parent.parent / "es"
+TABLE = ES_FOLDER.parent.parent / "docs" / "operators.md"
 _MATH = {"graph", "elementwise", "compare_logical", "reduction", "shape", "creation"}
 _NN = {"control", "index", "kv_cache", "matmul", "activation", "norm", "quant", "conv_pool"}
 _IN_BOTH = {"Tanh"}
-
-
-def signature_of(op: type[Op]) -> Signature:
-    return Signature(op.proto, op.same_count)
-
-
-def manual_of(op: type[Op]) -> str:
-    """The operator's docstring, followed by its limits and refusals."""
-    notes = [*op.notes, *(f"`{name}` is refused on the CPU: {reason}." for name, reason in op.refuses.items())]
-    listed = "\n".join(textwrap.fill(note, 112, initial_indent="- ", subsequent_indent="  ") for note in notes)
-    return f"{inspect.cleandoc(op.__doc__ or '')}\n\n{listed}".strip()
 
 
 def generated_files() -> dict[str, str]:
@@ -39,21 +27,14 @@ def generated_files() -> dict[str, str]:
             families.setdefault(op.family, []).append(op)
     files = {"_generated/__init__.py": BANNER}
     for family, ops in families.items():
-        functions = [function_source(signature_of(op), manual_of(op), f'_prototype("{op.proto.name}")') for op in ops]
+        functions = [
+            function_source(signature_of(op), docstring_of(op), f'_prototype("{op.proto.name}")') for op in ops
+        ]
         files[f"_generated/{family}.py"] = module_source(f"The operators of the family `{family}`.", functions)
     for package, wanted in (("all", set(families)), ("math", _MATH), ("nn", _NN)):
-        modules = {
-            f"ge_builder.es._generated.{family}": names
-            for family, ops in families.items()
-            if (
-                names := [
-                    n
-                    for op in ops
-                    if family in wanted or op.proto.name in _IN_BOTH
-                    for n in exported_names(signature_of(op))
-                ]
-            )
-        }
+        modules: dict[str, list[str]] = {}
+        for op in (op for ops in families.values() for op in ops if op.family in wanted or op.proto.name in _IN_BOTH):
+            modules.setdefault(f"ge_builder.es._generated.{op.family}", []).extend(exported_names(signature_of(op)))
         files[f"{package}.py"] = package_source(f"The functions of GE's operator package `{package}`.", modules)
     return files
 
@@ -77,6 +58,9 @@ def main(arguments: Sequence[str]) -> None:
             write_atomically(path, files[name])
         else:
             path.unlink()
+    in_checkout = TABLE.with_name("more-operators.md").exists()
+    if not arguments and in_checkout and not holds(TABLE, table := operator_table()):
+        write_atomically(TABLE, table)
     count = sum(op.has_function for op in operators().values())
     print(f"Generated the functions of {count} built-in operators in {folder}")
     if stale := stale_files(ES_FOLDER, files):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from ge_builder._source import GENERATED_MARK
 from ge_builder.codegen.signature import Parameter, Signature
 
-_IMPORTS = f"""\
+_IMPORTS = """\
 from collections.abc import Sequence as _Sequence
 from typing import NamedTuple as _NamedTuple
 from typing import cast as _cast
@@ -20,8 +20,10 @@ from ge_builder.es.tensor_like import TensorLike
 from ge_builder.graph import DataType, Graph, Tensor
 from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
-
+"""
+_DEFINITIONS = f"""
 {GENERATED_MARK} = True
+_Holders = list[TensorHolder]
 """
 BANNER = """\
 # Generated from operator prototypes; do not edit.
@@ -44,9 +46,14 @@ def _tuple(parameters: Sequence[Parameter]) -> str:
     return f"({', '.join(parameter.name for parameter in parameters)}{',' if len(parameters) == 1 else ''})"
 
 
+def header_source(signature: Signature) -> str:
+    start, end = f"def {signature.name}(", f") -> {signature.returns}:"
+    header = start + ", ".join(signature.parameters) + end
+    return header if len(header) <= 120 else "\n".join([start, *(f"    {p}," for p in signature.parameters), end])
+
+
 def function_source(signature: Signature, doc: str, proto_source: str) -> str:
     """One function, after the class of its results if it has several. `proto_source` evaluates to its prototype."""
-    name = signature.proto.name
     attrs = ", ".join(f'"{ir_name}": {parameter.name}' for ir_name, parameter in signature.attrs.items())
     arguments = [proto_source, _tuple(signature.inputs), f"{{{attrs}}}"]
     if signature.builder:
@@ -56,27 +63,32 @@ def function_source(signature: Signature, doc: str, proto_source: str) -> str:
     if signature.subgraphs:
         arguments.append(f"subgraphs={_tuple(signature.subgraphs)}")
     call = f"_call({', '.join(arguments)})"
-    header = f"def {name}({', '.join(signature.parameters)}) -> {signature.returns}:"
-    if len(header) > 120:
-        header = "".join(
-            [f"def {name}(\n", *(f"    {p},\n" for p in signature.parameters), f") -> {signature.returns}:"]
-        )
+    start = f"{header_source(signature)}\n{docstring(doc)}\n    return"
     if len(signature.fields) < 2:
-        return f'{header}\n{docstring(doc)}\n    return _cast("{signature.returns}", {call})\n'
-    fields = "".join(f"    {field}\n" for field in signature.fields)
-    result_class = f'class {signature.returns}(_NamedTuple):\n    """The outputs of `{name}`."""\n\n{fields}'
-    return f"{result_class}\n\n{header}\n{docstring(doc)}\n    return {signature.returns}(*{call})\n"
+        return f"{start} _cast({_unshadowed(signature.returns)}, {call})\n"
+    # A field may well be called `count` or `index`, and then hides the tuple's method.
+    fields = "".join(
+        f"    {field.name}: {_unshadowed(field.annotation)}{'  # type: ignore[assignment]' * hasattr((), field.name)}\n"
+        for field in signature.fields
+    )
+    result_class = f'class {signature.returns}(_NamedTuple):\n    """The outputs of `{signature.name}`."""\n\n{fields}'
+    return f"{result_class}\n\n{start} {signature.returns}(*{call})\n"
 
 
-def module_source(doc: str, functions: Iterable[str], preamble: str = "") -> str:
-    return "\n\n".join([f"{BANNER}{docstring(doc, '')}\n\n{_IMPORTS}{preamble}", *functions])
+def _unshadowed(annotation: str) -> str:
+    """For where a parameter or a field may be called `list`."""
+    return annotation.replace("list[TensorHolder]", "_Holders")
+
+
+def module_source(doc: str, functions: Iterable[str], imports: str = "") -> str:
+    return "\n\n".join([f"{BANNER}{docstring(doc, '')}\n\n{_IMPORTS}{imports}{_DEFINITIONS}", *functions])
 
 
 def exported_names(signature: Signature) -> list[str]:
     return [signature.proto.name, *([signature.returns] if len(signature.fields) > 1 else [])]
 
 
-_ALSO_EXPORTED = {
+ALSO_EXPORTED = {
     "ctypes": "import ctypes",
     "os": "import os",
     "List": "from typing import List  # noqa: UP035",
@@ -92,9 +104,10 @@ _ALSO_EXPORTED = {
 
 def package_source(doc: str, modules: dict[str, list[str]]) -> str:
     """A module that gathers the names of each of `modules`."""
-    imports = [*_ALSO_EXPORTED.values()]
+    imports = ["import typing as _typing", *ALSO_EXPORTED.values(), "from ge_builder.es import _packages"]
     for module, names in modules.items():
         imports.append("".join([f"from {module} import (\n", *(f"    {name},\n" for name in names), ")"]))
-    exported = [*_ALSO_EXPORTED, *(name for names in modules.values() for name in names)]
+    exported = [*ALSO_EXPORTED, *(name for names in modules.values() for name in names)]
     listing = "".join(f'    "{name}",\n' for name in exported)
-    return f"{BANNER}{docstring(doc, '')}\n\n" + "\n".join(imports) + f"\n\n__all__ = [\n{listing}]\n"
+    extension = "if not _typing.TYPE_CHECKING:\n    __getattr__ = _packages.extend(__name__)\n"
+    return "\n\n".join([BANNER + docstring(doc, ""), "\n".join(imports), f"__all__ = [\n{listing}]", extension])

@@ -24,6 +24,15 @@ _ANNOTATIONS = {
     AttrType.ListType: "_Sequence[DataType]",
     AttrType.ListListInt: "_Sequence[_Ints]",
 }
+_USED_IN_BODIES = {"TensorHolder", "_call", "_cast", "_Holders", "_prototype", "_PROTOTYPES", "__debug__"}
+RESERVED = frozenset(
+    {
+        *_USED_IN_BODIES,
+        *("DataType", "Graph", "GraphBuilder", "Tensor", "TensorLike", "bool", "float", "int", "list", "str"),
+        *("_Derived", "_Ints", "_NamedTuple", "_Sequence", "_dtypes", "_ir"),
+    }
+)
+"""The names that a generated module needs for itself."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +57,39 @@ def literal(value: Any) -> str:
     return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in value and "'" not in value else text
 
 
+def unused(name: str, taken: Collection[str]) -> str:
+    while name in taken or keyword.iskeyword(name):
+        name += "_"
+    return name
+
+
 def _renamed(name: str, for_keyword: str, for_clash: str = "", inputs: Collection[str] = ()) -> str:
     if name in inputs:
         return f"{for_clash}_in_{name}" if keyword.iskeyword(name) else f"{for_clash}_{name}"
     return f"{for_keyword}_{name}" if keyword.iskeyword(name) else name
 
 
-class Signature:
-    """`derived` names the count attributes and dynamic outputs that the caller may leave out."""
+class _Names:
+    """Hands out each name once. GE's own rules come first; a trailing underscore settles what they leave clashing."""
 
-    def __init__(self, proto: Proto, derived: Collection[str] = ()) -> None:
-        self.proto = proto
+    def __init__(self, *taken: str) -> None:
+        self._taken = set(taken)
+
+    def claim(self, name: str) -> str:
+        self._taken.add(name := unused(name, self._taken))
+        return name
+
+
+class Signature:
+    """`derived` names the count attributes and dynamic outputs that the caller may leave out.
+
+    `name` and `result_name` are those of the function and of its result's class, where the usual ones are taken.
+    """
+
+    def __init__(self, proto: Proto, derived: Collection[str] = (), name: str = "", result_name: str = "") -> None:
+        self.proto, self.name = proto, name or proto.name
+        self._result_name = result_name or f"{proto.name}Output"
+        claim = _Names(*_USED_IN_BODIES, self._result_name).claim
         names = [port.name for port in proto.inputs]
         all_optional = all(port.kind is Kind.OPTIONAL for port in proto.inputs)
         # A default can't stand before a parameter that has none.
@@ -67,38 +98,44 @@ class Signature:
         tensor = "TensorLike" if len(names) > 1 or all_optional else "TensorHolder"
         self.inputs = [
             Parameter(
-                _renamed(port.name, "in"), _annotation(port, tensor), "None" if trailing and k > last_needed else None
+                claim(_renamed(port.name, "in")),
+                _annotation(port, tensor),
+                "None" if trailing and k > last_needed else None,
             )
             for k, port in enumerate(proto.inputs)
         ]
         self.builder: Parameter | None = None
         if not names:
-            self.builder = Parameter("owner_graph_builder", "GraphBuilder")
+            self.builder = Parameter(claim("owner_graph_builder"), "GraphBuilder")
         elif all_optional:
-            self.builder = Parameter("owner_builder", "GraphBuilder | None", "None" if trailing else None)
+            self.builder = Parameter(claim("owner_builder"), "GraphBuilder | None", "None" if trailing else None)
         self.counts = [
-            Parameter(f"{port.name}_num", "int | None", "None")
+            Parameter(claim(f"{port.name}_num"), "int | None", "None")
             if port.name in derived and not proto.subgraphs
-            else Parameter(f"{port.name}_num", "int")
+            else Parameter(claim(f"{port.name}_num"), "int")
             for port in proto.outputs
             if port.kind is Kind.DYNAMIC
         ]
         self.subgraphs = [
-            Parameter(_renamed(subgraph.name, "subgraph"), "_Sequence[Graph]" if subgraph.dynamic else "Graph")
+            Parameter(claim(_renamed(subgraph.name, "subgraph")), "_Sequence[Graph]" if subgraph.dynamic else "Graph")
             for subgraph in proto.subgraphs
         ]
         self.attrs = {
-            attr.name: _attr_parameter(attr, _renamed(attr.name, "attr", "attr", names), attr.name in derived)
+            attr.name: _attr_parameter(attr, claim(_renamed(attr.name, "attr", "attr", names)), attr.name in derived)
             for attr in sorted(proto.attrs, key=lambda attr: not attr.required)
         }
+        claim = _Names("TensorHolder").claim
+        fields = (_renamed(port.name, "out", "ref", names) for port in proto.outputs)
         self.fields = [
-            Parameter(_renamed(port.name, "out", "ref", names), _result_annotation(port)) for port in proto.outputs
+            # A named tuple's fields can't start with an underscore.
+            Parameter(claim(f"out{field}" if field.startswith("_") else field), _result_annotation(port))
+            for field, port in zip(fields, proto.outputs, strict=True)
         ]
 
     @property
     def returns(self) -> str:
         if len(self.fields) > 1:
-            return f"{self.proto.name}Output"
+            return self._result_name
         return self.fields[0].annotation if self.fields else "TensorHolder"
 
     @property

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ge_builder.ir import Graph, Node, Value
 from ge_builder.ir.graph import INPUT_TYPES, input_index
 from ge_builder.ops.base import Op
+from ge_builder.ops.foreign import Foreign
 from ge_builder.ops.registry import op_for
 
 
@@ -52,7 +53,7 @@ class State:
                 self._set(node.outputs[0], passed[input_index(node)])
             elif node.op_type == "Variable":
                 self._set(node.outputs[0], Buffer(node.name, True))
-            elif node.subgraphs and node.input_counts:
+            elif node.subgraphs and node.input_counts and not isinstance(op_for(node), Foreign):
                 self._analyse_subgraphs(node)
                 inner = [member for subgraph in node.subgraphs for member in subgraph.nodes]
                 written = written.union(*(self.writes.get(member, ()) for member in inner))

@@ -87,7 +87,7 @@ def _check_ports(op: Op, types: Types) -> None:
 
 def _check_counts(op: Op) -> None:
     node = op.node
-    ports = [port for port in (*node.proto.inputs, *node.proto.outputs) if port.kind is Kind.DYNAMIC]
+    ports = [port for port in (*node.proto.inputs, *op.proto.outputs) if port.kind is Kind.DYNAMIC]
     lengths = dict(zip((port.name for port in ports), (*node.input_counts, *node.output_counts), strict=False))
     counts = {name: lengths[name] if name in lengths else getattr(op, name, None) for name in op.same_count}
     if len(set(counts.values())) > 1:

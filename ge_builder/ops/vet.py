@@ -10,6 +10,7 @@ from ge_builder.ops.attrs import refusal_of
 from ge_builder.ops.base import Op
 from ge_builder.ops.foreign import Foreign
 from ge_builder.ops.infer import Types, explained, infer_call, port_name
+from ge_builder.ops.registry import operators
 
 
 def warn_if_unportable(op: Op, types: Types, at: Source | None = None) -> None:
@@ -44,9 +45,12 @@ def require_runnable(op: Op, types: Types) -> None:
 def _refuse(op: Op, types: Types) -> None:
     node = op.node
     if isinstance(op, Foreign):
+        if node.subgraphs:
+            raise UnsupportedError("this operator builds, dumps and saves, but its subgraphs can't be run on the CPU")
         if op.function is None:
+            other = " for this prototype, which differs from the built-in one" * (node.op_type in operators())
             raise UnsupportedError(
-                "this operator builds, dumps and saves, but has no CPU implementation; "
+                f"this operator builds, dumps and saves, but has no CPU implementation{other}; "
                 f'give it one with ge_builder.register_kernel("{node.op_type}", function)'
             )
         return

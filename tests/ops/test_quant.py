@@ -228,7 +228,7 @@ def test_mistakes_raise_at_the_call(call, arrays, error, words):
 
 def test_fed_groups_are_checked_when_the_graph_runs():
     with pytest.raises(OutOfRangeError, match=r"(?s)must not decrease.*DynamicQuant_0 at test_quant.py"):
-        compute(ge.DynamicQuant, X, X[:3], np.int32([3, 2, 4]))
+        compute(lambda *x: ge.DynamicQuant(*x), X, X[:3], np.int32([3, 2, 4]))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def HcomAllGather(x: TensorHolder, *, rank_size: int, group: str, fusion: int = 0, fusion_id: int = -1) -> TensorHolder:
@@ -24,7 +25,7 @@ def HcomAllGather(x: TensorHolder, *, rank_size: int, group: str, fusion: int = 
 
     - A scalar x counts as one row, and warns: what a board does with it is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomAllGather"), (x,), {"rank_size": rank_size, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
+    return _cast(TensorHolder, _call(_prototype("HcomAllGather"), (x,), {"rank_size": rank_size, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
 
 
 def HcomAllGatherV(
@@ -40,7 +41,7 @@ def HcomAllGatherV(
     `send_count` is this rank's entry of `recv_counts`, and may be 0. Without displacements the rows are packed in
     rank order. Gaps are zeros here, and unspecified on a board.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomAllGatherV"), (x, send_count, recv_counts, recv_displacements), {"group": group}))
+    return _cast(TensorHolder, _call(_prototype("HcomAllGatherV"), (x, send_count, recv_counts, recv_displacements), {"group": group}))
 
 
 def HcomAllReduce(x: TensorHolder, *, reduction: str, group: str, fusion: int = 1, fusion_id: int = -1) -> TensorHolder:
@@ -51,12 +52,12 @@ def HcomAllReduce(x: TensorHolder, *, reduction: str, group: str, fusion: int = 
 
     - `prod` on int16 or bfloat16 warns: current chips lack it.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomAllReduce"), (x,), {"reduction": reduction, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
+    return _cast(TensorHolder, _call(_prototype("HcomAllReduce"), (x,), {"reduction": reduction, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
 
 
 def HcomAllToAll(x: TensorHolder, *, group: str) -> TensorHolder:
     """Cut the elements of x into one equal block per rank of `group`; block j of y is rank j's block for this rank."""
-    return _cast("TensorHolder", _call(_prototype("HcomAllToAll"), (x,), {"group": group}))
+    return _cast(TensorHolder, _call(_prototype("HcomAllToAll"), (x,), {"group": group}))
 
 
 def HcomAllToAllV(
@@ -73,7 +74,7 @@ def HcomAllToAllV(
     Counts and displacements are in elements of the flattened tensor. The result is a vector that ends with its last
     block. Gaps are zeros here, and unspecified on a board.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomAllToAllV"), (send_data, send_counts, send_displacements, recv_counts, recv_displacements), {"group": group}))
+    return _cast(TensorHolder, _call(_prototype("HcomAllToAllV"), (send_data, send_counts, send_displacements, recv_counts, recv_displacements), {"group": group}))
 
 
 def HcomAllToAllVC(
@@ -89,7 +90,7 @@ def HcomAllToAllVC(
 
     `rank` is this rank within `group`. The result is a vector as long as the sum of that column.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomAllToAllVC"), (send_data, send_count_matrix), {"rank": rank, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
+    return _cast(TensorHolder, _call(_prototype("HcomAllToAllVC"), (send_data, send_count_matrix), {"rank": rank, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
 
 
 def HcomBroadcast(
@@ -102,7 +103,7 @@ def HcomBroadcast(
     fusion_id: int = -1,
 ) -> list[TensorHolder]:
     """y[i] = the x[i] of `root_rank`. Every rank of `group` passes tensors of the same shapes and dtypes."""
-    return _cast("list[TensorHolder]", _call(_prototype("HcomBroadcast"), (x,), {"root_rank": root_rank, "group": group, "fusion": fusion, "fusion_id": fusion_id}, counts=(y_num,)))
+    return _cast(_Holders, _call(_prototype("HcomBroadcast"), (x,), {"root_rank": root_rank, "group": group, "fusion": fusion, "fusion_id": fusion_id}, counts=(y_num,)))
 
 
 def HcomGather(x: TensorHolder, *, root_rank: int, group: str, rank_size: int) -> TensorHolder:
@@ -112,7 +113,7 @@ def HcomGather(x: TensorHolder, *, root_rank: int, group: str, rank_size: int) -
 
     - A scalar x counts as one row, and warns: what a board does with it is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomGather"), (x,), {"root_rank": root_rank, "group": group, "rank_size": rank_size}))
+    return _cast(TensorHolder, _call(_prototype("HcomGather"), (x,), {"root_rank": root_rank, "group": group, "rank_size": rank_size}))
 
 
 class HcomGatherAllToAllVOutput(_NamedTuple):
@@ -153,7 +154,7 @@ def HcomReceive(
 
     - A size of 0 warns: the boards need every size above 0.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomReceive"), (), {"group": group, "sr_tag": sr_tag, "src_rank": src_rank, "shape": shape, "dtype": dtype}, builder=owner_graph_builder))
+    return _cast(TensorHolder, _call(_prototype("HcomReceive"), (), {"group": group, "sr_tag": sr_tag, "src_rank": src_rank, "shape": shape, "dtype": dtype}, builder=owner_graph_builder))
 
 
 def HcomReduce(
@@ -171,7 +172,7 @@ def HcomReduce(
 
     - `prod` on int16 or bfloat16 warns: current chips lack it.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomReduce"), (x,), {"root_rank": root_rank, "reduction": reduction, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
+    return _cast(TensorHolder, _call(_prototype("HcomReduce"), (x,), {"root_rank": root_rank, "reduction": reduction, "group": group, "fusion": fusion, "fusion_id": fusion_id}))
 
 
 def HcomReduceScatter(
@@ -187,7 +188,7 @@ def HcomReduceScatter(
 
     - `prod` on int16 or bfloat16 warns: current chips lack it.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomReduceScatter"), (x,), {"reduction": reduction, "group": group, "rank_size": rank_size, "fusion": fusion, "fusion_id": fusion_id}))
+    return _cast(TensorHolder, _call(_prototype("HcomReduceScatter"), (x,), {"reduction": reduction, "group": group, "rank_size": rank_size, "fusion": fusion, "fusion_id": fusion_id}))
 
 
 def HcomReduceScatterV(
@@ -205,7 +206,7 @@ def HcomReduceScatterV(
 
     - `prod` warns: the boards lack it.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomReduceScatterV"), (x, recv_count, send_counts, send_displacements), {"reduction": reduction, "group": group}))
+    return _cast(TensorHolder, _call(_prototype("HcomReduceScatterV"), (x, recv_count, send_counts, send_displacements), {"reduction": reduction, "group": group}))
 
 
 def HcomSend(x: TensorHolder, *, group: str, sr_tag: int, dest_rank: int) -> TensorHolder:
@@ -213,4 +214,4 @@ def HcomSend(x: TensorHolder, *, group: str, sr_tag: int, dest_rank: int) -> Ten
 
     It has no output: tie the returned handle to one with `add_control_dependency`, or a board may prune it.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomSend"), (x,), {"group": group, "sr_tag": sr_tag, "dest_rank": dest_rank}))
+    return _cast(TensorHolder, _call(_prototype("HcomSend"), (x,), {"group": group, "sr_tag": sr_tag, "dest_rank": dest_rank}))

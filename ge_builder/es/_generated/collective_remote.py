@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def HcomCollRemoteLookup(
@@ -35,7 +36,7 @@ def HcomCollRemoteLookup(
     - `table_id` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only
       builds and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomCollRemoteLookup"), (table_id, keys), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "insert_option": insert_option, "group": group, "flags": flags}))
+    return _cast(TensorHolder, _call(_prototype("HcomCollRemoteLookup"), (table_id, keys), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "insert_option": insert_option, "group": group, "flags": flags}))
 
 
 class HcomCollRemoteLookupPairedOutput(_NamedTuple):
@@ -82,7 +83,7 @@ def HcomCollRemoteUpdate(
     - `table_id` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only
       builds and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomCollRemoteUpdate"), (table_id, keys, values), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "group": group}))
+    return _cast(TensorHolder, _call(_prototype("HcomCollRemoteUpdate"), (table_id, keys, values), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "group": group}))
 
 
 def HcomCollRemoteUpdatePaired(
@@ -104,7 +105,7 @@ def HcomCollRemoteUpdatePaired(
     - `table_id` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only
       builds and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomCollRemoteUpdatePaired"), (table_id, keys, values, indices, num_uniqued, ps_segments, ps_segments_num), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "group": group}))
+    return _cast(TensorHolder, _call(_prototype("HcomCollRemoteUpdatePaired"), (table_id, keys, values, indices, num_uniqued, ps_segments, ps_segments_num), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "group": group}))
 
 
 def HcomRemoteLookup(
@@ -121,7 +122,7 @@ def HcomRemoteLookup(
     - `keys` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only builds
       and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomRemoteLookup"), (keys, table_id), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "insert_option": insert_option}))
+    return _cast(TensorHolder, _call(_prototype("HcomRemoteLookup"), (keys, table_id), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "insert_option": insert_option}))
 
 
 def HcomRemoteRead(remote: TensorHolder, *, dtype: DataType) -> TensorHolder:
@@ -130,7 +131,7 @@ def HcomRemoteRead(remote: TensorHolder, *, dtype: DataType) -> TensorHolder:
     - `remote` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only builds
       and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomRemoteRead"), (remote,), {"dtype": dtype}))
+    return _cast(TensorHolder, _call(_prototype("HcomRemoteRead"), (remote,), {"dtype": dtype}))
 
 
 def HcomRemoteRefRead(
@@ -145,7 +146,7 @@ def HcomRemoteRefRead(
     - `remote` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only builds
       and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomRemoteRefRead"), (remote, cache_var, local_offset), {"dtype": dtype}))
+    return _cast(TensorHolder, _call(_prototype("HcomRemoteRefRead"), (remote, cache_var, local_offset), {"dtype": dtype}))
 
 
 def HcomRemoteScatterWrite(
@@ -158,7 +159,7 @@ def HcomRemoteScatterWrite(
     - `remote` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only builds
       and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomRemoteScatterWrite"), (remote, local, local_offset), {}))
+    return _cast(TensorHolder, _call(_prototype("HcomRemoteScatterWrite"), (remote, local, local_offset), {}))
 
 
 def HcomRemoteWrite(remote: TensorLike, local: TensorLike) -> TensorHolder:
@@ -167,4 +168,4 @@ def HcomRemoteWrite(remote: TensorLike, local: TensorLike) -> TensorHolder:
     - `remote` is refused on the CPU: it addresses a board's memory or embedding tables, so the operator only builds
       and dumps.
     """
-    return _cast("TensorHolder", _call(_prototype("HcomRemoteWrite"), (remote, local), {}))
+    return _cast(TensorHolder, _call(_prototype("HcomRemoteWrite"), (remote, local), {}))

@@ -17,56 +17,57 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Equal(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 == x2, with broadcasting. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Equal"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Equal"), (x1, x2), {}))
 
 
 def Greater(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 > x2, with broadcasting. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Greater"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Greater"), (x1, x2), {}))
 
 
 def GreaterEqual(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 >= x2, with broadcasting. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("GreaterEqual"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("GreaterEqual"), (x1, x2), {}))
 
 
 def Less(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 < x2, with broadcasting. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Less"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Less"), (x1, x2), {}))
 
 
 def LessEqual(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 <= x2, with broadcasting. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("LessEqual"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("LessEqual"), (x1, x2), {}))
 
 
 def LogicalAnd(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 and x2, with broadcasting. A number is true unless it is zero."""
-    return _cast("TensorHolder", _call(_prototype("LogicalAnd"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("LogicalAnd"), (x1, x2), {}))
 
 
 def LogicalNot(x: TensorHolder) -> TensorHolder:
     """y = not x"""
-    return _cast("TensorHolder", _call(_prototype("LogicalNot"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("LogicalNot"), (x,), {}))
 
 
 def LogicalOr(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 or x2, with broadcasting. A number is true unless it is zero."""
-    return _cast("TensorHolder", _call(_prototype("LogicalOr"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("LogicalOr"), (x1, x2), {}))
 
 
 def MaskedFill(x: TensorLike, mask: TensorLike, value: TensorLike) -> TensorHolder:
     """y = value where mask holds, and x elsewhere; all three broadcast. `value` is converted to x's dtype."""
-    return _cast("TensorHolder", _call(_prototype("MaskedFill"), (x, mask, value), {}))
+    return _cast(TensorHolder, _call(_prototype("MaskedFill"), (x, mask, value), {}))
 
 
 def NotEqual(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 != x2, with broadcasting. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("NotEqual"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("NotEqual"), (x1, x2), {}))
 
 
 def Select(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -75,7 +76,7 @@ def Select(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> TensorHolde
     As in TensorFlow (a guess), a vector `condition` chooses along the first axis of operands that have more axes.
     Otherwise all three broadcast, as in SelectV2. Dtypes promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("Select"), (condition, x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Select"), (condition, x1, x2), {}))
 
 
 def SelectV2(condition: TensorLike, then: TensorLike, in_else: TensorLike) -> TensorHolder:
@@ -83,4 +84,4 @@ def SelectV2(condition: TensorLike, then: TensorLike, in_else: TensorLike) -> Te
 
     Dtypes promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("SelectV2"), (condition, then, in_else), {}))
+    return _cast(TensorHolder, _call(_prototype("SelectV2"), (condition, then, in_else), {}))

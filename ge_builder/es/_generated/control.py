@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Case(
@@ -26,7 +27,7 @@ def Case(
     branches: _Sequence[Graph],
 ) -> list[TensorHolder]:
     """output = branches[branch_index](*input); an index out of range, negative too, runs the last branch."""
-    return _cast("list[TensorHolder]", _call(_prototype("Case"), (branch_index, input), {}, counts=(output_num,), subgraphs=(branches,)))
+    return _cast(_Holders, _call(_prototype("Case"), (branch_index, input), {}, counts=(output_num,), subgraphs=(branches,)))
 
 
 def If(
@@ -40,7 +41,7 @@ def If(
 
     A scalar `cond` is true when non-zero; any other is true when it is not empty, whatever it holds.
     """
-    return _cast("list[TensorHolder]", _call(_prototype("If"), (cond, input), {}, counts=(output_num,), subgraphs=(then_branch, else_branch)))
+    return _cast(_Holders, _call(_prototype("If"), (cond, input), {}, counts=(output_num,), subgraphs=(then_branch, else_branch)))
 
 
 def PartitionedCall(
@@ -53,7 +54,7 @@ def PartitionedCall(
     executor_type: str = "",
 ) -> list[TensorHolder]:
     """output = f(*args). The attributes steer TensorFlow's placement and don't change the result."""
-    return _cast("list[TensorHolder]", _call(_prototype("PartitionedCall"), (args,), {"config": config, "config_proto": config_proto, "executor_type": executor_type}, counts=(output_num,), subgraphs=(f,)))
+    return _cast(_Holders, _call(_prototype("PartitionedCall"), (args,), {"config": config, "config_proto": config_proto, "executor_type": executor_type}, counts=(output_num,), subgraphs=(f,)))
 
 
 def While(
@@ -69,4 +70,4 @@ def While(
     The condition is true as for `If`. Shapes may change from pass to pass, dtypes not. `parallel_iterations` does
     not change the result.
     """
-    return _cast("list[TensorHolder]", _call(_prototype("While"), (input,), {"parallel_iterations": parallel_iterations}, counts=(output_num,), subgraphs=(cond, body)))
+    return _cast(_Holders, _call(_prototype("While"), (input,), {"parallel_iterations": parallel_iterations}, counts=(output_num,), subgraphs=(cond, body)))

@@ -17,11 +17,12 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Fill(dims: TensorLike, value: TensorLike) -> TensorHolder:
     """y = a tensor of shape `dims` whose every element is the scalar `value`."""
-    return _cast("TensorHolder", _call(_prototype("Fill"), (dims, value), {}))
+    return _cast(TensorHolder, _call(_prototype("Fill"), (dims, value), {}))
 
 
 def OneHot(
@@ -36,12 +37,12 @@ def OneHot(
 
     As in TensorFlow, an index outside that range gives only `off_value`. The values promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("OneHot"), (x, depth, on_value, off_value), {"axis": axis}))
+    return _cast(TensorHolder, _call(_prototype("OneHot"), (x, depth, on_value, off_value), {"axis": axis}))
 
 
 def OnesLike(x: TensorHolder) -> TensorHolder:
     """y = a tensor of x's shape and dtype whose every element is 1."""
-    return _cast("TensorHolder", _call(_prototype("OnesLike"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("OnesLike"), (x,), {}))
 
 
 def Range(start: TensorLike, limit: TensorLike, delta: TensorLike, *, is_closed: bool = False) -> TensorHolder:
@@ -49,19 +50,19 @@ def Range(start: TensorLike, limit: TensorLike, delta: TensorLike, *, is_closed:
 
     A `delta` that leads away from the limit gives an empty vector. Dtypes promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("Range"), (start, limit, delta), {"is_closed": is_closed}))
+    return _cast(TensorHolder, _call(_prototype("Range"), (start, limit, delta), {"is_closed": is_closed}))
 
 
 def Tril(x: TensorHolder, *, diagonal: int = 0) -> TensorHolder:
     """y[..., i, j] = x[..., i, j] where j - i <= diagonal, and 0 elsewhere."""
-    return _cast("TensorHolder", _call(_prototype("Tril"), (x,), {"diagonal": diagonal}))
+    return _cast(TensorHolder, _call(_prototype("Tril"), (x,), {"diagonal": diagonal}))
 
 
 def Triu(x: TensorHolder, *, diagonal: int = 0) -> TensorHolder:
     """y[..., i, j] = x[..., i, j] where j - i >= diagonal, and 0 elsewhere."""
-    return _cast("TensorHolder", _call(_prototype("Triu"), (x,), {"diagonal": diagonal}))
+    return _cast(TensorHolder, _call(_prototype("Triu"), (x,), {"diagonal": diagonal}))
 
 
 def ZerosLike(x: TensorHolder) -> TensorHolder:
     """y = a tensor of x's shape and dtype whose every element is 0."""
-    return _cast("TensorHolder", _call(_prototype("ZerosLike"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("ZerosLike"), (x,), {}))

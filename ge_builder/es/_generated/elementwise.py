@@ -17,21 +17,22 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Abs(x: TensorHolder) -> TensorHolder:
     """y = |x|, in x's dtype: as the prototype has it, a complex x gives a complex y whose imaginary part is 0."""
-    return _cast("TensorHolder", _call(_prototype("Abs"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Abs"), (x,), {}))
 
 
 def Add(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 + x2, with broadcasting, in the operands' common dtype. Integers wrap around."""
-    return _cast("TensorHolder", _call(_prototype("Add"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Add"), (x1, x2), {}))
 
 
 def BiasAdd(x: TensorLike, bias: TensorLike, *, data_format: str = "NHWC") -> TensorHolder:
     """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW."""
-    return _cast("TensorHolder", _call(_prototype("BiasAdd"), (x, bias), {"data_format": data_format}))
+    return _cast(TensorHolder, _call(_prototype("BiasAdd"), (x, bias), {"data_format": data_format}))
 
 
 def Cast(x: TensorHolder, *, dst_type: int) -> TensorHolder:
@@ -43,7 +44,7 @@ def Cast(x: TensorHolder, *, dst_type: int) -> TensorHolder:
     Floats out of an integer's range are not portable. Here they saturate in int16, int32, int64 and uint64, reach
     uint32 through int64 and the other integers through int32, and NaN gives 0.
     """
-    return _cast("TensorHolder", _call(_prototype("Cast"), (x,), {"dst_type": dst_type}))
+    return _cast(TensorHolder, _call(_prototype("Cast"), (x,), {"dst_type": dst_type}))
 
 
 def ClipByValue(x: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike) -> TensorHolder:
@@ -51,12 +52,12 @@ def ClipByValue(x: TensorLike, clip_value_min: TensorLike, clip_value_max: Tenso
 
     Complex numbers are ordered by their real parts first, as in NumPy.
     """
-    return _cast("TensorHolder", _call(_prototype("ClipByValue"), (x, clip_value_min, clip_value_max), {}))
+    return _cast(TensorHolder, _call(_prototype("ClipByValue"), (x, clip_value_min, clip_value_max), {}))
 
 
 def Cos(x: TensorHolder) -> TensorHolder:
     """y = cos(x)"""
-    return _cast("TensorHolder", _call(_prototype("Cos"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Cos"), (x,), {}))
 
 
 def Div(x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -64,22 +65,22 @@ def Div(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 
     Dtypes promote as in Add (suggested). The `/` of tensors builds this operator.
     """
-    return _cast("TensorHolder", _call(_prototype("Div"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Div"), (x1, x2), {}))
 
 
 def Erf(x: TensorHolder) -> TensorHolder:
     """y = erf(x) = 2 / sqrt(pi) * the integral of exp(-t * t) from 0 to x"""
-    return _cast("TensorHolder", _call(_prototype("Erf"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Erf"), (x,), {}))
 
 
 def Exp(x: TensorHolder, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> TensorHolder:
     """y = base ** (scale * x + shift); a base of -1 stands for e."""
-    return _cast("TensorHolder", _call(_prototype("Exp"), (x,), {"base": base, "scale": scale, "shift": shift}))
+    return _cast(TensorHolder, _call(_prototype("Exp"), (x,), {"base": base, "scale": scale, "shift": shift}))
 
 
 def Floor(x: TensorHolder) -> TensorHolder:
     """y = the greatest whole number that is not above x"""
-    return _cast("TensorHolder", _call(_prototype("Floor"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Floor"), (x,), {}))
 
 
 def FloorDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -87,7 +88,7 @@ def FloorDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 
     Dtypes promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("FloorDiv"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("FloorDiv"), (x1, x2), {}))
 
 
 def FloorMod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -95,37 +96,37 @@ def FloorMod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 
     The operands broadcast, and dtypes promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("FloorMod"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("FloorMod"), (x1, x2), {}))
 
 
 def Log(x: TensorHolder, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> TensorHolder:
     """y = log(scale * x + shift) / log(base); a base of -1 stands for e. Integers and bools give float32."""
-    return _cast("TensorHolder", _call(_prototype("Log"), (x,), {"base": base, "scale": scale, "shift": shift}))
+    return _cast(TensorHolder, _call(_prototype("Log"), (x,), {"base": base, "scale": scale, "shift": shift}))
 
 
 def Maximum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = max(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Maximum"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Maximum"), (x1, x2), {}))
 
 
 def Minimum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = min(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Minimum"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Minimum"), (x1, x2), {}))
 
 
 def Mul(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 * x2, with broadcasting, in the operands' common dtype. Integers wrap around."""
-    return _cast("TensorHolder", _call(_prototype("Mul"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Mul"), (x1, x2), {}))
 
 
 def Muls(x: TensorHolder, *, value: float) -> TensorHolder:
     """y = x * value, in x's dtype. An integer times a fraction is truncated toward zero (a guess)."""
-    return _cast("TensorHolder", _call(_prototype("Muls"), (x,), {"value": value}))
+    return _cast(TensorHolder, _call(_prototype("Muls"), (x,), {"value": value}))
 
 
 def Neg(x: TensorHolder) -> TensorHolder:
     """y = -x"""
-    return _cast("TensorHolder", _call(_prototype("Neg"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Neg"), (x,), {}))
 
 
 def Pow(x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -133,7 +134,7 @@ def Pow(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 
     An integer to a negative power is truncated toward zero, as in PyTorch.
     """
-    return _cast("TensorHolder", _call(_prototype("Pow"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Pow"), (x1, x2), {}))
 
 
 def RealDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -141,39 +142,39 @@ def RealDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 
     Bools give float32. Dtypes promote as in Add (suggested).
     """
-    return _cast("TensorHolder", _call(_prototype("RealDiv"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("RealDiv"), (x1, x2), {}))
 
 
 def Reciprocal(x: TensorHolder) -> TensorHolder:
     """y = 1 / x"""
-    return _cast("TensorHolder", _call(_prototype("Reciprocal"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Reciprocal"), (x,), {}))
 
 
 def Round(x: TensorHolder, *, decimals: int = 0) -> TensorHolder:
     """y = round(x * 10 ** decimals) / 10 ** decimals, with ties to even. `decimals` may be negative."""
-    return _cast("TensorHolder", _call(_prototype("Round"), (x,), {"decimals": decimals}))
+    return _cast(TensorHolder, _call(_prototype("Round"), (x,), {"decimals": decimals}))
 
 
 def Rsqrt(x: TensorHolder) -> TensorHolder:
     """y = 1 / sqrt(x)"""
-    return _cast("TensorHolder", _call(_prototype("Rsqrt"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Rsqrt"), (x,), {}))
 
 
 def Sin(x: TensorHolder) -> TensorHolder:
     """y = sin(x)"""
-    return _cast("TensorHolder", _call(_prototype("Sin"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Sin"), (x,), {}))
 
 
 def Sqrt(x: TensorHolder) -> TensorHolder:
     """y = sqrt(x)"""
-    return _cast("TensorHolder", _call(_prototype("Sqrt"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Sqrt"), (x,), {}))
 
 
 def Square(x: TensorHolder) -> TensorHolder:
     """y = x * x"""
-    return _cast("TensorHolder", _call(_prototype("Square"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Square"), (x,), {}))
 
 
 def Sub(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 - x2, with broadcasting, in the operands' common dtype. Integers wrap around."""
-    return _cast("TensorHolder", _call(_prototype("Sub"), (x1, x2), {}))
+    return _cast(TensorHolder, _call(_prototype("Sub"), (x1, x2), {}))

@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 class AllGatherMatmulOutput(_NamedTuple):
@@ -79,12 +80,11 @@ def MatmulAllReduce(
     for (x2 + antiquant_offset) * antiquant_scale, one scale per `antiquant_group_size` rows if that is not 0.
 
     - An integer `dequant_scale` is refused: it holds packed hardware words.
-    - `comm_quant_scale_1` is refused on the CPU: how a board quantises the transfer is not documented.
-    - `comm_quant_scale_2` is refused on the CPU: how a board quantises the transfer is not documented.
-    - `comm_quant_mode` is refused on the CPU: how a board quantises the transfer is not documented.
+    - `comm_quant_scale_1`, `comm_quant_scale_2`, `comm_quant_mode` are refused on the CPU: how a board quantises
+      the transfer is not documented.
     - `group_size` is refused on the CPU: the packing of its block sizes is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("MatmulAllReduce"), (x1, x2, bias, x3, antiquant_scale, antiquant_offset, dequant_scale, pertoken_scale, comm_quant_scale_1, comm_quant_scale_2), {"group": group, "reduce_op": reduce_op, "is_trans_a": is_trans_a, "is_trans_b": is_trans_b, "comm_turn": comm_turn, "antiquant_group_size": antiquant_group_size, "group_size": group_size, "y_dtype": y_dtype, "comm_quant_mode": comm_quant_mode}))
+    return _cast(TensorHolder, _call(_prototype("MatmulAllReduce"), (x1, x2, bias, x3, antiquant_scale, antiquant_offset, dequant_scale, pertoken_scale, comm_quant_scale_1, comm_quant_scale_2), {"group": group, "reduce_op": reduce_op, "is_trans_a": is_trans_a, "is_trans_b": is_trans_b, "comm_turn": comm_turn, "antiquant_group_size": antiquant_group_size, "group_size": group_size, "y_dtype": y_dtype, "comm_quant_mode": comm_quant_mode}))
 
 
 def MatmulReduceScatter(
@@ -104,4 +104,4 @@ def MatmulReduceScatter(
     - Warns for an inner axis outside 256 to 65534, a bias known not to be zero, and a transposed x1.
     - With `rank_size` left at 0 the group decides at run time, and the rows of the result are -1 until then.
     """
-    return _cast("TensorHolder", _call(_prototype("MatmulReduceScatter"), (x1, x2, bias), {"group": group, "reduce_op": reduce_op, "is_trans_a": is_trans_a, "is_trans_b": is_trans_b, "comm_turn": comm_turn, "rank_size": rank_size}))
+    return _cast(TensorHolder, _call(_prototype("MatmulReduceScatter"), (x1, x2, bias), {"group": group, "reduce_op": reduce_op, "is_trans_a": is_trans_a, "is_trans_b": is_trans_b, "comm_turn": comm_turn, "rank_size": rank_size}))

@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Assign(
@@ -27,22 +28,22 @@ def Assign(
     use_locking: bool = False,
 ) -> TensorHolder:
     """ref[...] = value, in place; returns `ref`. `validate_shape` and `use_locking` are reserved, as in GE."""
-    return _cast("TensorHolder", _call(_prototype("Assign"), (ref, value), {"validate_shape": validate_shape, "use_locking": use_locking}))
+    return _cast(TensorHolder, _call(_prototype("Assign"), (ref, value), {"validate_shape": validate_shape, "use_locking": use_locking}))
 
 
 def AssignAdd(ref: TensorLike, value: TensorLike, *, use_locking: bool = False) -> TensorHolder:
     """ref += value, in place; returns `ref`. `use_locking` is reserved, as in GE."""
-    return _cast("TensorHolder", _call(_prototype("AssignAdd"), (ref, value), {"use_locking": use_locking}))
+    return _cast(TensorHolder, _call(_prototype("AssignAdd"), (ref, value), {"use_locking": use_locking}))
 
 
 def Const(owner_graph_builder: GraphBuilder, *, value: Tensor = Tensor()) -> TensorHolder:
     """y = value"""
-    return _cast("TensorHolder", _call(_prototype("Const"), (), {"value": value}, builder=owner_graph_builder))
+    return _cast(TensorHolder, _call(_prototype("Const"), (), {"value": value}, builder=owner_graph_builder))
 
 
 def Constant(owner_graph_builder: GraphBuilder, *, value: Tensor = Tensor()) -> TensorHolder:
     """y = value"""
-    return _cast("TensorHolder", _call(_prototype("Constant"), (), {"value": value}, builder=owner_graph_builder))
+    return _cast(TensorHolder, _call(_prototype("Constant"), (), {"value": value}, builder=owner_graph_builder))
 
 
 def FileConstant(
@@ -60,19 +61,19 @@ def FileConstant(
 
     - `file_id` is refused on the CPU: the table that maps ids to files is not documented; pass file_path.
     """
-    return _cast("TensorHolder", _call(_prototype("FileConstant"), (), {"shape": shape, "dtype": dtype, "file_path": file_path, "file_id": file_id}, builder=owner_graph_builder))
+    return _cast(TensorHolder, _call(_prototype("FileConstant"), (), {"shape": shape, "dtype": dtype, "file_path": file_path, "file_id": file_id}, builder=owner_graph_builder))
 
 
 def Identity(x: TensorHolder) -> TensorHolder:
     """y = x"""
-    return _cast("TensorHolder", _call(_prototype("Identity"), (x,), {}))
+    return _cast(TensorHolder, _call(_prototype("Identity"), (x,), {}))
 
 
 def IdentityN(x: _Sequence[TensorHolder], y_num: int | None = None) -> list[TensorHolder]:
     """y[i] = x[i]"""
-    return _cast("list[TensorHolder]", _call(_prototype("IdentityN"), (x,), {}, counts=(y_num,)))
+    return _cast(_Holders, _call(_prototype("IdentityN"), (x,), {}, counts=(y_num,)))
 
 
 def NoOp(owner_graph_builder: GraphBuilder) -> TensorHolder:
     """Does nothing; control edges meet at it."""
-    return _cast("TensorHolder", _call(_prototype("NoOp"), (), {}, builder=owner_graph_builder))
+    return _cast(TensorHolder, _call(_prototype("NoOp"), (), {}, builder=owner_graph_builder))

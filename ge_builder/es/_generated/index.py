@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def Gather(
@@ -35,12 +36,12 @@ def Gather(
 
     - `is_preprocessed` is refused on the CPU: its meaning is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("Gather"), (x, indices), {"validate_indices": validate_indices, "batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
+    return _cast(TensorHolder, _call(_prototype("Gather"), (x, indices), {"validate_indices": validate_indices, "batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
 
 
 def GatherElements(x: TensorLike, index: TensorLike, *, dim: int = 0) -> TensorHolder:
     """y[i, j] = x[index[i, j], j] for dim=0, and so on: `torch.gather`. An index must not be negative."""
-    return _cast("TensorHolder", _call(_prototype("GatherElements"), (x, index), {"dim": dim}))
+    return _cast(TensorHolder, _call(_prototype("GatherElements"), (x, index), {"dim": dim}))
 
 
 def GatherNd(x: TensorLike, indices: TensorLike, *, negative_index_support: bool = False) -> TensorHolder:
@@ -48,7 +49,7 @@ def GatherNd(x: TensorLike, indices: TensorLike, *, negative_index_support: bool
 
     A negative index counts from the end with `negative_index_support`; any other index out of range is an error.
     """
-    return _cast("TensorHolder", _call(_prototype("GatherNd"), (x, indices), {"negative_index_support": negative_index_support}))
+    return _cast(TensorHolder, _call(_prototype("GatherNd"), (x, indices), {"negative_index_support": negative_index_support}))
 
 
 def GatherV2(
@@ -67,7 +68,7 @@ def GatherV2(
 
     - `is_preprocessed` is refused on the CPU: its meaning is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("GatherV2"), (x, indices, axis), {"batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
+    return _cast(TensorHolder, _call(_prototype("GatherV2"), (x, indices, axis), {"batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
 
 
 def ScatterElements(
@@ -85,7 +86,7 @@ def ScatterElements(
 
     - Updates of another dtype are converted, with a warning.
     """
-    return _cast("TensorHolder", _call(_prototype("ScatterElements"), (data, indices, updates), {"axis": axis, "reduction": reduction}))
+    return _cast(TensorHolder, _call(_prototype("ScatterElements"), (data, indices, updates), {"axis": axis, "reduction": reduction}))
 
 
 def ScatterNdUpdate(
@@ -102,7 +103,7 @@ def ScatterNdUpdate(
 
     - Updates of another dtype are converted, with a warning.
     """
-    return _cast("TensorHolder", _call(_prototype("ScatterNdUpdate"), (var, indices, updates), {"use_locking": use_locking}))
+    return _cast(TensorHolder, _call(_prototype("ScatterNdUpdate"), (var, indices, updates), {"use_locking": use_locking}))
 
 
 def ScatterUpdate(
@@ -119,4 +120,4 @@ def ScatterUpdate(
 
     - Updates of another dtype are converted, with a warning.
     """
-    return _cast("TensorHolder", _call(_prototype("ScatterUpdate"), (var, indices, updates), {"use_locking": use_locking}))
+    return _cast(TensorHolder, _call(_prototype("ScatterUpdate"), (var, indices, updates), {"use_locking": use_locking}))

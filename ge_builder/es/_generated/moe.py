@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def GroupedMatmul(
@@ -55,7 +56,7 @@ def GroupedMatmul(
     - Scales for blocks of the inner axis are not documented, and are refused on the CPU.
     - `offset` is refused on the CPU: its meaning is not documented.
     """
-    return _cast("list[TensorHolder]", _call(_prototype("GroupedMatmul"), (x, weight, bias, scale, offset, antiquant_scale, antiquant_offset, group_list, per_token_scale), {"split_item": split_item, "dtype": dtype, "transpose_weight": transpose_weight, "transpose_x": transpose_x, "group_type": group_type, "group_list_type": group_list_type, "act_type": act_type, "tuning_config": tuning_config}, counts=(y_num,)))
+    return _cast(_Holders, _call(_prototype("GroupedMatmul"), (x, weight, bias, scale, offset, antiquant_scale, antiquant_offset, group_list, per_token_scale), {"split_item": split_item, "dtype": dtype, "transpose_weight": transpose_weight, "transpose_x": transpose_x, "group_type": group_type, "group_list_type": group_list_type, "act_type": act_type, "tuning_config": tuning_config}, counts=(y_num,)))
 
 
 def GroupedMatmulFinalizeRouting(
@@ -90,10 +91,9 @@ def GroupedMatmulFinalizeRouting(
 
     - 64-bit integer scales are packed hardware words whose layout is unconfirmed; they are refused on the CPU.
     - The boards need `output_bs` to be at most the number of rows of x.
-    - `bias` is refused on the CPU: it serves int4 weights, by a formula that is not documented.
-    - `offset` is refused on the CPU: it serves int4 weights, by a formula that is not documented.
+    - `bias`, `offset` are refused on the CPU: it serves int4 weights, by a formula that is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("GroupedMatmulFinalizeRouting"), (x, w, scale, bias, pertoken_scale, group_list, shared_input, logit, row_index, offset), {"dtype": dtype, "shared_input_weight": shared_input_weight, "shared_input_offset": shared_input_offset, "transpose_x": transpose_x, "transpose_w": transpose_w, "output_bs": output_bs, "group_list_type": group_list_type, "tuning_config": tuning_config}))
+    return _cast(TensorHolder, _call(_prototype("GroupedMatmulFinalizeRouting"), (x, w, scale, bias, pertoken_scale, group_list, shared_input, logit, row_index, offset), {"dtype": dtype, "shared_input_weight": shared_input_weight, "shared_input_offset": shared_input_offset, "transpose_x": transpose_x, "transpose_w": transpose_w, "output_bs": output_bs, "group_list_type": group_list_type, "tuning_config": tuning_config}))
 
 
 def MoeComputeExpertTokens(sorted_experts: TensorHolder, *, num_experts: int) -> TensorHolder:
@@ -101,7 +101,7 @@ def MoeComputeExpertTokens(sorted_experts: TensorHolder, *, num_experts: int) ->
 
     The index `num_experts`, which marks a finished row, belongs to no expert.
     """
-    return _cast("TensorHolder", _call(_prototype("MoeComputeExpertTokens"), (sorted_experts,), {"num_experts": num_experts}))
+    return _cast(TensorHolder, _call(_prototype("MoeComputeExpertTokens"), (sorted_experts,), {"num_experts": num_experts}))
 
 
 def MoeFinalizeRouting(
@@ -117,7 +117,7 @@ def MoeFinalizeRouting(
 
     There r = expanded_row_idx[i + j * n] and e = expanded_expert_idx[i, j].
     """
-    return _cast("TensorHolder", _call(_prototype("MoeFinalizeRouting"), (expanded_x, x1, x2, bias, scales, expanded_row_idx, expanded_expert_idx), {}))
+    return _cast(TensorHolder, _call(_prototype("MoeFinalizeRouting"), (expanded_x, x1, x2, bias, scales, expanded_row_idx, expanded_expert_idx), {}))
 
 
 class MoeGatingTopKOutput(_NamedTuple):

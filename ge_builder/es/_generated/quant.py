@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def AscendAntiQuant(
@@ -28,7 +29,7 @@ def AscendAntiQuant(
     sqrt_mode: bool = False,
 ) -> TensorHolder:
     """y = (x + offset) * scale, as `dtype`. The offset is added. `sqrt_mode` applies the scale twice."""
-    return _cast("TensorHolder", _call(_prototype("AscendAntiQuant"), (x,), {"scale": scale, "offset": offset, "dtype": dtype, "sqrt_mode": sqrt_mode}))
+    return _cast(TensorHolder, _call(_prototype("AscendAntiQuant"), (x,), {"scale": scale, "offset": offset, "dtype": dtype, "sqrt_mode": sqrt_mode}))
 
 
 def AscendDequant(
@@ -45,7 +46,7 @@ def AscendDequant(
 
     - 64-bit integer scales are packed hardware words whose layout is unconfirmed; they are refused on the CPU.
     """
-    return _cast("TensorHolder", _call(_prototype("AscendDequant"), (x, deq_scale), {"sqrt_mode": sqrt_mode, "relu_flag": relu_flag, "dtype": dtype}))
+    return _cast(TensorHolder, _call(_prototype("AscendDequant"), (x, deq_scale), {"sqrt_mode": sqrt_mode, "relu_flag": relu_flag, "dtype": dtype}))
 
 
 def AscendQuant(
@@ -65,7 +66,7 @@ def AscendQuant(
     - The hybrid `round_mode`, and any mode but rounding for an 8-bit float, are not documented and are refused.
     - The boards spell `round_mode` with a capital in AscendQuant, and without in AscendQuantV2.
     """
-    return _cast("TensorHolder", _call(_prototype("AscendQuant"), (x,), {"scale": scale, "offset": offset, "sqrt_mode": sqrt_mode, "round_mode": round_mode, "dst_type": dst_type}))
+    return _cast(TensorHolder, _call(_prototype("AscendQuant"), (x,), {"scale": scale, "offset": offset, "sqrt_mode": sqrt_mode, "round_mode": round_mode, "dst_type": dst_type}))
 
 
 def AscendQuantV2(
@@ -86,7 +87,7 @@ def AscendQuantV2(
     - The hybrid `round_mode`, and any mode but rounding for an 8-bit float, are not documented and are refused.
     - The boards spell `round_mode` with a capital in AscendQuant, and without in AscendQuantV2.
     """
-    return _cast("TensorHolder", _call(_prototype("AscendQuantV2"), (x, scale, offset), {"sqrt_mode": sqrt_mode, "round_mode": round_mode, "dst_type": dst_type, "axis": axis}))
+    return _cast(TensorHolder, _call(_prototype("AscendQuantV2"), (x, scale, offset), {"sqrt_mode": sqrt_mode, "round_mode": round_mode, "dst_type": dst_type, "axis": axis}))
 
 
 class DynamicQuantOutput(_NamedTuple):
@@ -136,7 +137,7 @@ def QuantBatchMatmulV3(
       unconfirmed.
     - `group_size` is refused on the CPU: how it packs the sizes of quantisation blocks is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("QuantBatchMatmulV3"), (x1, x2, scale, offset, bias, pertoken_scale), {"dtype": dtype, "transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "group_size": group_size}))
+    return _cast(TensorHolder, _call(_prototype("QuantBatchMatmulV3"), (x1, x2, scale, offset, bias, pertoken_scale), {"dtype": dtype, "transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "group_size": group_size}))
 
 
 def WeightQuantBatchMatmulV2(
@@ -163,4 +164,4 @@ def WeightQuantBatchMatmulV2(
     - 64-bit integer scales are packed hardware words whose layout is unconfirmed; they are refused on the CPU.
     - An int32 `weight` packs 4-bit numbers in an undocumented order, and is refused on the CPU.
     """
-    return _cast("TensorHolder", _call(_prototype("WeightQuantBatchMatmulV2"), (x, weight, antiquant_scale, antiquant_offset, quant_scale, quant_offset, bias), {"transpose_x": transpose_x, "transpose_weight": transpose_weight, "antiquant_group_size": antiquant_group_size, "dtype": dtype, "inner_precise": inner_precise}))
+    return _cast(TensorHolder, _call(_prototype("WeightQuantBatchMatmulV2"), (x, weight, antiquant_scale, antiquant_offset, quant_scale, quant_offset, bias), {"transpose_x": transpose_x, "transpose_weight": transpose_weight, "antiquant_group_size": antiquant_group_size, "dtype": dtype, "inner_precise": inner_precise}))

@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def ArgMaxV2(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType.DT_INT64) -> TensorHolder:
@@ -24,7 +25,7 @@ def ArgMaxV2(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType
 
     The first of equal elements wins (suggested), and NaN counts as the greatest.
     """
-    return _cast("TensorHolder", _call(_prototype("ArgMaxV2"), (x, dimension), {"dtype": dtype}))
+    return _cast(TensorHolder, _call(_prototype("ArgMaxV2"), (x, dimension), {"dtype": dtype}))
 
 
 def Cumsum(x: TensorLike, axis: TensorLike, *, exclusive: bool = False, reverse: bool = False) -> TensorHolder:
@@ -32,7 +33,7 @@ def Cumsum(x: TensorLike, axis: TensorLike, *, exclusive: bool = False, reverse:
 
     Half precision accumulates in float32, and integers wrap around.
     """
-    return _cast("TensorHolder", _call(_prototype("Cumsum"), (x, axis), {"exclusive": exclusive, "reverse": reverse}))
+    return _cast(TensorHolder, _call(_prototype("Cumsum"), (x, axis), {"exclusive": exclusive, "reverse": reverse}))
 
 
 def ReduceAll(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> TensorHolder:
@@ -40,7 +41,7 @@ def ReduceAll(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> Te
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceAll"), (x, axes), {"keep_dims": keep_dims}))
+    return _cast(TensorHolder, _call(_prototype("ReduceAll"), (x, axes), {"keep_dims": keep_dims}))
 
 
 def ReduceAny(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> TensorHolder:
@@ -48,7 +49,7 @@ def ReduceAny(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> Te
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceAny"), (x, axes), {"keep_dims": keep_dims}))
+    return _cast(TensorHolder, _call(_prototype("ReduceAny"), (x, axes), {"keep_dims": keep_dims}))
 
 
 def ReduceMax(
@@ -63,7 +64,7 @@ def ReduceMax(
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceMax"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+    return _cast(TensorHolder, _call(_prototype("ReduceMax"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 def ReduceMean(
@@ -78,7 +79,7 @@ def ReduceMean(
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceMean"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+    return _cast(TensorHolder, _call(_prototype("ReduceMean"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 def ReduceMin(
@@ -93,7 +94,7 @@ def ReduceMin(
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceMin"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+    return _cast(TensorHolder, _call(_prototype("ReduceMin"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 def ReduceProd(
@@ -108,7 +109,7 @@ def ReduceProd(
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceProd"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+    return _cast(TensorHolder, _call(_prototype("ReduceProd"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 def ReduceSum(
@@ -123,7 +124,7 @@ def ReduceSum(
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`.
     """
-    return _cast("TensorHolder", _call(_prototype("ReduceSum"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+    return _cast(TensorHolder, _call(_prototype("ReduceSum"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 class TopKOutput(_NamedTuple):

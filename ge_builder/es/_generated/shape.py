@@ -17,36 +17,37 @@ from ge_builder.graph._arguments import Ints as _Ints
 from ge_builder.ops.registry import prototype as _prototype
 
 __ge_builder_generated__ = True
+_Holders = list[TensorHolder]
 
 
 def BroadcastTo(x: TensorLike, shape: TensorLike) -> TensorHolder:
     """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`."""
-    return _cast("TensorHolder", _call(_prototype("BroadcastTo"), (x, shape), {}))
+    return _cast(TensorHolder, _call(_prototype("BroadcastTo"), (x, shape), {}))
 
 
 def Concat(concat_dim: TensorLike, x: _Sequence[TensorLike], *, N: int = _Derived(1)) -> TensorHolder:
     """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Concat"), (concat_dim, x), {"N": N}))
+    return _cast(TensorHolder, _call(_prototype("Concat"), (concat_dim, x), {"N": N}))
 
 
 def ConcatV2(x: _Sequence[TensorLike], concat_dim: TensorLike, *, N: int = _Derived(1)) -> TensorHolder:
     """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("ConcatV2"), (x, concat_dim), {"N": N}))
+    return _cast(TensorHolder, _call(_prototype("ConcatV2"), (x, concat_dim), {"N": N}))
 
 
 def ExpandDims(x: TensorLike, axis: TensorLike) -> TensorHolder:
     """y = x with a new axis of size 1 at `axis`, which counts the axes of y."""
-    return _cast("TensorHolder", _call(_prototype("ExpandDims"), (x, axis), {}))
+    return _cast(TensorHolder, _call(_prototype("ExpandDims"), (x, axis), {}))
 
 
 def Pack(x: _Sequence[TensorHolder], *, axis: int = 0, N: int = _Derived(1)) -> TensorHolder:
     """y = the tensors x, all of one shape, stacked along the new axis `axis`. Dtypes promote as in Add (suggested)."""
-    return _cast("TensorHolder", _call(_prototype("Pack"), (x,), {"axis": axis, "N": N}))
+    return _cast(TensorHolder, _call(_prototype("Pack"), (x,), {"axis": axis, "N": N}))
 
 
 def Pad(x: TensorLike, paddings: TensorLike) -> TensorHolder:
     """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it."""
-    return _cast("TensorHolder", _call(_prototype("Pad"), (x, paddings), {}))
+    return _cast(TensorHolder, _call(_prototype("Pad"), (x, paddings), {}))
 
 
 def PadV3(
@@ -63,7 +64,7 @@ def PadV3(
     "before", then every "after". `mode` says what is added, as in NumPy's `pad`: "constant" (`constant_values` in
     x's dtype, or zero; negative amounts crop), "reflect", "symmetric", "edge" or "circular".
     """
-    return _cast("TensorHolder", _call(_prototype("PadV3"), (x, paddings, constant_values), {"mode": mode, "paddings_contiguous": paddings_contiguous}))
+    return _cast(TensorHolder, _call(_prototype("PadV3"), (x, paddings, constant_values), {"mode": mode, "paddings_contiguous": paddings_contiguous}))
 
 
 def Reshape(x: TensorLike, shape: TensorLike, *, axis: int = 0, num_axes: int = -1) -> TensorHolder:
@@ -73,17 +74,17 @@ def Reshape(x: TensorLike, shape: TensorLike, *, axis: int = 0, num_axes: int = 
     size is -1 (suggested), or if the private attribute `allowzero` is 1. As in Caffe, only `num_axes` axes from
     `axis` are reshaped, and -1 means all the rest.
     """
-    return _cast("TensorHolder", _call(_prototype("Reshape"), (x, shape), {"axis": axis, "num_axes": num_axes}))
+    return _cast(TensorHolder, _call(_prototype("Reshape"), (x, shape), {"axis": axis, "num_axes": num_axes}))
 
 
 def Shape(x: TensorHolder, *, dtype: int = 3) -> TensorHolder:
     """y = the sizes of x, as a vector of `dtype`: int32 by default, or int64."""
-    return _cast("TensorHolder", _call(_prototype("Shape"), (x,), {"dtype": dtype}))
+    return _cast(TensorHolder, _call(_prototype("Shape"), (x,), {"dtype": dtype}))
 
 
 def Slice(x: TensorLike, offsets: TensorLike, size: TensorLike) -> TensorHolder:
     """y = x[offsets[0] : offsets[0] + size[0], ...], which must lie inside x. A size of -1 runs to the end."""
-    return _cast("TensorHolder", _call(_prototype("Slice"), (x, offsets, size), {}))
+    return _cast(TensorHolder, _call(_prototype("Slice"), (x, offsets, size), {}))
 
 
 def Split(
@@ -94,7 +95,7 @@ def Split(
     num_split: int | None = None,
 ) -> list[TensorHolder]:
     """y = x cut into `num_split` equal parts along the axis `split_dim`."""
-    return _cast("list[TensorHolder]", _call(_prototype("Split"), (split_dim, x), {"num_split": num_split}, counts=(y_num,)))
+    return _cast(_Holders, _call(_prototype("Split"), (split_dim, x), {"num_split": num_split}, counts=(y_num,)))
 
 
 def SplitV(
@@ -106,12 +107,12 @@ def SplitV(
     num_split: int | None = None,
 ) -> list[TensorHolder]:
     """y = x cut along the axis `split_dim` into parts of `size_splits`, of which one may be -1, for the rest."""
-    return _cast("list[TensorHolder]", _call(_prototype("SplitV"), (x, size_splits, split_dim), {"num_split": num_split}, counts=(y_num,)))
+    return _cast(_Holders, _call(_prototype("SplitV"), (x, size_splits, split_dim), {"num_split": num_split}, counts=(y_num,)))
 
 
 def Squeeze(x: TensorHolder, *, axis: _Ints = []) -> TensorHolder:
     """y = x without the axes `axis`, which must have size 1; by default without every axis of size 1."""
-    return _cast("TensorHolder", _call(_prototype("Squeeze"), (x,), {"axis": axis}))
+    return _cast(TensorHolder, _call(_prototype("Squeeze"), (x,), {"axis": axis}))
 
 
 def StridedSlice(
@@ -132,12 +133,12 @@ def StridedSlice(
     it `None`, `shrink_axis_mask` makes it the integer begin[i], and `begin_mask` and `end_mask` leave out a bound.
     Indexing a tensor, as in `x[1:, ..., 0]`, builds this operator.
     """
-    return _cast("TensorHolder", _call(_prototype("StridedSlice"), (x, begin, end, strides), {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask, "new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}))
+    return _cast(TensorHolder, _call(_prototype("StridedSlice"), (x, begin, end, strides), {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask, "new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}))
 
 
 def Tile(x: TensorLike, multiples: TensorLike) -> TensorHolder:
     """y = x repeated multiples[i] times along axis i. The shorter of the two gets leading 1s, as in NumPy."""
-    return _cast("TensorHolder", _call(_prototype("Tile"), (x, multiples), {}))
+    return _cast(TensorHolder, _call(_prototype("Tile"), (x, multiples), {}))
 
 
 def TransData(
@@ -160,23 +161,21 @@ def TransData(
     suggested, a FRACTAL_NZ src with under 4 axes is taken as row-major.
 
     - Layouts other than plain ones, FRACTAL_NZ and NC1HWC0 are refused on the CPU: they are not documented.
-    - `src_subformat` is refused on the CPU: its meaning is not documented.
-    - `dst_subformat` is refused on the CPU: its meaning is not documented.
-    - `groups` is refused on the CPU: its meaning is not documented.
+    - `src_subformat`, `dst_subformat`, `groups` are refused on the CPU: its meaning is not documented.
     """
-    return _cast("TensorHolder", _call(_prototype("TransData"), (src,), {"src_format": src_format, "dst_format": dst_format, "src_subformat": src_subformat, "dst_subformat": dst_subformat, "groups": groups}))
+    return _cast(TensorHolder, _call(_prototype("TransData"), (src,), {"src_format": src_format, "dst_format": dst_format, "src_subformat": src_subformat, "dst_subformat": dst_subformat, "groups": groups}))
 
 
 def Transpose(x: TensorLike, perm: TensorLike) -> TensorHolder:
     """y = x with its axes reordered: axis i of y is axis perm[i] of x."""
-    return _cast("TensorHolder", _call(_prototype("Transpose"), (x, perm), {}))
+    return _cast(TensorHolder, _call(_prototype("Transpose"), (x, perm), {}))
 
 
 def Unpack(x: TensorHolder, y_num: int | None = None, *, num: int | None = None, axis: int = 0) -> list[TensorHolder]:
     """y[i] = slice i of x along `axis`, which is dropped; `num` is that axis's size."""
-    return _cast("list[TensorHolder]", _call(_prototype("Unpack"), (x,), {"num": num, "axis": axis}, counts=(y_num,)))
+    return _cast(_Holders, _call(_prototype("Unpack"), (x,), {"num": num, "axis": axis}, counts=(y_num,)))
 
 
 def Unsqueeze(x: TensorHolder, *, axes: _Ints = []) -> TensorHolder:
     """y = x with a new axis of size 1 at each of `axes`, which count the axes of y."""
-    return _cast("TensorHolder", _call(_prototype("Unsqueeze"), (x,), {"axes": axes}))
+    return _cast(TensorHolder, _call(_prototype("Unsqueeze"), (x,), {"axes": axes}))
