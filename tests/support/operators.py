@@ -77,6 +77,13 @@ def rows(*cases):
     return test
 
 
+def torch_oracle(function):
+    """An oracle from a function of PyTorch tensors."""
+    import torch
+
+    return lambda *arrays: function(*map(torch.from_numpy, arrays))
+
+
 def random(rng, shape, dtype):
     kind = np.dtype(dtype).kind
     if kind == "b":

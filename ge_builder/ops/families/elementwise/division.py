@@ -21,7 +21,7 @@ _WHOLE = INTEGRAL | {d.BOOL}
 class _Division(Binary):
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         y = super().infer(x1, x2)
-        if y.dtype in _WHOLE and x2.value is not None and y.size and not x2.value.all():
+        if y.dtype in _WHOLE and x2.value is not None and not x2.value.all():
             raise OperatorError(f"x2 {x2} holds a zero, and integers can't be divided by zero")
         return y
 
