@@ -96,6 +96,12 @@ class Operand:
     __rmul__ = __mul__
 
 
+def _names_read(node: onnx.NodeProto) -> list[str]:
+    """A subgraph reads outer values without naming them as the node's inputs."""
+    inner = [member for attr in node.attribute for member in attr.g.node] if node.op_type in ("If", "Loop") else ()
+    return [*node.input, *(name for member in inner for name in _names_read(member))]
+
+
 class Emitter:
     """`onnx.Softmax(x, axis=-1)` adds a node of opset 23 and returns its output.
 
@@ -199,18 +205,19 @@ class Emitter:
 
         return take_back
 
-    def drop_unused(self) -> None:
-        """Remove what no output of the graph depends on. ONNX Runtime would compute it all the same."""
+    def drop_unused(self) -> set[str]:
+        """Remove what no output depends on, which ONNX Runtime would compute all the same; return the names in use."""
         graph = self.graph
         used = {output.name for output in graph.output}
         for position, node in reversed(list(enumerate(graph.node))):
             if used.isdisjoint(node.output):
                 del graph.node[position]
             else:
-                used.update(node.input)
+                used.update(_names_read(node))
         for position, constant in reversed(list(enumerate(graph.initializer))):
             if constant.name not in used:
                 del graph.initializer[position]
+        return used
 
     def model(self) -> onnx.ModelProto:
         import onnx

@@ -51,6 +51,7 @@ class Row:
     output: Any
     tolerance: float
     static: bool
+    over: tuple
 
 
 def case(op, inputs, oracle, *, over=FLOATS, output=None, tolerance=1.0, static=True, **attrs):
@@ -61,7 +62,7 @@ def case(op, inputs, oracle, *, over=FLOATS, output=None, tolerance=1.0, static=
     lists as lists, and returns an array or a sequence of them. `output` picks the fields to compare; `tolerance` scales
     the dtype's; `static=False` says that the output's shape depends on fed values. Other keywords go to the operator.
     """
-    row = Row(op, inputs, oracle, attrs, output, tolerance, static)
+    row = Row(op, inputs, oracle, attrs, output, tolerance, static, tuple(over))
     ROWS.append(row)
     label = "-".join([op.__name__, *(f"{name}={value}" for name, value in attrs.items())])[:70]
     return [pytest.param(row, dtype, id=f"{label}-{np.dtype(dtype).name}") for dtype in over]

@@ -1,0 +1,248 @@
+"""Write a graph as a standard ONNX model, made of the same lowerings that run it here."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ge_builder.compiler.export_files import write_model
+from ge_builder.compiler.passes.fold_constants import fold_constants
+from ge_builder.compiler.passes.prune import prune
+from ge_builder.compiler.state import State, passed_operands
+from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
+from ge_builder.error import GeError, UnsupportedError
+from ge_builder.ir import Array, DataType, Graph, Node, TensorData, TensorType, Value
+from ge_builder.ir.dtypes import dtype_name
+from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
+from ge_builder.ops.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
+from ge_builder.ops.foreign import Foreign
+from ge_builder.ops.infer import infer_graph, input_types
+from ge_builder.ops.lowering import Lowering
+from ge_builder.ops.registry import op_for, operators
+from ge_builder.ops.vet import require_runnable
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ValueInfoProto
+
+_MOST_NAMED = 5
+
+
+def export_onnx(source: Graph, path: str | os.PathLike[str]) -> None:
+    """Inputs keep their names. What ONNX lacks is refused by node name, before anything is written."""
+    _refuse_collectives(source)
+    if source.cannot_run:
+        raise GeError(f'graph "{source.name}" can be viewed and checked, but not exported: {source.cannot_run}')
+    graph = source.copy()
+    graph.loose_subgraphs = []
+    members = [graph, *graph.subgraphs()]
+    for member in members:
+        if not member.outputs:
+            member.set_outputs(member.results())
+    variables = _initial_values(graph)
+    infer_graph(graph, variables={name: data.type.bare() for name, data in variables.items()})
+    for member in members:
+        fold_constants(member)
+    state = State(graph)
+    for member in members:
+        prune(member, state)
+    for node, buffers in state.writes.items():
+        if not node.subgraphs:
+            raise _refusal(node, f"it writes to {min(buffers)}, and ONNX has no state")
+    exporter = _Exporter(graph, variables)
+    write_model(exporter.main_graph().model(), exporter.weights, Path(path))
+
+
+def _refusal(node: Node, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"{node.label} ({node.op_type}) has no form in standard ONNX: {reason}")
+
+
+def _refuse_collectives(graph: Graph) -> None:
+    types = {name for name, op in operators().items() if "collective" in op.family}
+    if labels := [node.label for node in graph.all_nodes() if node.op_type in types]:
+        more = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
+        raise UnsupportedError(
+            f'standard ONNX has no collectives, and graph "{graph.name}" has {", ".join(labels[:_MOST_NAMED])}{more}; '
+            "export the graph that one rank would run alone"
+        )
+
+
+def _initial_values(graph: Graph) -> dict[str, TensorData]:
+    nodes = (node for node in graph.all_nodes() if node.op_type == "Variable")
+    return {
+        node.name: data for node in nodes if isinstance(data := node.attrs.get("value"), TensorData) and data.present
+    }
+
+
+def _require_dtype(value: Value) -> int:
+    if value.type.dtype not in ONNX_DTYPES:
+        known = f"ONNX Runtime does not compute {dtype_name(value.type.dtype)}"
+        raise _refusal(value.node, known if value.type.typed else "its dtype is not declared")
+    return ONNX_DTYPES[value.type.dtype]
+
+
+def _describe(entry: ValueInfoProto, value: Value) -> None:
+    """Give a model's input or output its type, with a symbol for each size of -1."""
+    tensor = entry.type.tensor_type
+    tensor.elem_type = _require_dtype(value)
+    if not value.type.ranked:
+        raise _refusal(
+            value.node, "a model's inputs and outputs need a known rank; declare shapes, with -1 for any size"
+        )
+    tensor.shape.SetInParent()
+    for axis, size in enumerate(value.type.shape):
+        if size < 0:
+            tensor.shape.dim.add(dim_param=f"{entry.name}_{axis}")
+        else:
+            tensor.shape.dim.add(dim_value=size)
+
+
+class _Exporter:
+    def __init__(self, graph: Graph, variables: dict[str, TensorData]) -> None:
+        self.weights: dict[str, Array] = {}
+        """The main graph's initializers, which subgraphs see too. They are not copied until they are written."""
+        self._graph, self._variables = graph, variables
+        self._weight_names: dict[Node | str, str] = {}
+        self._taken: set[str] = set()
+        self._emitters = 0
+        self._prefix = "_"
+        while any(node.name.startswith(self._prefix) for node in graph.all_nodes()):
+            self._prefix += "_"
+
+    def main_graph(self) -> Emitter:
+        graph, onnx = self._graph, self._emitter()
+        onnx.graph.name = graph.name or "graph"
+        fed = {}
+        for node in graph.inputs:
+            entry = onnx.graph.input.add(name=self._claim(node.name))
+            _describe(entry, node.outputs[0])
+            fed[node] = Operand(onnx, entry.name, node.outputs[0].type.dtype)
+        if not graph.outputs:
+            raise UnsupportedError(f'graph "{graph.name}" has no output, and an ONNX model needs one')
+        for value, result in zip(graph.outputs, self._lower(onnx, graph, fed.__getitem__), strict=True):
+            name = self._claim(value.name if len(value.node.outputs) > 1 else value.node.name)
+            onnx.graph.node.add(op_type="Identity", input=[result.name], output=[name])
+            _describe(onnx.graph.output.add(name=name), value)
+        used = onnx.drop_unused()
+        self.weights = {name: array for name, array in self.weights.items() if name in used}
+        return onnx
+
+    def _emitter(self) -> Emitter:
+        self._emitters += 1
+        return Emitter(exporting=True, prefix=f"{self._prefix}{self._emitters}")
+
+    def _claim(self, wanted: str) -> str:
+        name, count = wanted or "unnamed", 0
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name
+
+    def _lower(self, onnx: Emitter, graph: Graph, fed: Callable[[Node], Operand]) -> list[Operand]:
+        """Emit the nodes of `graph` in place, and return its outputs."""
+
+        def bring_in(value: Value) -> Operand:
+            return fed(value.node) if value.node.op_type in INPUT_TYPES else self._weight(onnx, value)
+
+        lowering = Lowering(onnx, bring_in)
+        for node in graph.ordered():
+            op = op_for(node)
+            if isinstance(op, Foreign):
+                raise _refusal(node, "only a built-in operator can be exported")
+            require_runnable(op, input_types(node))
+            first = len(onnx.graph.node)
+            if node.subgraphs:
+                for value, result in zip(node.outputs, self._control_flow(lowering, node), strict=True):
+                    lowering.define(value, result)
+            elif node.op_type not in {*INPUT_TYPES, *CONSTANT_TYPES, "Variable", "NoOp", NET_OUTPUT}:
+                try:
+                    lowering.add(op)
+                except NoOnnxForm as reason:
+                    raise _refusal(node, str(reason)) from None
+            for emitted in onnx.graph.node[first:]:
+                emitted.name = emitted.name or f"{node.name}/{emitted.output[0]}"
+        return [lowering.stored(value) for value in graph.outputs]
+
+    def _weight(self, onnx: Emitter, value: Value) -> Operand:
+        node = value.node
+        key = node.name if node.op_type == "Variable" else node
+        if key not in self._weight_names:
+            if node.op_type != "Variable":
+                array = constant_array(node, self._graph.folder)
+            elif node.name not in self._variables or (initial := self._variables[node.name].read()) is None:
+                raise _refusal(node, "it has no initial value, and ONNX has no session to hold one; give it value=")
+            else:
+                array = initial
+            _require_dtype(value)
+            if array.size <= 64:  # ONNX's shape inference sees only the constants of the graph that it is in
+                return onnx.constant(array)
+            self._weight_names[key] = self._claim(node.name)
+            self.weights[self._weight_names[key]] = array
+        return Operand(onnx, self._weight_names[key], value.type.dtype)
+
+    def _call(self, onnx: Emitter, graph: Graph, passed: Sequence[Operand]) -> list[Operand]:
+        return self._lower(onnx, graph, lambda node: passed[input_index(node)])
+
+    def _control_flow(self, lowering: Lowering, node: Node) -> list[Operand]:
+        onnx, passed = lowering.onnx, [lowering.stored(value) for value in passed_operands(node)]
+        for value in node.outputs:
+            _require_dtype(value)
+        if node.op_type == "PartitionedCall":
+            return self._call(onnx, node.subgraphs[0], passed)
+        if node.op_type == "While":
+            return self._loop(onnx, node, passed)
+        selector = node.inputs[0]
+        assert selector is not None
+        if node.op_type == "If":
+            index = onnx.cast(onnx.Not(_truth(onnx, lowering.stored(selector), selector.type, node)), DataType.DT_INT64)
+        else:
+            given = onnx.Reshape(onnx.cast(lowering.stored(selector), DataType.DT_INT64), [], allowzero=1)
+            index = onnx.Where(onnx.Less(given, 0), len(node.subgraphs), given)
+        return self._branch(onnx, node, index, range(len(node.subgraphs)), passed)
+
+    def _branch(
+        self, onnx: Emitter, node: Node, index: Operand, among: range, passed: Sequence[Operand]
+    ) -> list[Operand]:
+        """Choose by halving, since protobuf can't read a chain of Ifs that is more than about 30 deep."""
+        if len(among) == 1:
+            return self._call(onnx, node.subgraphs[among[0]], passed)
+        middle, halves = len(among) // 2, []
+        for half in (among[:middle], among[middle:]):
+            inner = self._emitter()
+            halves.append(_closed(inner, node, self._branch(inner, node, index, half, passed)))
+        dtypes = [value.type.dtype for value in node.outputs]
+        return onnx.multi("If", dtypes, onnx.Less(index, among[middle]), then_branch=halves[0], else_branch=halves[1])
+
+    def _loop(self, onnx: Emitter, node: Node, passed: Sequence[Operand]) -> list[Operand]:
+        cond, body = node.subgraphs
+
+        def test(within: Emitter, values: Sequence[Operand]) -> Operand:
+            return _truth(within, self._call(within, cond, values)[0], cond.outputs[0].type, node)
+
+        inner, dtypes = self._emitter(), [x.dtype for x in passed]
+        inputs = [Operand(inner, inner.fresh_name(), dtype) for dtype in (DataType.DT_INT64, DataType.DT_BOOL, *dtypes)]
+        for position, x in enumerate(inputs):
+            tensor = inner.graph.input.add(name=x.name).type.tensor_type
+            tensor.elem_type = ONNX_DTYPES[x.dtype]
+            if position < 2:  # the pass's number and the condition, both scalars
+                tensor.shape.SetInParent()
+        results = self._call(inner, body, inputs[2:])
+        once = _closed(inner, node, [test(inner, results), *results])
+        return onnx.multi("Loop", dtypes, None, test(onnx, passed), *passed, body=once)
+
+
+def _truth(onnx: Emitter, condition: Operand, x: TensorType, node: Node) -> Operand:
+    if not x.ranked:
+        raise _refusal(node, "the rank of its condition is known only at run time")
+    return onnx.Greater(onnx.Size(condition), 0) if x.rank else onnx.cast(condition, DataType.DT_BOOL)
+
+
+def _closed(inner: Emitter, node: Node, results: Sequence[Operand]) -> GraphProto:
+    """The subgraph that gives `results`. Each of its outputs must be made inside it."""
+    inner.graph.name = node.name + inner.fresh_name()
+    for result in results:
+        inner.graph.output.add(name=inner.Identity(result).name).type.tensor_type.elem_type = ONNX_DTYPES[result.dtype]
+    inner.drop_unused()
+    return inner.graph
