@@ -1,0 +1,146 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import ge_builder
+from ge_builder.cli import _group
+from ge_builder.es import GraphBuilder
+from ge_builder.es import all as ops
+from ge_builder.graph import DataType
+from tests.support.collectives import WORLD, after, all_reduce, receive, send
+from tests.support.environment import shared
+from tests.support.graphs import graph_of
+from tests.support.processes import cli
+
+X = np.ones(4, np.float32)
+
+
+def check(*arguments, status):
+    result = CliRunner().invoke(_group, ["check", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def used(*arguments, status=0):
+    """The files of each graph, by its name."""
+    return {
+        graph["graph"]: graph["files"] for graph in json.loads(check(*arguments, "--json", status=status))["graphs"]
+    }
+
+
+def save(path, function=all_reduce, name="g"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    graph_of(function, X, name=name).save_to_air(path)
+    return path
+
+
+def test_ges_swapped_pair():
+    folder = shared("fixtures/ge/swapped")
+    text = cli("check", folder, status=1).stdout
+    assert f"rank 1: {folder / 'rank1.air'}" in text
+    assert "rank 0   HcomAllReduce  sum  float16[8,32]" in text and "rank 1   HcomAllGather" in text
+    result = json.loads(check(folder / "ge_proto_rank1.txt", folder / "ge_proto_rank0.txt", "--json", status=1))
+    (graph,) = result["graphs"]
+    assert not result["ok"] and graph["files"][0].endswith("rank0.txt")
+    assert [(x["severity"], x["kind"], x["group"], x["ranks"]) for x in graph["findings"]] == [
+        ("error", "mismatch", WORLD, [0, 1])
+    ]
+    assert len(used(*folder.iterdir(), status=1)["step"]) == 2
+    assert "2 calls matched: no errors" in check(folder / "rank0.air", folder / "ge_proto_rank0.txt", status=0)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_swapped_graphs_build_as_ge_built_them(rank):
+    builder = GraphBuilder("step")
+    x = builder.create_input(0, name="x", data_type=DataType.DT_FLOAT16, shape=[8, 64])
+    y = ops.MatMul(x, builder.create_input(1, name="w", data_type=DataType.DT_FLOAT16, shape=[64, 32]))
+    for call in [all_reduce, lambda y: ops.HcomAllGather(y, rank_size=2, group=WORLD)][:: 1 - 2 * rank]:
+        y = call(y)
+
+    def described(graph):
+        return [
+            (node.name, node.op_type, node.attrs, [x and x.name for x in node.inputs], [y.type for y in node.outputs])
+            for node in graph._graph.nodes
+        ]
+
+    theirs = ge_builder.load(shared(f"fixtures/ge/swapped/rank{rank}.air"))
+    assert described(builder.build_and_reset([y])) == described(theirs)
+
+
+@pytest.mark.parametrize("folder", ["hcom_tp", "allreduce/DUMP_GE_GRAPH_2", "allreduce/DUMP_GE_GRAPH_3"])
+def test_ges_dumps_without_attributes_can_not_be_compared(folder):
+    (path,) = shared(f"fixtures/ge/{folder}").glob("ge_onnx*")
+    assert "could not compare: ranks 0, 1: HcomAllReduce" in check(path, path, status=0)
+
+
+def test_without_attributes_the_order_of_operators_is_still_compared():
+    (path,) = shared("fixtures/ge/allreduce").glob("ge_onnx*")
+    Path("other.pbtxt").write_text(path.read_text().replace("HcomAllReduce", "HcomAllToAll"))
+    assert "warning: the ranks' collective 1 differs" in check(path, "other.pbtxt", status=0)
+
+
+def test_ges_folders_by_device_and_only_the_latest_run():
+    swapped = shared("fixtures/ge/swapped")
+    for age, (folder, rank) in enumerate([("pid_9_deviceid_4", 0), ("pid_8_deviceid_10", 0), ("pid_7_deviceid_4", 1)]):
+        Path(folder).mkdir()
+        for stage in ("00000000_graph_1_PreRunBegin", "00000009_graph_1_Build"):
+            path = shutil.copyfile(swapped / f"ge_proto_rank{rank}.txt", f"{folder}/ge_proto_{stage}.txt")
+            os.utime(path, (1000 - age, 1000 - age))
+    name = "ge_proto_00000000_graph_1_PreRunBegin.txt"
+    expected = {"step": [f"pid_9_deviceid_4/{name}", f"pid_8_deviceid_10/{name}"]}
+    assert used(".") == expected == used(*sorted(Path().iterdir()))
+
+
+def test_our_stage_dumps_of_several_graphs(monkeypatch):
+    monkeypatch.setenv("DUMP_GE_GRAPH", "2")
+    simulator = ge_builder.Simulator(3)
+    simulator.add_graph(1, lambda rank, size: graph_of(all_reduce, X, name="prefill"))
+    simulator.add_graph(
+        2, lambda rank, size: graph_of(lambda x: all_reduce(x, "max" if rank else "sum"), X, name="decode")
+    )
+    simulator.run_graph(1, [[X]] * 3)
+    with pytest.raises(ge_builder.GeError):
+        simulator.run_graph(2, [[X]] * 3)
+    graphs = json.loads(check(".", "--json", status=1))["graphs"]
+    assert [(graph["graph"], graph["ok"], graph["world_size"]) for graph in graphs] == [
+        ("decode", False, 3),
+        ("prefill", True, 3),
+    ]
+    assert all("AfterInfershape" in path for graph in graphs for path in graph["files"])
+
+
+def test_ranks_come_from_names_then_from_folders_then_from_the_order():
+    names = [save(f"job/step_rank{rank}.air", name=f"step_rank{rank}") for rank in range(11)]
+    assert list(used(*sorted(names)).values()) == list(used("job").values()) == [names]
+    folders = [save(f"hosts/{host}/g.air") for host in ("a2", "a10")]
+    assert used("hosts") == used(*folders) == {"g": folders}
+    assert used("hosts/a10", "hosts/a2") == {"g": folders[::-1]}
+    plain = [save(f"plain/model_{k}.air") for k in (0, 1)]
+    assert used("plain") == {"g": plain}
+
+
+def test_pipeline_stages_with_their_own_names_and_groups():
+    save("rank0.air", lambda x: after(x, send(x, 0, group="pp")), "first")
+    save("rank1.air", lambda x: receive(x, 1, group="pp"), "second")
+    text = ge_builder.Groups({"pp": [1, 0]}).options()["ge.exec.hcomGrouplist"]
+    Path("groups.json").write_text(text, encoding="utf-8-sig")
+    for given in (text, "groups.json"):
+        assert "1 call matched: no errors\n" in check(".", "--groups", given, status=0)
+
+
+def test_a_missing_or_damaged_file_is_no_success():
+    for rank in (0, 2):
+        save(f"rank{rank}.air")
+    assert "no file of this graph was found for rank 1" in check(".", status=1)
+    Path("rank1.air").write_bytes(Path("rank0.air").read_bytes()[:50])
+    assert "skipped: can't load rank1.air" in check(".", status=1)
+    assert "Error: can't load rank1.air" in check("rank0.air", "rank1.air", status=1)
+    assert "only one file" in check("rank0.air", status=0)
+    Path("empty").mkdir()
+    assert "no .air, ge_proto or ge_onnx file" in check("empty", status=1)
+    assert "does not exist" in check("absent", status=2)

@@ -1,0 +1,137 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ge_builder
+from ge_builder.error import CollectiveMismatch, OperatorError, PortabilityWarning, UnsupportedError
+from ge_builder.es import all as ops
+from ge_builder.graph import DataType
+from tests.support.collectives import WORLD, after, all_reduce, simulated
+from tests.support.graphs import compute, graph_of
+
+SIZE, K = 3, 256
+
+
+def draw(rng, dtype, *shapes):
+    """For each rank, one array per shape."""
+    return [[(rng.standard_normal(shape) / 4).astype(dtype) for shape in shapes] for _ in range(SIZE)]
+
+
+def exact(inputs):
+    return [[x.astype(np.float64) for x in own] for own in inputs]
+
+
+def assert_close(actual, expected, dtype):
+    assert (actual.dtype, actual.shape) == (dtype, expected.shape)
+    tolerance = 3 * float(ml_dtypes.finfo(dtype).eps) * np.abs(expected).max()
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_rank_adds_its_bias_and_x3_before_the_sum(rng, dtype):
+    inputs = draw(rng, dtype, (2, 4, K), (5, K), (5,), (2, 4, 5))
+    results = simulated(lambda rank, *xs: ops.MatmulAllReduce(*xs, group=WORLD, is_trans_b=True), inputs)
+    for (y,) in results:
+        assert_close(y, sum(a @ b.T + bias + x3 for a, b, bias, x3 in exact(inputs)), dtype)
+
+
+def test_the_int8_form(rng):
+    inputs = [
+        [
+            *(rng.integers(-128, 128, shape, np.int8) for shape in ((4, K), (K, 5))),
+            rng.integers(-9999, 9999, 5, np.int32),
+            rng.standard_normal((4, 5)).astype(np.float16),
+            *(rng.random(n, np.float32) / 100 for n in (5, 4)),
+        ]
+        for _ in range(SIZE)
+    ]
+
+    def function(rank, a, b, bias, x3, scale, per_token):
+        return ops.MatmulAllReduce(a, b, bias, x3, None, None, scale, per_token, group=WORLD)
+
+    expected = sum((a @ b + bias) * scale * rows[:, None] + x3 for a, b, bias, x3, scale, rows in exact(inputs))
+    assert_close(simulated(function, inputs)[1][0], expected, np.float16)
+
+
+@pytest.mark.parametrize("rows", [0, 64])
+def test_the_weight_only_form(rng, rows):
+    scales = (K // rows, 5) if rows else (5,)
+    inputs = [[*own, rng.integers(-8, 8, (K, 5), np.int8)] for own in draw(rng, np.float16, (4, K), scales, scales)]
+
+    def function(rank, x, scale, offset, weight):
+        return ops.MatmulAllReduce(x, weight, None, None, scale, offset, group=WORLD, antiquant_group_size=rows)
+
+    def spread(x):
+        return x.repeat(rows, axis=0) if rows else x
+
+    expected = sum(x @ ((weight + spread(offset)) * spread(scale)) for x, scale, offset, weight in exact(inputs))
+    assert_close(simulated(function, inputs)[0][0], expected, np.float16)
+
+
+@pytest.mark.parametrize("rank_size", [0, SIZE])
+def test_gather_then_scatter_as_in_sequence_parallelism(rng, rank_size):
+    def function(rank, x, up, down):
+        hidden = ops.AllGatherMatmul(x, up, group=WORLD, rank_size=rank_size)
+        assert list(hidden.y.shape) == [2 * rank_size or -1, K]
+        return [ops.MatmulReduceScatter(hidden.y, down, group=WORLD, rank_size=rank_size), hidden.gather_out]
+
+    inputs = draw(rng, np.float16, (2, K), (K, K), (K, 5))
+    whole = np.concatenate([own[0] for own in inputs])
+    total = sum(whole @ up @ down for _, up, down in exact(inputs))
+    for rank, (y, gathered) in enumerate(simulated(function, inputs)):
+        np.testing.assert_array_equal(gathered, whole)
+        assert_close(y, np.split(total, SIZE)[rank], np.float16)
+    report = ge_builder.check([graph_of(lambda *xs: function(0, *xs), *inputs[0])] * SIZE)
+    assert (report.matched, report.findings) == (2, ())
+
+
+A, B = np.ones((4, K), np.float16), np.ones((K, 2), np.float16)
+
+
+def test_without_gather_out_and_behind_a_control_edge():
+    def function(a, b):
+        result = ops.AllGatherMatmul(a, b, group=WORLD, is_gather_out=False)
+        return [result.y, result.gather_out, after(b, result.y)]
+
+    y, gathered, _ = compute(function, A, B)
+    assert (y.tolist(), gathered.shape) == ([[K, K]] * 4, (0,))
+
+
+def test_y_dtype_sets_the_result():
+    (y,) = compute(lambda a, b: ops.MatmulAllReduce(a, b, group=WORLD, y_dtype=DataType.DT_FLOAT), A, B)
+    assert (y.dtype, y[0, 0]) == (np.float32, K)
+
+
+def test_a_mismatch_names_the_operator_that_was_called():
+    with pytest.raises(CollectiveMismatch, match=r"rank 1 +MatmulAllReduce +sum +float16\[3,2\] +test_fused"):
+        simulated(lambda rank, a, b: ops.MatmulAllReduce(a, b, group=WORLD), [[A, B], [A[:3], B]])
+
+
+def test_check_tells_the_fused_operator_from_the_plain_one():
+    fused = graph_of(lambda a, b: ops.MatmulAllReduce(a, b, group=WORLD), A, B)
+    plain = graph_of(lambda a, b: all_reduce(ops.MatMul(a, b)), A, B)
+    assert [error.kind for error in ge_builder.check([fused, plain]).errors] == ["mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda a, b: ops.MatmulAllReduce(a, a, group=WORLD), "MatmulAllReduce: .* disagree on the inner axis"),
+        (lambda a, b: ops.MatmulAllReduce(a, b, None, a, group=WORLD), "x3 .* must have the shape of the product"),
+        (lambda a, b: ops.MatmulAllReduce(a, b, group=WORLD, reduce_op="max"), "reduce_op='max' is not valid"),
+        (lambda a, b: ops.MatmulAllReduce(a, ops.Cast(b, dst_type=DataType.DT_INT8), group=WORLD), "antiquant_scale"),
+        (lambda a, b: ops.MatmulAllReduce(a, b, pertoken_scale=b, group=WORLD), "needs dequant_scale"),
+        (lambda a, b: ops.AllGatherMatmul(a, b, group=WORLD, gather_index=1), "gather_index=1 is not valid"),
+        (lambda a, b: ops.MatmulReduceScatter(a, b, group=WORLD, rank_size=3), "4 rows .* among 3 ranks"),
+    ],
+)
+def test_a_wrong_call_raises_at_once(function, message):
+    with pytest.raises(OperatorError, match=message):
+        graph_of(function, A, B)
+
+
+def test_limits_warn_and_quantised_transfers_are_refused():
+    with pytest.warns(PortabilityWarning, match="inner axis has 8 elements"):
+        graph_of(lambda a, b: ops.MatmulReduceScatter(a, b, group=WORLD), A[:, :8], B[:8])
+    with pytest.raises(UnsupportedError, match="comm_quant_scale_1 can't run on the CPU"):
+        compute(lambda a, b: ops.MatmulAllReduce(a, b, comm_quant_scale_1=b[0], group=WORLD), A, B)
