@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ge_builder.compiler import plan
-from ge_builder.error import GeError, OperatorError, UnsupportedError, VariableError
+from ge_builder.error import GeError, OperatorError, VariableError
 from ge_builder.exchange.request import Request
+from ge_builder.executor.calls import CommunicationRunner, KernelRunner, Verdict
 from ge_builder.executor.numerics import require_finite
 from ge_builder.executor.ort import SegmentRunner
 from ge_builder.executor.trace import COMPUTE, PREPARE, TRANSFER, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType, Value
-from ge_builder.ops.evaluate import checked_types, evaluate
-from ge_builder.ops.families.collective.base import Collective, PlaceIn
+from ge_builder.ops.evaluate import evaluate
+from ge_builder.ops.families.collective.base import PlaceIn
 from ge_builder.ops.infer import explained
-from ge_builder.ops.operands import as_list
 from ge_builder.ops.rules import integer_scalar
 
 T = TypeVar("T")
@@ -43,7 +43,17 @@ class Interpreter:
     def __init__(self, compiled: plan.Plan, rank: Rank, checks: bool) -> None:
         """With `checks`, each step's results must be finite."""
         self._plan, self._rank, self._checks = compiled, rank, checks
-        self._runners = {segment: SegmentRunner(segment, rank.threads) for segment in _segments(compiled.steps)}
+        self._segments: dict[plan.Step, SegmentRunner] = {}
+        self._communications: dict[plan.Step, CommunicationRunner] = {}
+        self._kernels: dict[plan.Step, KernelRunner] = {}
+        verdicts: dict[Hashable, Verdict] = {}
+        for step in _all_steps(compiled.steps):
+            if isinstance(step, plan.Segment):
+                self._segments[step] = SegmentRunner(step, rank.threads)
+            elif isinstance(step, plan.Communicate):
+                self._communications[step] = CommunicationRunner(step, rank.place_in)
+            elif isinstance(step, plan.Call):
+                self._kernels[step] = KernelRunner(step, verdicts)
 
     def run(self, feeds: Sequence[Array], empty: frozenset[str]) -> Running[list[Array]]:
         """`empty` names the nodes that meet an empty tensor; several ONNX Runtime kernels are wrong on those."""
@@ -73,9 +83,11 @@ class Interpreter:
             elif isinstance(step, plan.Call):
                 operands = [None if slot is None else slots[slot] for slot in step.inputs]
                 if isinstance(step, plan.Communicate):
-                    results = yield from self._communicate(step, operands)
+                    results = yield from self._communications[step].run(operands)
+                elif isinstance(step, plan.Store) and operands[0] is None:
+                    results = [self._rank.variables.write(step.variable, operands[1], step.op.node.label)]
                 else:
-                    results = self._compute(step, operands)
+                    results = self._kernels[step].run(operands)
                 for slot, result in zip(step.outputs, results, strict=True):
                     slots[slot] = result
                 if recorder:
@@ -103,31 +115,13 @@ class Interpreter:
             for slot in step.frees:
                 slots[slot] = None
 
-    def _compute(self, step: plan.Call, operands: list[Any]) -> list[Array]:
-        if isinstance(step, plan.Store) and operands[0] is None:
-            return [self._rank.variables.write(step.variable, operands[1], step.op.node.label)]
-        for slot in step.copies if isinstance(step, plan.Kernel) else ():
-            operands[slot] = operands[slot].copy()
-        return evaluate(step.op, operands)
-
-    def _communicate(self, step: plan.Communicate, operands: list[Any]) -> Running[list[Array]]:
-        op = step.op
-        assert isinstance(op, Collective)
-        types, op.results = checked_types(op, operands)
-        try:
-            op.place = self._rank.place_in(op.group)
-            op.require_fit(op.place, *op.operands(types))
-            return as_list((yield from op.communicate(*op.operands(operands))))
-        except (OperatorError, UnsupportedError) as error:
-            raise explained(error, op.node, types) from None
-
     def _run_segment(self, segment: plan.Segment, slots: list[Any], empty: frozenset[str]) -> None:
         if empty and any(op.node.name in empty for op in segment.ops):
             _run_with_kernels(segment, slots)
         else:
             failure = None
             try:
-                self._runners[segment].run(slots)
+                self._segments[segment].run(slots)
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 failure = error
             # The kernels find the node at fault and word the error; they succeed where an empty tensor was the cause.
@@ -140,13 +134,12 @@ class Interpreter:
             )
 
 
-def _segments(steps: Sequence[plan.Step]) -> Iterator[plan.Segment]:
+def _all_steps(steps: Sequence[plan.Step]) -> Iterator[plan.Step]:
     for step in steps:
-        if isinstance(step, plan.Segment):
-            yield step
-        elif isinstance(step, plan.Branch | plan.Loop):
+        yield step
+        if isinstance(step, plan.Branch | plan.Loop):
             for block in step.blocks if isinstance(step, plan.Branch) else (step.test, step.body):
-                yield from _segments(block)
+                yield from _all_steps(block)
 
 
 def _run_with_kernels(segment: plan.Segment, slots: list[Any]) -> bool:

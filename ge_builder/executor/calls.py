@@ -1,0 +1,95 @@
+"""Run a plan's single calls: NumPy kernels and communications.
+
+Between two large matrix products the processor's caches are cold, and a shape rule then costs as much as a small
+kernel. So a call whose types are all fixed is checked again only when its indices or counts change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ge_builder.compiler import plan
+from ge_builder.error import OperatorError, UnsupportedError
+from ge_builder.exchange.request import Request
+from ge_builder.ir import Array, TensorType
+from ge_builder.ir.dtypes import INTEGRAL
+from ge_builder.ops.base import Op
+from ge_builder.ops.evaluate import checked_types, evaluate
+from ge_builder.ops.families.collective.base import Collective, PlaceIn
+from ge_builder.ops.infer import explained, input_types
+from ge_builder.ops.operands import as_list, slots_of
+
+_MOST_INDICES = 256
+
+
+@dataclass
+class Verdict:
+    """The integer operands that last passed a shape rule. Equal calls, one in each layer of a model, share it."""
+
+    passed: list[bytes] | None = None
+
+
+def _watched_slots(op: Op) -> list[int] | None:
+    """The operands whose values decide whether the call is valid; None if it must be checked every time."""
+    types = input_types(op.node)
+    if not all(x is None or (x.typed and x.static) for x in (*types, *(value.type for value in op.node.outputs))):
+        return None
+    moved = slots_of(op, op.moves)
+    integers = {slot: x.size for slot, x in enumerate(types) if x and x.dtype in INTEGRAL and slot not in moved}
+    return list(integers) if sum(integers.values()) <= _MOST_INDICES else None
+
+
+class KernelRunner:
+    def __init__(self, step: plan.Call, verdicts: dict[Hashable, Verdict]) -> None:
+        op = self._op = step.op
+        self._copies = step.copies if isinstance(step, plan.Kernel) else ()
+        self._watched = _watched_slots(op) if _only_moves_in_place(op) else None
+        if self._watched is not None:
+            attrs = repr([getattr(op, name) for name in op.proto.attr])
+            self._verdict = verdicts.setdefault((op.node.proto, attrs, *input_types(op.node)), Verdict())
+            op.results = [value.type for value in op.node.outputs]
+
+    def run(self, operands: list[Any]) -> list[Array]:
+        op = self._op
+        for slot in self._copies:
+            operands[slot] = operands[slot].copy()
+        if self._watched is None:
+            return evaluate(op, operands)
+        indices = [operands[slot].tobytes() for slot in self._watched]
+        if indices != self._verdict.passed:
+            checked_types(op, operands)
+            self._verdict.passed = indices
+        assert op.kernel is not None
+        return as_list(op.kernel(*op.operands(operands)))
+
+
+def _only_moves_in_place(op: Op) -> bool:
+    """Whether the kernel takes its operands as they are, and gives nothing but the ones that it wrote to."""
+    if op.promotes or not op.aliases or len(op.aliases) != len(op.node.outputs):
+        return False
+    moved = slots_of(op, op.moves)
+    return all(x is None or slot in moved or x.dtype in INTEGRAL for slot, x in enumerate(input_types(op.node)))
+
+
+class CommunicationRunner:
+    def __init__(self, step: plan.Communicate, place_in: PlaceIn) -> None:
+        assert isinstance(step.op, Collective)
+        self._op, self._place_in = step.op, place_in
+        self._watched, self._verdict = _watched_slots(step.op), Verdict()
+
+    def run(self, operands: list[Any]) -> Generator[Request, Any, list[Array]]:
+        op = self._op
+        counts = None if self._watched is None else [operands[slot].tobytes() for slot in self._watched]
+        is_new = counts is None or counts != self._verdict.passed
+        if is_new:
+            types, op.results = checked_types(op, operands)
+        try:
+            if is_new:
+                op.place = self._place_in(op.group)
+                op.require_fit(op.place, *op.operands(types))
+                self._verdict.passed = counts
+            return as_list((yield from op.communicate(*op.operands(operands))))
+        except (OperatorError, UnsupportedError) as error:
+            raise explained(error, op.node, [None if x is None else TensorType.of(x) for x in operands]) from None
