@@ -54,7 +54,7 @@ def call(
     staged: list[Node] = []
     slots = _slots(proto, inputs, draft, staged, source)
     if proto.has_dynamic_input or proto.has_dynamic_output:
-        counts = _settle_counts(proto, inputs, attrs, counts)
+        counts = _settle_counts(proto, inputs, slots, attrs, counts)
     handed: list[Tensor | Graph] = []
     output_count = len(proto.outputs) - len(counts) + sum(counts)
     node = draft.stage(staged, proto, slots, _stored_attrs(proto, attrs, handed), output_count, source)
@@ -135,13 +135,17 @@ def _slots(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[Node]
     return slots
 
 
-def _settle_counts(proto: Proto, inputs: Sequence[Any], attrs: dict[str, Any], counts: Sequence[Any]) -> list[int]:
+def _settle_counts(
+    proto: Proto, inputs: Sequence[Any], slots: Sequence[Value | None], attrs: dict[str, Any], counts: Sequence[Any]
+) -> list[int]:
     """The number of tensors in each dynamic output. Counts that were left out are derived, in `attrs` too."""
     outputs = dict(zip((port.name for port in proto.outputs if port.kind is Kind.DYNAMIC), counts, strict=True))
     lengths = {port.name: len(x) for port, x in zip(proto.inputs, inputs, strict=True) if port.kind is Kind.DYNAMIC}
     linked = operators()[proto.name].same_count if proto.name in operators() else ()
     stated = ((lengths | outputs | attrs).get(name) for name in linked)
     count = next((n for n in stated if n is not None and not isinstance(n, Derived)), None)
+    if linked and count is None:
+        count = operators()[proto.name].implied_count([value.type for value in slots if value], attrs)
     for name in linked:
         for given in (outputs, attrs):
             if name in given and (given[name] is None or isinstance(given[name], Derived)):

@@ -116,6 +116,11 @@ class Op:
         by_name = {port.name: item for port, item in zip(self.node.proto.inputs, grouped, strict=True)}
         return [by_name.get(port.name, () if port.kind is Kind.DYNAMIC else None) for port in self.proto.inputs]
 
+    @staticmethod
+    def implied_count(types: Sequence[TensorType], attrs: Mapping[str, Any]) -> int | None:
+        """The number of `same_count` where the caller states it nowhere, if the operands' types show it."""
+        return None
+
     def check_attrs(self) -> None:
         """Raise an `OperatorError` for attributes that no operand could make valid."""
 

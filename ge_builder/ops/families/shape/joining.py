@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -160,6 +161,10 @@ class SplitV(_Split):
         [Attr("num_split", d.Int)],
     )
 
+    @staticmethod
+    def implied_count(types: Sequence[TensorType], attrs: Mapping[str, Any]) -> int | None:
+        return types[1].size if types[1].size >= 0 else None
+
     def infer(self, x: TensorType, size_splits: TensorType, split_dim: TensorType) -> list[TensorType]:
         given = integer_vector("size_splits", size_splits)
         if given is not None and len(given) != self.num_split:
@@ -199,6 +204,12 @@ class Unpack(Mover):
 
     proto = Proto([Input("x", d.BASIC)], [DynamicOutput("y", d.BASIC)], [Attr("num", d.Int), Attr("axis", d.Int, 0)])
     same_count = ("y", "num")
+
+    @staticmethod
+    def implied_count(types: Sequence[TensorType], attrs: Mapping[str, Any]) -> int | None:
+        x, axis = types[0], attrs["axis"]
+        size = x.shape[axis] if axis in range(-x.rank, x.rank) and hasattr(axis, "__index__") else -1
+        return size if size >= 0 else None
 
     def infer(self, x: TensorType) -> list[TensorType]:
         if not x.ranked:
