@@ -7,16 +7,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ge_builder.compiler.export_files import write_model
+import numpy as np
+
+from ge_builder.compiler.export_files import runtime_complaint, write_model
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.prune import prune
 from ge_builder.compiler.state import State, passed_operands
 from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.ir import Array, DataType, Graph, Node, TensorData, TensorType, Value
-from ge_builder.ir.dtypes import dtype_name
+from ge_builder.ir.dtypes import dtype_name, to_numpy
 from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
+from ge_builder.ops.base import Op
+from ge_builder.ops.declare import INDEX
 from ge_builder.ops.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
+from ge_builder.ops.evaluate import evaluate
 from ge_builder.ops.foreign import Foreign
 from ge_builder.ops.infer import infer_graph, input_types
 from ge_builder.ops.lowering import Lowering
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
     from onnx import GraphProto, ValueInfoProto
 
 _MOST_NAMED = 5
+_ONLY_MOVING = {"graph", "shape", "creation", "kv_cache"}
 
 
 def export_onnx(source: Graph, path: str | os.PathLike[str]) -> None:
@@ -51,7 +57,16 @@ def export_onnx(source: Graph, path: str | os.PathLike[str]) -> None:
         if not node.subgraphs:
             raise _refusal(node, f"it writes to {min(buffers)}, and ONNX has no state")
     exporter = _Exporter(graph, variables)
-    write_model(exporter.main_graph().model(), exporter.weights, Path(path))
+    model = exporter.main_graph().model()
+    if complaint := runtime_complaint(model, exporter.weights):
+        named = [node for node in graph.all_nodes() if f"{node.name}/{exporter.prefix}" in complaint]
+        if not named:
+            raise UnsupportedError(f'ONNX Runtime refuses the ONNX form of graph "{graph.name}": {complaint}')
+        node = max(named, key=lambda node: len(node.name))
+        raise _refusal(
+            node, f"ONNX Runtime has no kernel for it on {', '.join(map(str, filter(None, input_types(node))))}"
+        )
+    write_model(model, exporter.weights, Path(path))
 
 
 def _refusal(node: Node, reason: str) -> UnsupportedError:
@@ -106,9 +121,9 @@ class _Exporter:
         self._weight_names: dict[Node | str, str] = {}
         self._taken: set[str] = set()
         self._emitters = 0
-        self._prefix = "_"
-        while any(node.name.startswith(self._prefix) for node in graph.all_nodes()):
-            self._prefix += "_"
+        self.prefix = "_"
+        while any(node.name.startswith(self.prefix) for node in graph.all_nodes()):
+            self.prefix += "_"
 
     def main_graph(self) -> Emitter:
         graph, onnx = self._graph, self._emitter()
@@ -130,7 +145,7 @@ class _Exporter:
 
     def _emitter(self) -> Emitter:
         self._emitters += 1
-        return Emitter(exporting=True, prefix=f"{self._prefix}{self._emitters}")
+        return Emitter(exporting=True, prefix=f"{self.prefix}{self._emitters}")
 
     def _claim(self, wanted: str) -> str:
         name, count = wanted or "unnamed", 0
@@ -158,7 +173,7 @@ class _Exporter:
                     lowering.define(value, result)
             elif node.op_type not in {*INPUT_TYPES, *CONSTANT_TYPES, "Variable", "NoOp", NET_OUTPUT}:
                 try:
-                    lowering.add(op)
+                    _add(lowering, op)
                 except NoOnnxForm as reason:
                     raise _refusal(node, str(reason)) from None
             for emitted in onnx.graph.node[first:]:
@@ -231,6 +246,30 @@ class _Exporter:
         results = self._call(inner, body, inputs[2:])
         once = _closed(inner, node, [test(inner, results), *results])
         return onnx.multi("Loop", dtypes, None, test(onnx, passed), *passed, body=once)
+
+
+def _add(lowering: Lowering, op: Op) -> None:
+    """Several of ONNX Runtime's kernels are wrong on empty tensors, so results are worked out here if they can be."""
+    node = op.node
+    types, results = input_types(node), [value.type for value in node.outputs]
+    empty = [x for x in types if x is not None and not x.size and (x.value is None or x.dtype not in INDEX)]
+    if not all(x.dtype in ONNX_DTYPES for x in results) or not (empty or any(not x.size for x in results)):
+        return lowering.add(op)
+    if all(x.static and not x.size for x in results):
+        arrays = [_elements(x) for x in results]
+    elif all(x is None or x.value is not None or (x.static and not x.size) for x in types):
+        arrays = evaluate(op, [x and _elements(x) for x in types])
+    elif op.family in _ONLY_MOVING:
+        return lowering.add(op)
+    else:
+        raise NoOnnxForm("ONNX Runtime may be wrong on its empty tensors")
+    for value, array in zip(node.outputs, arrays, strict=True):
+        lowering.define(value, lowering.onnx.constant(array))
+    return None
+
+
+def _elements(x: TensorType) -> Array:
+    return np.empty(x.shape, to_numpy(x.dtype)) if x.value is None else x.value.copy()
 
 
 def _truth(onnx: Emitter, condition: Operand, x: TensorType, node: Node) -> Operand:

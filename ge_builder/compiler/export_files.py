@@ -1,4 +1,4 @@
-"""Write an ONNX model with its weights: inside it, or beside it if protobuf could not hold them."""
+"""Try an ONNX model, and write it with its weights: inside it, or beside it if protobuf could not hold them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,29 @@ if TYPE_CHECKING:
 
 _MOST_BYTES = 2**31 - 2**20
 _PAGE = 4096  # a runtime can map only what starts on a page
+
+
+def runtime_complaint(model: ModelProto, weights: Mapping[str, Array]) -> str:
+    """Why ONNX Runtime would not load the model, or an empty string. Weights stand as inputs, so none is copied."""
+    import onnx
+    import onnxruntime as ort
+
+    trial = onnx.ModelProto()
+    trial.CopyFrom(model)
+    for name, array in weights.items():
+        trial.graph.input.append(
+            onnx.helper.make_tensor_value_info(name, ONNX_DTYPES[from_numpy(array.dtype)], array.shape)
+        )
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        ort.InferenceSession(
+            trial.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        return str(error)
+    return ""
 
 
 def write_model(model: ModelProto, weights: Mapping[str, Array], path: Path) -> None:
