@@ -33,11 +33,9 @@ def command(file: Path | None, port: int | None, no_browser: bool) -> None:
 
     file = file or newest_dump()
     content = bytearray(drawing(formats.load(file)))
-    # Netron serves every file beside the one it is given, and puts the name into its page unescaped.
-    nowhere = os.path.join(os.devnull, re.sub(r"[^\w.-]", "_", file.name) + ".onnx")
     logging.getLogger("netron").setLevel(logging.WARNING)
     try:
-        _, bound = netron.serve(nowhere, content, address=(_LOOPBACK, port))
+        _, bound = netron.serve(_name_for_netron(file), content, address=(_LOOPBACK, port))
     except OSError as error:
         raise click.ClickException(f"can't serve on port {port}: {error.strerror}; pass another --port") from None
     address = f"http://{_LOOPBACK}:{bound}"
@@ -47,6 +45,14 @@ def command(file: Path | None, port: int | None, no_browser: bool) -> None:
     elif not no_browser and (sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         webbrowser.open(address)
     netron.wait()
+
+
+def _name_for_netron(file: Path) -> str:
+    """Netron puts this name into its page unescaped, and serves every file beside it: so it is in no real folder."""
+    folder = re.sub(r"[^\w./-]", "_", os.path.abspath(file))
+    while os.path.isdir(folder):
+        folder += "_"
+    return f"{folder}/graph.onnx"
 
 
 def _tunnel_command(port: int) -> str:

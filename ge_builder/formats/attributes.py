@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ge_builder.error import FormatError
-from ge_builder.formats.conventions import DECLARED, Opaque, attr_type, layout_name, layout_named
+from ge_builder.formats.conventions import DECLARED, Opaque, attr_type, layout_name, layout_named, storable
 from ge_builder.formats.literals import decode, encode
 from ge_builder.formats.schema import DTYPE_OF_NUMBER, NUMBER_OF_DTYPE, Message, TensorDescriptor
 from ge_builder.formats.tensors import byte_size, from_bytes, to_bytes
@@ -114,7 +114,7 @@ def plain_desc(
     """A desc as GE's builder writes it, which callers copy. It is `placed` once it has passed through GE's API."""
     desc = TensorDescriptor(dtype=NUMBER_OF_DTYPE.get(dtype, 0), layout=layout_name(layout), device_type="NPU")
     desc.shape.SetInParent()
-    desc.shape.dim.extend(shape)
+    desc.shape.dim.extend(storable(shape))
     attrs: dict[str, Any] = {
         "format_for_int": int(layout),
         "origin_format": layout_name(origin_layout),
@@ -122,7 +122,7 @@ def plain_desc(
         "origin_shape_initialized": origin_shape is not None,
     }
     if origin_shape is not None:
-        attrs["origin_shape"] = list(origin_shape)
+        attrs["origin_shape"] = list(storable(origin_shape))
     if placed:
         attrs["placement"] = 0
         desc.attr["shape_range"].list_list_int.SetInParent()

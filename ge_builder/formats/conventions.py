@@ -19,6 +19,7 @@ from ge_builder.ir import (
     Kind,
     Node,
     Port,
+    Shape,
     TensorData,
     TensorType,
 )
@@ -120,7 +121,7 @@ def count_attrs(node: Node) -> dict[str, Any]:
 def signature_attrs(node: Node) -> dict[str, list[Any]]:
     """The attributes that give the prototype and the names of the slots."""
     attrs: dict[str, list[Any]] = {"_ir_attr_names": ir_attr_names(node)}
-    attrs["_opt_input"] = [port.name for port in node.proto.inputs if port.kind is Kind.OPTIONAL]
+    attrs["_opt_input"] = sorted(port.name for port in node.proto.inputs if port.kind is Kind.OPTIONAL)
     for side, ports, counts in _sides(node):
         slots = sorted((name, slot) for slot, name in enumerate(slot_names(ports, counts)))
         attrs[f"_{side}_name_key"] = [name for name, _ in slots]
@@ -157,6 +158,11 @@ def parse_source(text: object) -> Source | None:
 
 def declared_type(desc: Desc | None) -> TensorType:
     return UNKNOWN if desc is None else TensorType(desc.dtype, desc.shape)
+
+
+def storable(shape: Shape) -> Shape:
+    """A shape rule can multiply sizes past what a file's int64 holds."""
+    return tuple(size if size < 2**63 else -1 for size in shape)
 
 
 def meaning(written: TensorType, op_type: str) -> TensorType:

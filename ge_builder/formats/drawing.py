@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from ge_builder.formats.conventions import Opaque, members, subgraph_roles
+from ge_builder.formats.conventions import Opaque, members, storable, subgraph_roles
 from ge_builder.formats.literals import encode
 from ge_builder.formats.onnx_writer import ELEMENT_TYPES, opaque_text
 from ge_builder.formats.readable import value_text
@@ -24,7 +24,9 @@ _NAMED_BOXES = INPUT_TYPES | {"Variable"}
 
 def drawing(root: Graph) -> bytes:
     members(root)
-    model = helper.make_model(_graph(root, ""), producer_name="ge_builder")
+    model = helper.make_model(
+        _graph(root, ""), producer_name="ge_builder", opset_imports=[helper.make_opsetid("ge", 1)]
+    )
     serialised: bytes = model.SerializeToString()
     return serialised
 
@@ -46,13 +48,13 @@ def _graph(graph: Graph, prefix: str) -> onnx.GraphProto:
     result.value_info.extend(_typed(names[value], value.type) for node in drawn for value in node.outputs)
     if graph.loose_subgraphs:  # GE's ge_onnx does not say who calls them
         callers = [twin for node, twin in zip(drawn, result.node, strict=True) if node.proto.subgraphs]
-        host = callers[0] if len(callers) == 1 else result.node.add(op_type="subgraphs", name="subgraphs")
+        host = callers[0] if len(callers) == 1 else result.node.add(op_type="subgraphs", domain="ge", name="subgraphs")
         host.attribute.extend(_subgraph(loose.name, loose) for loose in graph.loose_subgraphs)
     return result
 
 
 def _node(node: Node, names: Mapping[Value | Node, str], awaited: bool) -> onnx.NodeProto:
-    result = onnx.NodeProto(name=node.name, op_type=f"ge:{node.op_type}")
+    result = onnx.NodeProto(name=node.name, op_type=node.op_type, domain="ge")
     result.input.extend(names[source] for source in (*node.inputs, *node.control_inputs) if source is not None)
     result.output.extend([names[value] for value in node.outputs] + [names[node]] * awaited)
     result.attribute.extend(_attribute(name, value) for name, value in _shown_attrs(node))
@@ -87,5 +89,5 @@ def _subgraph(name: str, graph: Graph) -> onnx.AttributeProto:
 
 
 def _typed(name: str, x: TensorType, description: str = "") -> onnx.ValueInfoProto:
-    shape = [size if size >= 0 else "?" for size in x.shape] if x.ranked else None
+    shape = [size if size >= 0 else "?" for size in storable(x.shape)] if x.ranked else None
     return helper.make_tensor_value_info(name, ELEMENT_TYPES.get(x.dtype, 0), shape, _printable(description))

@@ -21,7 +21,9 @@ class WeightFolder:
     """`air_weight/<model's file name>/`. That name keeps apart the ranks' files, whose graphs are named alike."""
 
     def __init__(self, model_path: Path) -> None:
-        self._parent, self._name = model_path.parent, _plain(model_path.name.removesuffix(".air")).lstrip(".") or "_"
+        self._parent = model_path.parent
+        plain = model_path.suffix == ".air" and not model_path.name.startswith(".")
+        self._name = model_path.stem if plain else f"{model_path.name}_"
         self._taken: set[str] = set()
 
     def write(self, graph: Graph, node: Node, data: TensorData) -> tuple[str, int]:

@@ -68,7 +68,7 @@ def _read(content: memoryview, folder: str, only_air: bool) -> Graph:
     source = bytes(content).rstrip(b"\x1a")
     source = source if b"\n" in head else source.replace(b"\r", b"\n")
     names = list(itertools.islice(text.field_names(source), 1 << 10))
-    if not names:
+    if b"graph" not in names:
         raise FormatError("it is not a GE graph file: neither .air, ge_proto nor ge_onnx")
     if only_air:
         raise FormatError("it is text, and load_from_air reads only what save_to_air wrote; use ge_builder.load")

@@ -150,6 +150,8 @@ class _Reader:
         for value, message in zip(node.outputs, op.output_desc, strict=False):
             written, mark, rest = self._desc(message)
             said = ge.meaning(written, op.type)
+            if op.type in ge.CONST_TYPES and isinstance(data := node.attrs.get("value"), TensorData):
+                said = data.type  # GE's operator function leaves the desc at its default
             if mark or op.type in ge.DECLARING_TYPES:
                 value.desc = _declaring(rest, ge.marked_part(written, mark) if mark else said)
             elif rest != _PLAIN:
@@ -242,6 +244,8 @@ def _connect(graph: Graph, ops: Sequence[_Op], header: Message) -> None:
         _source(nodes, edge, output_list)
     if header.output and graph.net_output is None:
         graph.set_outputs([_value(nodes, edge, output_list) for edge in header.output])
+        while graph.nodes[-1].name in nodes:
+            graph.nodes[-1].name += "_"
 
 
 def _source(nodes: Mapping[str, Node], edge: str, reader: str) -> tuple[Node, int]:

@@ -106,7 +106,7 @@ def _desc_attrs(side: str, slot: int, desc: Desc | None, inferred: TensorType, o
     declared = ge.declared_type(desc)
     written = declared.filled_from(inferred)
     dtype = "DT_BFLOAT16" if written.dtype is DataType.DT_BF16 else written.dtype.name
-    parts: dict[str, Any] = {"dtype": dtype, "shape": list(written.shape)}
+    parts: dict[str, Any] = {"dtype": dtype, "shape": list(ge.storable(written.shape))}
     if desc is not None:
         if (desc.format, desc.origin_format) != (Format.FORMAT_ND, Format.FORMAT_ND):
             parts |= {"layout": ge.layout_name(desc.format), "origin_layout": ge.layout_name(desc.origin_format)}
@@ -179,7 +179,7 @@ def _type(dtype: DataType, shape: Shape, indent: str) -> str:
     lines = [f"    elem_type: {ELEMENT_TYPES.get(dtype, 0)}"]
     if TensorType(dtype, shape).ranked:
         lines.append("    shape {")
-        for size in shape:
+        for size in ge.storable(shape):
             lines += ["      dim {", '        dim_param: "?"' if size < 0 else f"        dim_value: {size}", "      }"]
         lines.append("    }")
     return "".join(f"{indent}{line}\n" for line in ("type {", "  tensor_type {", *lines, "  }", "}"))

@@ -1,0 +1,99 @@
+"""Saving and loading: how the cost of a node grows with the graph, and large weights beside NumPy's own files.
+
+python -m benchmarks.files [--quick]
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import gc
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from google.protobuf import text_format
+
+import ge_builder
+from benchmarks._report import report
+from ge_builder.es import GraphBuilder
+from ge_builder.es.all import Add, Relu
+from ge_builder.formats.schema import ModelDef
+from ge_builder.graph import DataType, DumpFormat, Graph
+
+FORMATS = {".air": None, "ge_proto": DumpFormat.kTxt, "ge_onnx": DumpFormat.kOnnx}
+
+
+def chain(nodes: int) -> Graph:
+    builder = GraphBuilder("chain")
+    x = first = builder.create_input(0, data_type=DataType.DT_FLOAT, shape=[8, 64])
+    for index in range(nodes):
+        x = Relu(x) if index % 2 else Add(x, first)
+    return builder.build_and_reset([x])
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        gc.collect()
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def save(graph: Graph, dump_format: DumpFormat | None, path: Path) -> None:
+    if dump_format is None:
+        graph.save_to_air(path)
+    else:
+        path.write_text(graph.dump_to_stream(dump_format))
+
+
+def growth(path: Path) -> None:
+    for name, dump_format in FORMATS.items():
+        costs = []
+        for nodes, repeats in ((1_000, 3), (10_000, 2)):
+            saving = seconds(functools.partial(save, chain(nodes), dump_format, path), repeats) / nodes
+            loading = seconds(lambda: ge_builder.load(path), repeats) / nodes
+            costs.append(saving + loading)
+            print(f"{name}, {nodes} nodes: save {saving * 1e6:.0f} us a node, load {loading * 1e6:.0f} us")
+        report(f"{name}: saving and loading a node, 10,000 nodes against 1,000", costs[1] / costs[0], at_most=1.5)
+
+
+def text_against_protobuf(path: Path) -> None:
+    save(chain(500), DumpFormat.kTxt, path)
+    ours = seconds(lambda: ge_builder.load(path), 2)
+    theirs = seconds(lambda: text_format.Parse(path.read_text(), ModelDef()), 1)
+    report("loading ge_proto, against only parsing it with protobuf", ours / theirs, at_most=1)
+
+
+def weights_against_numpy(path: Path) -> None:
+    weight = np.random.default_rng(0).random(64 << 20, np.float32)
+    builder = GraphBuilder("weights")
+    graph = builder.build_and_reset([builder.create_const(weight)])
+    peer = path.with_suffix(".npy")
+    ours = seconds(lambda: graph.save_to_air(path), 3) + seconds(lambda: ge_builder.load(path), 3)
+    theirs = seconds(lambda: np.save(peer, weight), 3) + seconds(lambda: np.load(peer), 3)
+    report("saving and loading 256 MB of weights, against np.save and np.load", ours / theirs, at_most=2)
+
+
+def long_chain(path: Path) -> None:
+    graph = chain(100_000)
+    for name, dump_format in (FORMATS | {"readable": DumpFormat.kReadable}).items():
+        elapsed = seconds(functools.partial(save, graph, dump_format, path), 1)
+        print(f"a chain of 100,000 nodes as {name}: {elapsed:.1f} s, {path.stat().st_size / 1e6:.0f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="leave out the chain of 100,000 nodes")
+    quick = parser.parse_args().quick
+    with tempfile.TemporaryDirectory() as folder:
+        for measure in (growth, text_against_protobuf, weights_against_numpy, *([] if quick else [long_chain])):
+            measure(Path(folder, "graph"))
+
+
+if __name__ == "__main__":
+    main()
