@@ -91,7 +91,7 @@ install() {
       fail "can't make a virtual environment; on Debian and Ubuntu, install the package python3-venv"
   fi
   # What only PYTHONPATH provides would count as installed, and be missing on a later run.
-  PYTHONPATH='' "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}" ||
+  PYTHONPATH='' "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "${@:2}" ||
     fail "pip could not install $1; check the network or your pip configuration, and run this again"
 }
 

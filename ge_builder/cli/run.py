@@ -15,6 +15,7 @@ from ge_builder.cli._timeline import tracing
 from ge_builder.cluster import RankTable, logical_device_id
 from ge_builder.cluster.launcher import launch, rank_command
 from ge_builder.cluster.placement import local_table, node_rank_of, place
+from ge_builder.error import InvalidValueError
 from ge_builder.executor import choice
 
 
@@ -41,8 +42,10 @@ from ge_builder.executor import choice
     type=click.FloatRange(0, 86400),
     default=120,
     envvar="HCCL_CONNECT_TIMEOUT",
+    show_envvar=True,
+    show_default=True,
     metavar="SECONDS",
-    help="How long to wait for a table that is still initializing.  [default: HCCL_CONNECT_TIMEOUT, else 120]",
+    help="How long to wait for a table that is still initializing.",
 )
 @click.option("--log-dir", type=click.Path(file_okay=False), help="Also keep each rank's output in rank_<N>.log here.")
 @click.option("--untagged", type=int, metavar="RANK", help="Give stdout to this rank alone, untagged.")
@@ -52,7 +55,7 @@ from ge_builder.executor import choice
     help="Write a Chrome trace of this host's ranks, and print their shares of compute, transfer and waiting.",
 )
 @click.option("--dry-run", is_flag=True, help="Show each rank's server, device and command, and start nothing.")
-@click.argument("program", nargs=-1, required=True, metavar="PROGRAM [ARGS]...")
+@click.argument("program", nargs=-1, metavar="PROGRAM [ARGS]...")
 def command(
     count: int | None,
     rank_table: Path | None,
@@ -76,6 +79,8 @@ def command(
     """
     if count is not None and rank_table is not None:
         raise click.UsageError("pass -n or --rank-table, not both: a table says how many ranks there are")
+    if not (program or dry_run):
+        raise click.UsageError("name the script, module or program to run")
     words = ["-m", *program] if module else list(program)
     if count is None and rank_table is None and os.environ.get("RANK_TABLE_FILE"):
         _say('starting one process; for the ranks of RANK_TABLE_FILE, pass --rank-table "$RANK_TABLE_FILE"')
@@ -107,6 +112,13 @@ def _load(path: Path, wait: float) -> RankTable:
     return table
 
 
+def _command_line(words: list[str], rank_id: int, device_id: int) -> str:
+    try:
+        return shlex.join(rank_command(words, rank_id, device_id)) if words else ""
+    except InvalidValueError as error:
+        return f"({error})"
+
+
 def _show(table: RankTable, node_rank: int | None, words: list[str]) -> None:
     """Logical ids follow this host's visible devices, so they are left out for servers known to be others."""
     rows = [("rank", "server", "physical id", "logical id", "command")]
@@ -114,7 +126,7 @@ def _show(table: RankTable, node_rank: int | None, words: list[str]) -> None:
         logical, line = "-", "(on another host)"
         if node_rank is None or rank.server_id == table.servers[node_rank]:
             device_id = logical_device_id(rank.device_id)
-            logical, line = str(device_id), shlex.join(rank_command(words, rank.rank_id, device_id))
+            logical, line = str(device_id), _command_line(words, rank.rank_id, device_id)
         rows.append((str(rank.rank_id), rank.server_id, str(rank.device_id), logical, line))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

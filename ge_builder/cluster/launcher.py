@@ -49,6 +49,7 @@ def launch(
     if untagged is not None:
         table.rank(untagged)
     commands = {rank.rank_id: rank_command(command, rank.rank_id, logical_device_id(rank.device_id)) for rank in ranks}
+    _prepare_standard_streams()
     with new_job_folder() as folder, contextlib.ExitStack() as logs:
         table_file = table.path
         if table_file is None or not table_file.is_file():
@@ -61,7 +62,6 @@ def launch(
             if process.stdout is not None:  # behind a pipe Python would hold lines back, and lose them when stopped
                 environments[process.rank].setdefault("PYTHONUNBUFFERED", "1")
         supervisor = Supervisor(folder, processes)
-        sys.stdout.flush()
         supervisor.run(commands, environments)
     return _outcome(supervisor, processes, len(table))
 
@@ -89,6 +89,15 @@ def rank_command(command: Sequence[str], rank_id: int, device_id: int) -> list[s
     raise InvalidValueError(
         f"can't run {name!r}: it is not a .py file and is not executable; put its interpreter (python, bash) before it"
     )
+
+
+def _prepare_standard_streams() -> None:
+    """One that is closed, as under some daemons, would give its number to one of our pipes."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    if sys.stdout is not None:
+        sys.stdout.flush()
 
 
 def _environments(

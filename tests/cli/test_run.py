@@ -100,6 +100,7 @@ def test_a_dry_run_shows_the_ranks_and_starts_nothing():
         "3 a 3 - (on another host)",
     ]
     assert not list(Path().glob("ran*"))
+    assert "(can't run 'absent.py'" in cli("run", "--dry-run", "absent.py").stdout
 
 
 def test_a_module_runs_with_its_own_options():
@@ -125,6 +126,10 @@ def test_a_program_that_cannot_start_fails_the_job():
     Path("broken").write_text("#!/no/such/interpreter\n")
     Path("broken").chmod(0o755)
     assert "can't start ./broken" in cli("run", "-n", 2, "./broken", status=127).stderr
+
+
+def test_a_closed_stdin_reads_as_empty():
+    assert execute("bash", "-c", "ge-builder run -n 2 wc -c <&-").stdout.count("] 0\n") == 2
 
 
 def test_only_rank_0_reads_stdin_and_inherited_descriptors_stay_open():

@@ -210,6 +210,13 @@ def test_an_initial_value_is_assigned_once_and_never_travels_in_the_file(board, 
     assert not any("value" in op.attr for op in operators(cann, "Variable"))
 
 
+def test_an_initial_value_that_was_never_used_gives_way_to_the_next_graphs(board):
+    board.add_graph(0, counter(value=X))
+    board.remove_graph(0)
+    board.add_graph(0, counter(value=5 * X))
+    np.testing.assert_array_equal(run(board, 0, X)[0], 6 * X)
+
+
 def test_initial_values_go_up_in_batches(board, cann, monkeypatch):
     monkeypatch.setattr(variables, "_BATCH_BYTES", 2 * X.nbytes)
     builder = GraphBuilder()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ge_builder._log import logger
+from ge_builder.cluster.job_folder import JOB_DIR
 from ge_builder.error import GeError
 from ge_builder.executor.ascend.cann import Cann, call
 from ge_builder.executor.ascend.graphs import BoardGraph
@@ -44,7 +45,8 @@ class Board:
         self._session = cann.session(options)
         self._loaded: dict[int | None, dict[Hashable, Loaded]] = {}
         # The launcher removes the job's folder even when this process is killed.
-        parent = None if os.environ.get("TMPDIR") else os.environ.get("GE_BUILDER_JOB_DIR")
+        job_dir = os.environ.get(JOB_DIR, "")
+        parent = job_dir if os.path.isdir(job_dir) and not os.environ.get("TMPDIR") else None
         self._folder = Path(tempfile.mkdtemp(prefix="ge-air-", dir=parent)).absolute()
         self._remove_files = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
 

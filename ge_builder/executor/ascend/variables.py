@@ -26,13 +26,16 @@ class BoardVariables:
         """Of every variable that a graph has declared."""
         self._pending: dict[str, TensorData] = {}
         """Values that are still on the host."""
+        self._given_by: dict[str, int | None] = {}
+        """For each pending initial value, the id of its graph, or None once that is removed."""
         self._on_board: dict[str, TensorType] = {}
 
     def declare(self, graph_id: int, graph: Graph) -> list[str]:
         """Take in a graph's variables, or raise and take none; return their names."""
         nodes = [node for node in graph.all_nodes() if node.op_type == "Variable"]
         for node in nodes:
-            if (held := self._held_type(node.name)) and not node.outputs[0].declared.admits(held):
+            held = None if node.name in self._given_by else self._held_type(node.name)
+            if held and not node.outputs[0].declared.admits(held):
                 raise VariableError(
                     f'variable "{node.name}" is {node.outputs[0].declared} in graph "{graph.name}", but {held} in this '
                     "session; graphs of one session share variables by name, so declare it alike or rename one"
@@ -41,12 +44,14 @@ class BoardVariables:
         for node in nodes:
             self._formats.setdefault(node.name, node.outputs[0].declare().format)
             initial: TensorData | None = node.attrs.get("value")
-            if initial is not None and initial.present and not self.has_value(node.name):
-                self._pending[node.name] = initial
+            orphaned = self._given_by.get(node.name, graph_id) is None
+            if initial is not None and initial.present and (orphaned or not self.has_value(node.name)):
+                self._pending[node.name], self._given_by[node.name] = initial, graph_id
         return names
 
     def forget(self, graph_id: int) -> None:
         self._declared.forget(graph_id)
+        self._given_by |= {name: None for name, giver in self._given_by.items() if giver == graph_id}
 
     def has_value(self, name: str) -> bool:
         return name in self._pending or name in self._on_board
@@ -69,6 +74,7 @@ class BoardVariables:
         if (held := self._on_board.get(name, x)) != x:
             raise UnsupportedError(f'variable "{name}" is {held} on the board, where it can\'t become {x}')
         self._pending[name] = TensorData.of(array.copy())
+        self._given_by.pop(name, None)
 
     def read(self, name: str) -> Array:
         if not self.has_value(name):
@@ -91,6 +97,7 @@ class BoardVariables:
             self._board.run(loaded, values, read=False)
             for name in batch:
                 self._on_board[name] = self._pending.pop(name).type.bare()
+                self._given_by.pop(name, None)
 
     def _described(self, name: str) -> tuple[str, TensorType, Format]:
         return name, self.type_of(name), self._formats.get(name, Format.FORMAT_ND)
