@@ -28,10 +28,9 @@ SLOT = 256 * 1024
 """Bytes. Small enough for a slot to be read while it is still in cache."""
 DIGEST = 16
 UNCHECKED = bytes(DIGEST)
+_WITHDRAWN = b"\xff" * DIGEST
 _LINE = semaphores.SIZE + 2 * DIGEST
 _LENGTH = 8
-_SPINS = 2000
-_YIELDS = 20
 _MOVE_AFTER = 2.0
 
 
@@ -67,7 +66,8 @@ class Channel:
         self._outgoing = [[self._line(peer, self._me, turn) for peer in peers] for turn in (0, 1)]
         self._incoming = [[self._line(self._me, peer, turn) for peer in peers] for turn in (0, 1)]
         self._peers = [members[peer] for peer in peers]
-        self._has_a_core = len(seat.local_ranks) <= len(os.sched_getaffinity(0))
+        has_a_core = len(seat.local_ranks) <= len(os.sched_getaffinity(0))
+        self._spins, self._yields = (range(40), range(300)) if has_a_core else (range(0), range(20))
         self._bytes = self.slots(np.dtype(np.uint8), members)
 
     def _map(self, descriptor: int) -> None:
@@ -130,18 +130,23 @@ class Channel:
             raise Disagreement
 
     def _wait(self, semaphore: Any) -> None:
-        if self._has_a_core:
-            for _ in range(_SPINS):
-                if not try_wait(semaphore):
-                    return
-        else:
-            for _ in range(_YIELDS):
-                os.sched_yield()
-                if not try_wait(semaphore):
-                    return
+        for _ in self._spins:
+            if not try_wait(semaphore):
+                return
+        # Even with a core for each rank, the one that is awaited may be queued on this one.
+        for _ in self._yields:
+            os.sched_yield()
+            if not try_wait(semaphore):
+                return
         since = time.monotonic()
-        while not semaphores.wait(semaphore, SLICE):
-            self._waiter.look(self._pending_from(semaphore), since)
+        try:
+            while not semaphores.wait(semaphore, SLICE):
+                self._waiter.look(self._pending_from(semaphore), since)
+        except BaseException:
+            # A rank that comes later must not get a result from a call that has failed here.
+            for _, place in self._outgoing[self.turn ^ 1]:
+                self._memory[place] = _WITHDRAWN
+            raise
 
     def _pending_from(self, semaphore: Any) -> Callable[[], list[int]]:
         """Those before `semaphore` have been taken already."""
