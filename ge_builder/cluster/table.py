@@ -110,6 +110,8 @@ class RankTable:
 
     def to_json(self, dialect: str | None = None) -> str:
         """Strict JSON. The default is the dialect that the table was read in."""
+        if dialect == "v2.0" and self._version != "2.0":
+            raise RankTableError("v2.0 needs each device's ports and EIDs, which only a version 2.0 table has")
         own = self.dialect if self._version is None else f"v{self._version}"
         return writing.to_json(self.ranks, self._extras, dialect or own)
 

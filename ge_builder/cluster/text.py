@@ -55,13 +55,13 @@ def _read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
             raise too_large
         deadline = time.monotonic() + _PIPE_SECONDS
         data = bytearray()
-        while (chunk := file.read(1 << 20)) != b"":
-            data += chunk or b""
-            if len(data) > limit:
-                raise too_large
+        while len(data) <= limit:
             if not file.seekable() and not select.select([file], [], [], max(deadline - time.monotonic(), 0))[0]:
                 raise RankTableError(f"{path}: is a pipe that did not end within {_PIPE_SECONDS:g} s")
-    return bytes(data)
+            if (chunk := file.read(1 << 20)) == b"":
+                return bytes(data)
+            data += chunk or b""
+    raise too_large
 
 
 def _non_blocking() -> int:

@@ -84,7 +84,7 @@ def _run_ranks(job: Job, placement: Placement, view: Facts, progress: Progress) 
         (folder / ORDERS).write_bytes(pickle.dumps((job, view)))
         progress(f"starting {len(job.local_ranks)} of {len(job.table)} ranks")
         # Bad values are already reported, and must not keep the other checks from running.
-        with _without(VISIBLE_DEVICES, *env_variable.out_of_range()), _following(job, folder, progress):
+        with _without(VISIBLE_DEVICES, *env_variable.bad_values()), _following(job, folder, progress):
             try:
                 outcome = launch(python_command(f"{__package__}.rank", name), placement, environment=environment)
             except GeError as error:

@@ -18,7 +18,7 @@ from ge_builder.error import RankTableError
 
 MAX_BYTES = 64 << 20
 _PLATFORM_FILES = ("jobstart_hccl.json", "hccl.json")
-_STRUCTURE = ("version", "status", "deploy_mode")
+_STRUCTURE = ("version", "status", "deploy_mode", "para_plane_nic_location")
 _LISTS = ("server_list", "server_count", "group_list", "group_count", "rank_list", "rank_count")
 _FOREIGN = {
     "server_group_list": ("server-groups", "MindIE's global table, which holds several jobs"),

@@ -75,8 +75,6 @@ def _rank_list(ranks: Sequence[Rank]) -> _Object:
     entries = []
     for rank in ranks:
         extras = rank._extras.device
-        if "level_list" not in extras:
-            raise RankTableError("v2.0 needs each device's ports and EIDs, which only a version 2.0 table has")
         numbers = {key: int(extras[key]) for key in _V2_NUMBERS if str(extras.get(key)).isdecimal()}
         entries.append(_with({"rank_id": rank.rank_id, "device_id": rank.device_id, **numbers}, extras))
     return {"version": "2.0", "status": "completed", "rank_count": len(entries), "rank_list": entries}

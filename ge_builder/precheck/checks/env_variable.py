@@ -12,8 +12,8 @@ from typing import Any
 
 from ge_builder.cluster import logical_device_id, visible_devices
 from ge_builder.cluster.devices import VISIBLE_DEVICES
-from ge_builder.cluster.tables.fields import parse_address
 from ge_builder.cluster.tables.findings import spans
+from ge_builder.comm.hosts.addresses import chosen_address
 from ge_builder.error import GeError
 from ge_builder.precheck.base import Check, Facts, Note, Result, disagreement
 from ge_builder.precheck.job import Job
@@ -57,20 +57,6 @@ def _is_port_list(text: str) -> bool:
     return all(first <= last for first, last in pairs) and all(a[1] < b[0] for a, b in itertools.pairwise(pairs))
 
 
-def _is_own_address(text: str) -> bool:
-    address = parse_address(text.partition("%")[0])
-    if address is None or address.is_unspecified:
-        return False
-    return _bind_error(text, 0, socket.AF_INET if address.version == 4 else socket.AF_INET6) is None
-
-
-def _matches_an_interface(text: str) -> bool:
-    excludes, exact = text.startswith("^"), text.removeprefix("^").startswith("=")
-    patterns = tuple(filter(None, text.lstrip("^=").split(",")))
-    names = [name for _, name in socket.if_nameindex()]
-    return any((name in patterns if exact else name.startswith(patterns)) != excludes for name in names)
-
-
 _PORTS: _Rule = (_is_port_list, "auto, or ports such as 60000-60031,60100 that don't overlap")
 _RULES: dict[str, _Rule] = {
     "HCCL_CONNECT_TIMEOUT": _whole(120, 7200),
@@ -82,8 +68,6 @@ _RULES: dict[str, _Rule] = {
     "HCCL_DETERMINISTIC": _one_of("false", "true", "strict"),
     "HCCL_INTRA_ROCE_ENABLE": _one_of("0", "1"),
     "HCCL_INTER_HCCS_DISABLE": _one_of("false", "true"),
-    "HCCL_IF_IP": (_is_own_address, "one of this host's IP addresses"),
-    "HCCL_SOCKET_IFNAME": (_matches_an_interface, "a pattern that leaves one of the interfaces of `ip link`"),
     "ASCEND_GLOBAL_LOG_LEVEL": _whole(0, 4),
     "ASCEND_GLOBAL_EVENT_ENABLE": _one_of("0", "1"),
     "ASCEND_SLOG_PRINT_TO_STDOUT": _one_of("0", "1"),
@@ -98,17 +82,25 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def out_of_range() -> dict[str, str]:
-    """The variables whose values break their rules, each with what is wanted."""
-    return {name: wanted for name, (valid, wanted) in _RULES.items() if (v := os.environ.get(name)) and not valid(v)}
+def bad_values() -> dict[str, str]:
+    """The variables whose values can't be used, each with what is wrong."""
+    faults = {
+        name: _out_of_range(name, wanted)
+        for name, (valid, wanted) in _RULES.items()
+        if (text := os.environ.get(name)) and not valid(text)
+    }
+    try:
+        chosen_address()
+    except GeError as error:
+        faults["HCCL_IF_IP" if os.environ.get("HCCL_IF_IP", "").strip() else "HCCL_SOCKET_IFNAME"] = str(error)
+    return faults
 
 
 class EnvVariable(Check):
     name = "env_variable"
 
     def on_host(self, job: Job, notes: list[Note]) -> Facts:
-        faults = [_out_of_range(name, wanted) for name, wanted in out_of_range().items()]
-        notes += [Note("failed", fault) for fault in (*faults, *_device_faults(job), *_job_faults(job))]
+        notes += [Note("failed", fault) for fault in (*bad_values().values(), *_device_faults(job), *_job_faults(job))]
         notes += _port_notes()
         return {
             name: value
@@ -171,7 +163,7 @@ def _port_notes() -> Iterator[Note]:
         return  # HCCL takes the range instead; and a bad value is already reported
     base = int(text or _BASE_PORT)
     ports = range(base, min(base + _PORT_COUNT, 65536))
-    if busy := [port for port in ports if _bind_error("", port, socket.AF_INET) == errno.EADDRINUSE]:
+    if busy := [port for port in ports if _is_busy(port)]:
         setting = f"HCCL_IF_BASE_PORT={base}" if text else f"the default HCCL_IF_BASE_PORT, {base},"
         message = (
             f"{setting} needs ports {base}-{ports[-1]}, and port {spans(busy)} is busy; "
@@ -180,11 +172,11 @@ def _port_notes() -> Iterator[Note]:
         yield Note("failed" if text else "warning", message)
 
 
-def _bind_error(address: str, port: int, family: socket.AddressFamily) -> int | None:
-    try:
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((address, port))
-    except OSError as error:
-        return error.errno
-    return None
+def _is_busy(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False
