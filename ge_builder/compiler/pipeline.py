@@ -13,7 +13,6 @@ from ge_builder.compiler.passes.prune import prune
 from ge_builder.compiler.plan import Plan, describe_steps
 from ge_builder.compiler.schedule import schedule
 from ge_builder.compiler.state import State
-from ge_builder.error import GeError
 from ge_builder.formats.stages import Stage, StageDumps
 from ge_builder.ir import Graph, Node, TensorType
 from ge_builder.ops.infer import infer_graph, input_types
@@ -33,8 +32,6 @@ def compile_graph(
     rank: int | None = None,
 ) -> Plan:
     """Compile a copy of `source`. `fetch` adds outputs, each given by its node's position and its index."""
-    if source.cannot_run:
-        raise GeError(f'graph "{source.name}" can be viewed and checked, but not run: {source.cannot_run}')
     dumps = StageDumps(rank)
     dumps.write(Stage.BEGIN, source)
     graph = source.copy()
@@ -55,7 +52,7 @@ def compile_graph(
         dumps.write(stage, graph)
     state = State(graph)
     for stage, optimise in ((Stage.PRUNED, prune), (Stage.FUSED, fuse_collectives)):
-        for member in graphs:
+        for member in () if node_by_node and stage is Stage.FUSED else graphs:
             optimise(member, state)
         dumps.write(stage, graph)
     plan = schedule(graph, unwritten, node_by_node)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
-from ge_builder.error import InvalidValueError
+from ge_builder.error import GeError, InvalidValueError
 from ge_builder.executor.feeds import checked_inputs, compiled_type, in_input_order, locate
 from ge_builder.executor.interpreter import Interpreter, Rank, Running
 from ge_builder.executor.numerics import checks_numerics, require_finite
@@ -60,6 +60,8 @@ class _AddedGraph:
         """For the exact types that were fed: the plan's key, and the names of the nodes that meet an empty tensor."""
 
     def run(self, fed: Sequence[Array] | Mapping[str, Array], fetch: tuple[str | Value, ...]) -> Running[list[Array]]:
+        if reason := self.graph.cannot_run:
+            raise GeError(f'graph "{self.graph.name}" can be viewed and checked, but not run: {reason}')
         feeds = in_input_order(self.graph.name, self._inputs, fed)
         checks = checks_numerics()
         recorder = self._rank.recorder

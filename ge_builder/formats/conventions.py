@@ -111,7 +111,7 @@ def ir_attr_names(node: Node) -> list[str]:
 
 def count_attrs(node: Node) -> dict[str, Any]:
     """The attributes that give the length of each dynamic port."""
-    attrs = {}
+    attrs: dict[str, Any] = {}
     for side, ports, counts in _sides(node):
         dynamic = (port for port in ports if port.kind is Kind.DYNAMIC)
         attrs |= {f"__dynamic_{side}_{port.name}_cnt": count for port, count in zip(dynamic, counts, strict=False)}

@@ -51,9 +51,9 @@ def _content(path: str) -> memoryview:
 
 
 def _read(content: memoryview, folder: str, only_air: bool) -> Graph:
-    if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+    if bytes(content[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         content = memoryview(str(content, "utf-16").encode())
-    if content[:3] == codecs.BOM_UTF8:
+    if bytes(content[:3]) == codecs.BOM_UTF8:
         content = content[3:]
     head = bytes(content[:_HEAD])
     if not head.strip() and len(content) <= _HEAD:

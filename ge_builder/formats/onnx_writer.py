@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -32,7 +32,7 @@ ELEMENT_TYPES = {
     ]
 }
 _SMALL_TENSOR = 256
-_ENCODINGS = {
+_ENCODINGS: dict[AttrType, tuple[str, str, Callable[[Any], str]]] = {
     AttrType.Int: ("i", "INT", str),
     AttrType.Bool: ("i", "INT", lambda value: str(int(value))),
     AttrType.Float: ("f", "FLOAT", float_text),

@@ -49,8 +49,8 @@ def resolve(op_type: str, recorded: Mapping[str, Any], inputs: int, outputs: int
         return Signature(ours, Side(tuple(ours.inputs), (inputs,)), Side((), ()))
     if op_type in DECLARING_TYPES:  # their ports' names differ between GE's front ends, and mean nothing
         recorded = {}
-    ins = _side("input", recorded, inputs, ours and ours.inputs)
-    outs = _side("output", recorded, outputs, ours and ours.outputs)
+    ins = _side("input", recorded, inputs, ours.inputs if ours else None)
+    outs = _side("output", recorded, outputs, ours.outputs if ours else None)
     if ours is None:
         return Signature(Proto(ins.ports, outs.ports, name=op_type), ins, outs)
     same = (ins.ports, outs.ports) == (tuple(ours.inputs), tuple(ours.outputs))

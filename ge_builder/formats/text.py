@@ -21,14 +21,14 @@ from ge_builder.formats.literals import float_text, quote
 
 _BY_NAME = 2**29 - 1
 _DEEPEST = 64
-_CACHED_SIZE = 1024
+_CACHED_SIZE, _CACHED_ITEMS = 2048, 8192
 
-_GAP = rb"(?:\s|#[^\n]*+)*+"
+_GAP = rb"[,;]?(?:\s++|#[^\n]*+)*+"
 _ESCAPE = rb"""\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?(?![0-7])|x[0-9a-fA-F]{2}|[abfnrtv\\'"])"""
 _STRING = rb"""(?:"(?:[^"\\\n]++|%b)*+"|'(?:[^'\\\n]++|%b)*+')""" % (_ESCAPE, _ESCAPE)
 _SCALAR = rb"(?:%b(?:\s*+%b)*+|[\w.+-]++)" % (_STRING, _STRING)
 _LIST = rb"\[\s*+(?:%b\s*+,?\s*+)*+\]" % _SCALAR
-_ITEM = re.compile(rb"%b((\w++)\s*+(?::?\s*+[{<]|:\s*+(%b|%b))|[}>])[,;]?" % (_GAP, _SCALAR, _LIST))
+_ITEM = re.compile(rb"%b((\w++)\s*+(?::?\s*+[{<]|:\s*+(%b|%b))|[}>])" % (_GAP, _SCALAR, _LIST))
 _SKIP, _SCALARS, _STRINGS = re.compile(_GAP), re.compile(_SCALAR), re.compile(_STRING)
 
 _FLOATS = {FieldDescriptor.TYPE_FLOAT: (wire.FIXED32, "<f"), FieldDescriptor.TYPE_DOUBLE: (wire.FIXED64, "<d")}
@@ -58,34 +58,58 @@ def field_names(text: bytes) -> Iterator[bytes]:
 def parse(text: bytes, descriptor: Any) -> bytes:
     """The wire form of the message that `text` spells out."""
     stack = [_Open(descriptor, 0, 0, [])]
-    lines: dict[tuple[Any, bytes], bytes] = {}
-    position, top = 0, stack[0]
+    seen: dict[tuple[Any, bytes], bytes] = {}
+    position = 0
     while match := _ITEM.match(text, position):
-        position = match.end()
+        top, (start, position) = stack[-1], match.span(1)
         item, name, value = match.groups()
+        if name is not None and value is None:
+            item = _likely_block(text, match.start(), start)
+        if (encoded := seen.get((top.descriptor, item))) is not None:
+            top.parts.append(encoded)
+            position = start + len(item)
+            continue
         try:
             if value is not None:
-                if (encoded := lines.get((top.descriptor, item))) is None:
-                    encoded = _encode_line(top.descriptor, item, name, value)
-                    if len(item) < _CACHED_SIZE:
-                        lines[top.descriptor, item] = encoded
-                top.parts.append(encoded)
+                encoded = _encode_line(top.descriptor, item, name, value)
             elif name is not None:
-                if len(stack) > _DEEPEST:
-                    raise ValueError(f"messages are nested more than {_DEEPEST} deep")
-                top = _Open(*_nested(top.descriptor, name), match.start(1), [])
-                stack.append(top)
-            elif len(stack) == 1:
-                raise ValueError("this brace closes nothing")
+                _open(stack, name, start)
+                continue
             else:
-                done = stack.pop()
-                top = stack[-1]
-                payload = text[done.start : match.end(1)] if done.number == _BY_NAME else b"".join(done.parts)
-                top.parts.append(wire.field(done.number, wire.DELIMITED, payload))
+                item, encoded = _close(stack, text, position)
         except (ValueError, OverflowError, struct.error) as error:
-            raise FormatError(f"line {_line(text, match.start(1))}: {error}") from None
+            raise FormatError(f"line {_line(text, start)}: {error}") from None
+        stack[-1].parts.append(encoded)
+        if len(seen) > _CACHED_ITEMS:
+            seen.clear()
+        if 0 < len(item) < _CACHED_SIZE:
+            seen[stack[-1].descriptor, item] = encoded
     _require_end(text, position, stack)
-    return b"".join(top.parts)
+    return b"".join(stack[0].parts)
+
+
+def _likely_block(text: bytes, gap: int, start: int) -> bytes:
+    """The text up to the next brace that is indented like the name at `start`. A wrong guess is in no cache."""
+    closing = text[max(text.rfind(b"\n", gap, start), gap) : start] + b"}"
+    end = text.find(closing, start, start + _CACHED_SIZE)
+    return b"" if end < 0 else text[start : end + len(closing)]
+
+
+def _open(stack: list[_Open], name: bytes, start: int) -> None:
+    if len(stack) > _DEEPEST:
+        raise ValueError(f"messages are nested more than {_DEEPEST} deep")
+    descriptor, number = _nested(stack[-1].descriptor, name)
+    stack.append(_Open(descriptor, number, start, []))
+
+
+def _close(stack: list[_Open], text: bytes, end: int) -> tuple[bytes, bytes]:
+    """The finished message's text, if it is short, and its wire form as a field."""
+    if len(stack) == 1:
+        raise ValueError("this brace closes nothing")
+    done = stack.pop()
+    payload = text[done.start : end] if done.number == _BY_NAME else b"".join(done.parts)
+    short = end - done.start < _CACHED_SIZE
+    return text[done.start : end] if short else b"", wire.field(done.number, wire.DELIMITED, payload)
 
 
 def _line(text: bytes, position: int) -> int:
@@ -197,7 +221,7 @@ def _key(entry: wire.Chunk) -> bytes:
 
 def _render(data: wire.Chunk, descriptor: Any, indent: str, pieces: list[str]) -> None:
     known, maps = _fields_of(descriptor)
-    found = []
+    found: list[tuple[int, bytes, int, int, Any]] = []
     for number, kind, value, _, _ in wire.fields(data):
         key = b""
         if number in maps and kind == wire.DELIMITED:

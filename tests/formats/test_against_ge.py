@@ -9,6 +9,8 @@ from google.protobuf import text_format
 
 import ge_builder
 from ge_builder.error import GeError, PortabilityWarning
+from ge_builder.es import GraphBuilder
+from ge_builder.es import all as op
 from ge_builder.formats.schema import ModelDef, TensorDescriptor
 from ge_builder.graph import DataType, DumpFormat, Graph
 from tests.support import ge_graphs
@@ -37,11 +39,11 @@ def parsed(path):
 def without_additions(model):
     """Take away exactly what docs/files.md lists."""
     del model.attr["_ge_builder_format"]
-    for op in (op for graph in model.graph for op in graph.op):
-        op.attr.pop("_ge_builder_source", None)
-        for desc in (*op.input_desc, *op.output_desc):
+    for node in (node for graph in model.graph for node in graph.op):
+        node.attr.pop("_ge_builder_source", None)
+        for desc in (*node.input_desc, *node.output_desc):
             desc.attr.pop("_ge_builder_declared", None)
-            if op.type not in ("Data", "Const", "Variable") and desc.dtype:
+            if node.type not in ("Data", "Const", "Variable") and desc.dtype:
                 desc.MergeFrom(TensorDescriptor(dtype="DT_FLOAT"))
                 desc.shape.ClearField("dim")
     return model
@@ -190,3 +192,36 @@ def test_a_partial_dump_says_why_it_can_t_run(file, reason, resaved):
         graph = ge_builder.load("partial.air")
     with pytest.raises(GeError, match=f"can be viewed and checked.*{reason}"):
         run(graph, np.ones((2, 4), np.float32))
+
+
+def as_ge_saves_it(graph):
+    graph.save_to_air("model.air")
+    Path("model.air").write_bytes(without_additions(parsed("model.air")).SerializeToString())
+    return ge_builder.load("model.air")
+
+
+def test_a_model_of_several_graphs_with_undeclared_variables_and_open_sizes_runs_on_two_ranks(rng):
+    def init(rank, _):
+        b = GraphBuilder("init")
+        values = {"w": weights[rank], "seen": np.int64(0)}
+        writes = [
+            op.Assign(b.create_variable(k, name), b.create_const(x)) for k, (name, x) in enumerate(values.items())
+        ]
+        return as_ge_saves_it(b.build_and_reset(writes))
+
+    def step(*_):
+        b = GraphBuilder("step")
+        x, count = b.create_input(0, data_type=DataType.DT_FLOAT, shape=[-1, 4]), b.create_input(1)
+        y = op.HcomAllReduce(op.MatMul(x, b.create_variable(0, "w")), reduction="sum", group=ge_graphs.WORLD)
+        return as_ge_saves_it(b.build_and_reset([y, op.AssignAdd(b.create_variable(1, "seen"), count)]))
+
+    weights = rng.standard_normal((2, 4, 3), np.float32)
+    simulator = ge_builder.Simulator(2)
+    simulator.add_graph(0, init)
+    simulator.add_graph(1, step)
+    simulator.run_graph(0, [[], []])
+    for rows, total in ((5, 5), (1, 6)):
+        xs = rng.standard_normal((2, rows, 4), np.float32)
+        y, seen = simulator.run_graph(1, [[x, np.array(rows, np.int64)] for x in xs])[1]
+        np.testing.assert_allclose(y.numpy(), (xs @ weights).sum(0), atol=1e-5)
+        assert seen.numpy() == total

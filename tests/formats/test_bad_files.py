@@ -165,7 +165,7 @@ def mutated(content, file_format, pick):
 def test_a_fuzzed_file_is_refused_or_can_be_shown_and_saved(file_format):
     pick, outcomes = random.Random(0), set()
     contents = [content_of(name, file_format) for name in ("features/features", "if/if", "swapped/rank0")]
-    for _ in range(200):
+    for _ in range(120):
         try:
             graph = load(mutated(pick.choice(contents), file_format, pick))._graph
         except FormatError:

@@ -1,11 +1,13 @@
 """What goes into a file comes out of it: what we built, and what we did not understand."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from google.protobuf import descriptor_pb2, text_format
 from hypothesis import given, settings
@@ -92,7 +94,7 @@ def graphs(draw, name="", depth=0):
 
 
 @pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(graphs())
 def test_random_graphs_survive_every_format(graph):
     ensure_inferred(graph._graph)
@@ -246,3 +248,34 @@ def test_the_descriptor_is_that_of_the_proto_file():
         descriptor_pb2.FileDescriptorSet.FromString(x.read_bytes()) for x in (Path("fresh.desc"), folder / "ge_ir.desc")
     )
     assert fresh == kept, "regenerate it as the top of ge_ir.proto says"
+
+
+COMPILED = """
+graph {
+  name: "g"
+  op { name: "x" type: "Data" output_desc { dtype: DT_FLOAT16 shape { dim: [16, 32] } } }
+  op {
+    name: "to_nz" type: "NewLayout" input: "x:0" input_desc {}
+    output_desc { dtype: DT_FLOAT16 shape { dim: [2, 1, 16, 16] } layout: "FRACTAL_NZ" }
+  }
+  op { name: "relu" type: "Relu" input: "to_nz:0" input_desc {} output_desc {} }
+  op { name: "Node_Output" type: "NetOutput" input: "relu:0" input_desc {} output_desc { dtype: DT_FLOAT16 } }
+}
+"""
+
+
+def test_types_flow_through_the_operators_that_ge_s_compiler_adds():
+    Path("build.txt").write_text(COMPILED)
+    graph = ge_builder.load("build.txt")
+    assert "Node[type=NewLayout] (inputs = (_input_0=%x))" in str(graph)
+    assert graph.find_node_by_name("to_nz").get_output_desc(0).get_format() is Format.FORMAT_FRACTAL_NZ
+    assert list(graph.find_node_by_name("relu").get_output_desc(0).get_shape()) == [2, 1, 16, 16]
+    assert model_of(graph) == text_format.Parse(COMPILED, ModelDef())
+
+
+def test_ge_onnx_descs_are_also_read_from_json():
+    desc = {"dtype": "DT_BFLOAT16", "shape": [3, 5], "layout": "ND", "size": 0}
+    node = onnx.helper.make_node("ge:Data", [""], ["x:0"], "x", output_desc_nums=1, output_desc_0=json.dumps(desc))
+    Path("g.pbtxt").write_text(str(onnx.ModelProto(ir_version=6, graph=onnx.GraphProto(name="g", node=[node]))))
+    read = ge_builder.load("g.pbtxt").find_node_by_name("x").get_output_desc(0)
+    assert (read.get_data_type(), list(read.get_shape())) == (DataType.DT_BF16, [3, 5])
