@@ -34,7 +34,8 @@ BANNER = """\
 
 def docstring(text: str, indent: str = "    ") -> str:
     """`text` as a docstring, whatever characters it holds."""
-    text = "".join(c if c.isprintable() or c == "\n" else " " for c in text).strip().replace("\\", "\\\\")
+    unprintable = {ord(c): " " for c in set(text) if not c.isprintable() and c != "\n"}
+    text = text.translate(unprintable).strip().replace("\\", "\\\\")
     if '""' in text or text.endswith('"'):
         text = text.replace('"', '\\"')
     lines = [line.rstrip() for line in text.split("\n")]

@@ -12,7 +12,7 @@ BEGIN, END = "REG_OP", "OP_END_FACTORY_REG"
 _MOST_EXPANDED, _MOST_NESTED = 200_000, 40
 _TOKEN = re.compile(
     r"""(?P<newline>\n)
-      | (?P<space>[^\S\n]+ | \\[^\S\n]*\n)
+      | (?P<space>[^\S\n]+ | \\[^\S\n]*\n?)
       | (?P<comment>/\*.*?(?:\*/|\Z) | //(?:\\\n|[^\n])*)
       | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])'
       | \.?[0-9](?:[eE][+-]|[0-9A-Za-z_.])* | [A-Za-z_][A-Za-z0-9_]* | :: | \#\# | << | .""",

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ge_builder._source import warn
 from ge_builder.compiler.export_files import runtime_complaint, write_model
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.prune import prune
 from ge_builder.compiler.state import State, passed_operands
 from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
-from ge_builder.error import GeError, UnsupportedError
+from ge_builder.error import GeError, GeWarning, UnsupportedError
 from ge_builder.ir import Array, DataType, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import dtype_name, to_numpy
 from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
@@ -46,6 +47,8 @@ def export_onnx(source: Graph, path: str | os.PathLike[str]) -> None:
     for member in members:
         if not member.outputs:
             member.set_outputs(member.results())
+    if source.stored is not None:
+        _declare_scalars(graph)
     variables = _initial_values(graph)
     infer_graph(graph, variables={name: data.type.bare() for name, data in variables.items()})
     for member in members:
@@ -81,6 +84,16 @@ def _refuse_collectives(graph: Graph) -> None:
             f'standard ONNX has no collectives, and graph "{graph.name}" has {", ".join(labels[:_MOST_NAMED])}{more}; '
             "export the graph that one rank would run alone"
         )
+
+
+def _declare_scalars(graph: Graph) -> None:
+    """GE's files hold a scalar input and an undeclared one alike. Where anything is declared, take it for a scalar."""
+    inputs = [node.outputs[0] for node in graph.inputs]
+    if any(value.declared.typed for value in inputs):
+        for value in (value for value in inputs if not value.declared.ranked):
+            desc = value.declare()
+            desc.shape, desc.dtype = (), desc.dtype if value.declared.typed else DataType.DT_FLOAT
+            warn(f'input "{value.node.name}" has no shape in the file, and is exported as a scalar', GeWarning)
 
 
 def _initial_values(graph: Graph) -> dict[str, TensorData]:
@@ -258,7 +271,7 @@ def _add(lowering: Lowering, op: Op) -> None:
     if all(x.static and not x.size for x in results):
         arrays = [_elements(x) for x in results]
     elif all(x is None or x.value is not None or (x.static and not x.size) for x in types):
-        arrays = evaluate(op, [x and _elements(x) for x in types])
+        arrays = evaluate(op, [None if x is None else _elements(x) for x in types])
     elif op.family in _ONLY_MOVING:
         return lowering.add(op)
     else:

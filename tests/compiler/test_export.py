@@ -10,21 +10,20 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+import ge_builder
 from ge_builder.compiler import export_files
 from ge_builder.compiler.export import export_onnx
-from ge_builder.error import PortabilityWarning, UnsupportedError
+from ge_builder.error import GeWarning, PortabilityWarning, UnsupportedError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
-from tests.support.environment import ROOT
+from tests.support.environment import ROOT, shared
 from tests.support.graphs import graph_of, input_like
 from tests.support.operators import BF16, ROWS, _for_oracle, arrays_of, assert_close, build
 
 for _path in sorted(ROOT.glob("tests/ops/**/test_*.py")):
     importlib.import_module(".".join(_path.relative_to(ROOT).with_suffix("").parts))
 
-INEXACT = {"Pow", "ReduceProd", "ReduceSum"}
-"""ONNX Runtime computes these in double for integers, and their rows go past what that holds."""
 X = np.float32([[1, -2, 3], [4, 5, -6]])
 
 
@@ -61,8 +60,6 @@ def test_each_row_gives_its_oracles_result_or_is_refused_by_name(name):
     successes = 0
     for row in (row for row in ROWS if row.op.__name__ == name):
         for dtype, declare in ((row.over[0], lambda x: {}), (row.over[-1], lambda x: {"shape": [-1] * x.ndim})):
-            if name in INEXACT and np.dtype(dtype).kind in "iu":
-                continue
             arrays = arrays_of(row, dtype)
             with warnings.catch_warnings(action="ignore", category=PortabilityWarning):
                 graph, _, feeds = build(row, arrays, declare)
@@ -102,6 +99,14 @@ def test_if_reads_a_scalar_by_value_and_any_other_by_size():
     run = exported(graph_of(choose, np.float32(0), X))
     np.testing.assert_array_equal([*run(np.float32(0.5), X), *run(np.float32(0), X)], [2 * X, X])
     np.testing.assert_array_equal(exported(graph_of(choose, np.int32([0]), X))(np.int32([0]), X), [2 * X])
+
+
+def test_a_scalar_input_of_ges_own_file_is_exported_as_one():
+    (path,) = shared("fixtures/ge/if").glob("*.air")
+    with pytest.warns(GeWarning, match='"cond" has no shape in the file'):
+        run = exported(ge_builder.load(path))
+    x = np.float32([1, 3])
+    np.testing.assert_array_equal([*run(True, x), *run(False, x)], [x + 2, x * 2])
 
 
 def test_case_takes_the_last_of_many_branches_when_out_of_range():

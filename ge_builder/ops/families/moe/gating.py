@@ -16,7 +16,7 @@ from ge_builder.ops.rules import require_float, require_shape
 
 def _softmax(x: Array) -> Array:
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
-    return np.divide(powers, powers.sum(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
 def _best(x: Array, k: int) -> Array:

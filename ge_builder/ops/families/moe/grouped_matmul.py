@@ -112,11 +112,11 @@ class GroupedMatmul(GroupedFormula):
         (dtype,) = self.result_dtypes(given.x)
         if not joins:
             return [TensorType(dtype, shape) for shape in shapes]
-        common = slice(None) if self.group_type == _BY_INNER else slice(1, None)
-        if not all(len(shape) == 2 and may_equal(shape[common], shapes[0][common]) for shape in shapes):
+        common = 0 if self.group_type == _BY_INNER else 1
+        if not all(len(shape) == 2 and may_equal(shape[common:], shapes[0][common:]) for shape in shapes):
             raise ShapeError(f"the groups' results {[list(shape) for shape in shapes]} can't be joined into one")
         first = groups if self.group_type == _BY_INNER else self._rows(given)
-        return [TensorType(dtype, (first, *shapes[0][common]))]
+        return [TensorType(dtype, (first, *shapes[0][common:]))]
 
     def _check_lists(self, given: _Operands) -> None:
         if not given.x or not given.weight:

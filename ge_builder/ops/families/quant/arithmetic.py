@@ -75,7 +75,7 @@ class NumPyArithmetic:
     def product(self, a: Array, b: Array) -> Array:
         """a @ b: exact, as integers, if both are integers."""
         if not {from_numpy(a.dtype), from_numpy(b.dtype)} <= INTEGRAL:
-            return np.matmul(self.real(a), self.real(b))
+            return np.asarray(np.matmul(self.real(a), self.real(b)))
         step = _EXACT_TERMS // 4 if np.uint8 in (a.dtype, b.dtype) else _EXACT_TERMS
         total: Any = 0
         for start in range(0, max(a.shape[-1], 1), step):
