@@ -1,4 +1,4 @@
-"""The time that `check` takes per node, for 1,024 ranks beside 64, each with its own graph of 1,000 nodes."""
+"""The CPU time that `check` takes per node, for 1,024 ranks beside 64, each with its own graph of 1,000 nodes."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ def build(tensor_group: str) -> Graph:
 
 def seconds_to_check(graphs: list[Graph]) -> float:
     groups = ge_builder.Groups(tensor=TENSOR, data=len(graphs) // TENSOR)
-    started = time.perf_counter()
+    started = time.process_time()
     found = ge_builder.check(graphs, groups=groups)
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     assert not found.findings and found.matched == NODES // 20 * (1 + len(graphs) // TENSOR), found
     return seconds
 

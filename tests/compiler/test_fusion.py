@@ -137,3 +137,23 @@ def test_a_dump_after_fusion_has_one_node_and_checks_and_runs(monkeypatch):
     assert [node.type for node in graphs[0].get_all_nodes()].count("HcomAllReduce") == 1
     assert ge_builder.check(graphs).matched == 3
     np.testing.assert_array_equal(ge_builder.simulate(graphs, [[X], [X]])[1][2], 2 * X + 4)
+
+
+def test_counts_may_change_from_run_to_run():
+    def build(rank, size):
+        builder = GraphBuilder()
+        x, matrix = builder.create_inputs(2)
+        calls = [ops.HcomAllToAllVC(y, matrix, rank=rank, group=WORLD, fusion=2, fusion_id=0) for y in (x, x + 10.0)]
+        return builder.build_and_reset(calls)
+
+    simulator = ge_builder.Simulator(2)
+    simulator.add_graph(0, build)
+    for matrix, expected in (([[1, 2], [0, 1]], [1, 2, 0]), ([[3, 1], [2, 0]], [3])):
+        results = simulator.run_graph(0, [[X, np.array(matrix)]] * 2)[1]
+        assert [y.numpy().tolist() for y in results] == [expected, [n + 10 for n in expected]]
+
+
+def test_the_numerics_check_names_the_member_that_overflowed(monkeypatch):
+    monkeypatch.setenv("GE_BUILDER_CHECK_NUMERICS", "1")
+    with pytest.raises(FloatingPointError, match="HcomAllReduce_1 "):
+        simulated(lambda rank, *xs: [all_reduce(x) for x in xs], [[X, X + 3e38]] * 2)

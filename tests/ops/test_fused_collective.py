@@ -4,9 +4,10 @@ import pytest
 
 import ge_builder
 from ge_builder.error import CollectiveMismatch, OperatorError, PortabilityWarning, UnsupportedError
+from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ops
 from ge_builder.graph import DataType
-from tests.support.collectives import WORLD, after, all_reduce, simulated
+from tests.support.collectives import WORLD, after, all_reduce, loop, simulated
 from tests.support.graphs import compute, graph_of
 
 SIZE, K = 3, 256
@@ -135,3 +136,40 @@ def test_limits_warn_and_quantised_transfers_are_refused():
         graph_of(lambda a, b: ops.MatmulReduceScatter(a, b, group=WORLD), A[:, :8], B[:8])
     with pytest.raises(UnsupportedError, match="comm_quant_scale_1 can't run on the CPU"):
         compute(lambda a, b: ops.MatmulAllReduce(a, b, comm_quant_scale_1=b[0], group=WORLD), A, B)
+
+
+@pytest.mark.parametrize("shape", [(0, K), (2, 0)])
+def test_empty_operands_behind_open_sizes(shape):
+    builder = GraphBuilder()
+    a, b = (builder.create_input(index, data_type=DataType.DT_FLOAT16, shape=[-1, -1]) for index in range(2))
+    outputs = [
+        ops.MatmulAllReduce(a, b, group=WORLD),
+        ops.AllGatherMatmul(a, b, group=WORLD).y,
+        ops.MatmulReduceScatter(a, b, group=WORLD),
+    ]
+    feeds = [np.ones(shape, np.float16), np.ones((shape[1], 3), np.float16)]
+    results = ge_builder.simulate([builder.build_and_reset(outputs)] * 2, [feeds] * 2)[0]
+    for y, rows in zip(results, (shape[0], shape[0] * 2, shape[0] // 2), strict=True):
+        np.testing.assert_array_equal(y.numpy(), np.zeros((rows, 3), np.float16), strict=True)
+
+
+def test_check_accepts_undeclared_operands_and_what_only_a_board_runs():
+    builder = GraphBuilder()
+    a, b = builder.create_inputs(2)
+    quantised = [builder.create_const(x.astype(np.int8)) for x in (A, B)]
+    outputs = [
+        ops.AllGatherMatmul(a, b, group=WORLD, is_gather_out=False).y,
+        ops.MatmulReduceScatter(a, b, group=WORLD),
+        ops.MatmulAllReduce(*quantised, dequant_scale=np.ones(2, np.uint64), group=WORLD),
+    ]
+    report = ge_builder.check([builder.build_and_reset(outputs)] * 2)
+    assert report and report.matched == 3
+
+
+def test_inside_a_loop():
+    def square(x):
+        half = ops.Cast(x, dst_type=DataType.DT_FLOAT16)
+        return ops.MatmulAllReduce(half, half, group=WORLD, y_dtype=DataType.DT_FLOAT)
+
+    inputs = [[np.eye(2, dtype=np.float32), np.int32(2)]] * 2
+    assert simulated(lambda rank, x, passes: loop(passes, x, square), inputs)[0][0].tolist() == [[8, 0], [0, 8]]

@@ -77,7 +77,7 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        lines = []
+        lines: list[str] = []
         for findings in (self.errors, self.warnings, self.not_compared):
             lines += map(str, findings[:_MOST_SHOWN])
             if len(findings) > _MOST_SHOWN:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ge_builder.compiler.cross_rank.report import Findings
@@ -13,6 +13,8 @@ from ge_builder.exchange.signature import TRANSFERS, Signature, sign
 from ge_builder.ir import TensorType
 from ge_builder.ir.dtypes import COMPUTABLE, dtype_name, to_numpy
 from ge_builder.ops.families.collective.base import Collective, Place
+
+_ALIKE_ON_ALL_RANKS = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "all_to_all"}
 
 
 class Step(NamedTuple):
@@ -26,8 +28,9 @@ class Step(NamedTuple):
 class Signer:
     """`assumed` names the groups whose members were only inferred from the graphs."""
 
-    def __init__(self, groups: Members, assumed: Mapping[str, object], findings: Findings) -> None:
+    def __init__(self, groups: Members, assumed: Collection[str], findings: Findings) -> None:
         self._groups, self._assumed, self._findings = groups, assumed, findings
+        self._signed: dict[Hashable, list[Signature]] = {}
         self._positions = {name: {rank: k for k, rank in enumerate(ranks)} for name, ranks in groups.items()}
 
     def steps(self, rank: int, sites: Sequence[Site]) -> Iterator[Step]:
@@ -39,8 +42,7 @@ class Signer:
                 continue
             place = Place(position, len(self._groups[op.group]))
             try:
-                op.require_fit(place, *site.operands)
-                calls = [_sign(op, x, site, place) for x in op.payloads(*site.operands)]
+                calls = self._calls(site, place)
             except GeError as error:
                 self._misfit(rank, site, str(error).removeprefix(f"{op.origin.operator}: "))
                 if op.method not in TRANSFERS:
@@ -52,6 +54,15 @@ class Signer:
                     text = f"{_place_of(op)} has {gaps}"
                     self._findings.add_on(rank, "not_compared", text, op.group)
                 yield Step(call, site.path, op.node.source is not None)
+
+    def _calls(self, site: Site, place: Place) -> list[Signature]:
+        """Most calls are the same on every rank, and are signed once."""
+        op = site.op
+        if op.method in _ALIKE_ON_ALL_RANKS:
+            attrs = [getattr(op, name) for name in op.proto.attr]
+            key = (op.origin, op.method, place.size, *site.operands, *attrs)
+            return self._signed.get(key) or self._signed.setdefault(key, _signatures(site, place))
+        return _signatures(site, place)
 
     def _misfit(self, rank: int, site: Site, fault: str) -> None:
         op, text = site.op, f"{_place_of(site.op)}: {fault}"
@@ -76,6 +87,11 @@ def _tensor_count(op: Collective) -> int:
     return len(op.node.outputs) if op.proto.has_dynamic_output else 1
 
 
+def _signatures(site: Site, place: Place) -> list[Signature]:
+    site.op.require_fit(place, *site.operands)
+    return [_sign(site.op, x, site, place) for x in site.op.payloads(*site.operands)]
+
+
 def _sign(op: Collective, x: TensorType, site: Site, place: Place) -> Signature:
     options = op.options(*site.operands)
     shape = x.shape if x.ranked else None
@@ -91,7 +107,7 @@ def _sign(op: Collective, x: TensorType, site: Site, place: Place) -> Signature:
 
 def _fusion_of(op: Collective) -> str:
     """Empty for the operator's defaults, which keeps the usual message short."""
-    if op.origin.operator.endswith("Matmul") or op.origin.operator.startswith("Matmul"):
+    if "Matmul" in op.origin.operator:
         return "with a matmul"
     if "fusion" not in op.proto.attr or op.fusion == op.proto.attr["fusion"].default:
         return ""

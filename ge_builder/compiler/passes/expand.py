@@ -27,6 +27,8 @@ def expand(graph: Graph) -> None:
         results = as_list(op.expand(parts, *op.operands(node.inputs)))
         for output, result in zip(node.outputs, results, strict=True):
             parts.hand_over(output, result)
+        # What the executor knows of a node by its name, such as that a tensor is empty, holds for its computation.
+        next(part for part in parts.nodes if op_for(part).kernel is not None).name = node.name
         nodes += parts.nodes
         last_part[node] = parts.nodes[-1]
     graph.nodes = nodes

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, ShapeError
-from ge_builder.ir import Attr, DataType, Node, Proto, TensorData, TensorType, Value
+from ge_builder.ir import UNKNOWN_RANK, Attr, DataType, Proto, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import INTEGRAL, dtype_name, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, OptionalInput, Output
@@ -33,17 +33,9 @@ class _Fused(Collective):
     any_dtype = False
 
     def infer(self, *operands: TensorType | None) -> list[TensorType]:
-        return [value.type for value in self._taken_apart(operands)[1]]
-
-    def _taken_apart(self, operands: Sequence[TensorType | None]) -> tuple[list[Node], list[Value]]:
         assert self.expand is not None
         parts = Expansion(self.node)
-        results = as_list(self.expand(parts, *map(parts.stand_in, operands)))
-        return parts.nodes, results
-
-    def payloads(self, *operands: TensorType | None) -> Sequence[TensorType]:
-        inner = next(node for node in self._taken_apart(operands)[0] if "group" in node.attrs)
-        return [value.type for value in inner.inputs if value is not None]
+        return [value.type for value in as_list(self.expand(parts, *map(parts.stand_in, operands)))]
 
     def limits(self, x1: TensorType, x2: TensorType, *others: Any) -> Iterator[str]:
         yield from super().limits()
@@ -110,11 +102,11 @@ class MatmulAllReduce(_Fused):
         dtype = self._result_dtype(x1, x3, dequant_scale)
         if dequant_scale is not None:
             transposes = {"transpose_x1": self.is_trans_a, "transpose_x2": self.is_trans_b}
-            operands = (x1, x2, dequant_scale, None, bias, pertoken_scale)
+            operands = [x1, x2, dequant_scale, None, bias, pertoken_scale]
             term = parts.call("QuantBatchMatmulV3", *operands, dtype=int(dtype), **transposes)
         elif antiquant_scale is not None:
             attrs = {"transpose_x": self.is_trans_a, "transpose_weight": self.is_trans_b}
-            operands = (x1, x2, antiquant_scale, antiquant_offset, None, None, bias)
+            operands = [x1, x2, antiquant_scale, antiquant_offset, None, None, bias]
             term = parts.call(
                 "WeightQuantBatchMatmulV2", *operands, antiquant_group_size=self.antiquant_group_size, **attrs
             )
@@ -127,6 +119,9 @@ class MatmulAllReduce(_Fused):
         if term.type.dtype is not dtype:
             term = parts.call("Cast", term, dst_type=int(dtype))
         return parts.call("HcomAllReduce", term, reduction="sum", group=self.group, fusion=0)
+
+    def payloads(self, *operands: Any) -> Sequence[TensorType]:
+        return [self.node.outputs[0].type]
 
     def _result_dtype(self, x1: Value, x3: Value | None, dequant_scale: Value | None) -> DataType:
         if self.y_dtype != d.UNDEFINED:
@@ -211,3 +206,9 @@ class MatmulReduceScatter(_OnRows):
             raise ShapeError(f"the {rows} rows of x1 {x1.type} don't divide among {self.rank_size} ranks")
         term = self.product(parts, x1, x2, bias)
         return parts.call("HcomReduceScatter", term, reduction="sum", group=self.group, rank_size=self.rank_size)
+
+    def payloads(self, x1: TensorType, x2: TensorType, bias: TensorType | None) -> Sequence[TensorType]:
+        y = self.node.outputs[0].type
+        if not (x1.ranked and y.ranked):
+            return [TensorType(y.dtype, UNKNOWN_RANK)]
+        return [TensorType(y.dtype, (x1.shape[-1 if self.is_trans_a else 0], *y.shape[1:]))]
