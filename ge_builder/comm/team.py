@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ge_builder._arrays import Array
 from ge_builder.comm.channel import SLOT, Channel
-from ge_builder.exchange.reduction import accumulator, reduce_into
+from ge_builder.exchange.reduction import accumulator, reduce_into, reducer
 from ge_builder.exchange.routes import Route, Span
 from ge_builder.exchange.signature import Signature
 
@@ -19,6 +19,16 @@ Algorithm = Callable[[Array, Array], None]
 
 _SPLIT_FROM = 32 * 1024
 """Bytes from which sharing the additions out among the ranks is worth a second step."""
+_STEPS_KEPT = 4
+
+
+class _Step(NamedTuple):
+    writes: list[tuple[slice, Array]]
+    """Parts of the data, and where in shared memory they go."""
+    reads: list[tuple[slice, Array]]
+    """Parts of the result, and where in the other ranks' slots they are."""
+    own: slice
+    own_target: slice
 
 
 class Team:
@@ -28,6 +38,7 @@ class Team:
         self._channel, self._order = channel, order
         self._me, self._size = order.index(rank), len(order)
         self._peers = [(self._me + distance) % self._size for distance in range(1, self._size)]
+        self._scratch = np.empty(_SPLIT_FROM, np.uint8)
         self._views: dict[np.dtype[Any], list[list[Array]]] = {}
 
     def algorithm(self, calls: Sequence[Signature], route: Route, dtype: np.dtype[Any]) -> Algorithm:
@@ -39,77 +50,103 @@ class Team:
             case "all_reduce" | "barrier":
                 return self._all_reduce(count, dtype, call.reduction)
             case "reduce" | "broadcast" | "send" | "receive" | "gather" | "all_gather":
-                return partial(self.spread, route, count, call.reduction)
+                return self.spread(route, count, call.reduction, dtype)
             case "all_gather_v":
-                return partial(self.spread, route, most * count, "")
+                return self.spread(route, most * count, "", dtype)
             case "reduce_scatter" | "all_to_all":
-                return partial(self.deal, route, count // self._size, call.reduction)
+                return self.deal(route, count // self._size, call.reduction, dtype)
             case "reduce_scatter_v":
-                return partial(self.deal, route, most * count, call.reduction)
-        return partial(self.deal, route, most, "")
+                return self.deal(route, most * count, call.reduction, dtype)
+        return self.deal(route, most, "", dtype)
 
     def _slots(self, dtype: np.dtype[Any]) -> list[list[Array]]:
         if dtype not in self._views:
             self._views[dtype] = self._channel.slots(dtype, self._order)
         return self._views[dtype]
 
-    def spread(self, route: Route, longest: int, reduction: str, data: Array, out: Array) -> None:
+    def spread(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
         """For calls in which a rank offers one block, of at most `longest` elements, to whoever wants it."""
-        channel, turns, me = self._channel, self._slots(data.dtype), self._me
-        room = len(turns[0][0])
-        offered = data[slice(*max(route.sends))]
-        wanted = [(rank, out[start:stop]) for rank, (start, stop) in enumerate(route.receives) if stop > start]
-        for start in range(0, longest or 1, room):
-            slots, piece = turns[channel.turn], offered[start : start + room]
-            slots[me][: len(piece)] = piece
-            channel.step()
-            if not reduction:
-                for rank, block in wanted:
-                    target = block[start : start + room]
-                    target[...] = slots[rank][: len(target)]
-            elif wanted:
-                reduce_into(out[start : start + room], [slot[: len(piece)] for slot in slots], reduction)
+        offers = [(0, max(route.sends))] if any(_length(route.sends[peer]) for peer in self._peers) else []
+        return self._in_steps(route, offers, [0] * self._size, SLOT // dtype.itemsize, longest, reduction, dtype)
 
-    def deal(self, route: Route, longest: int, reduction: str, data: Array, out: Array) -> None:
+    def deal(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
         """For calls in which a rank has a block for each other one. A slot has one lane for each of those."""
-        channel, turns, me = self._channel, self._slots(data.dtype), self._me
-        room = self._lane(data.dtype, self._size - 1)
-        sends, receives = _blocks(data, route.sends), _blocks(out, route.receives)
-        for start in range(0, longest or 1, room):
-            slots, window = turns[channel.turn], slice(start, start + room)
-            for lane, peer in enumerate(self._peers):
-                piece = sends[peer][window]
-                slots[me][lane * room : lane * room + len(piece)] = piece
-            channel.step()
-            parts = [sends[me][window]] * self._size
-            for lane, peer in enumerate(reversed(self._peers)):
-                parts[peer] = slots[peer][lane * room : lane * room + len(receives[peer][window])]
-            if reduction:
-                reduce_into(out[window], parts, reduction)
-            else:
-                for block, part in zip(receives, parts, strict=True):
-                    block[window] = part
+        room = self._lane(dtype, self._size - 1)
+        offers = [(lane * room, route.sends[peer]) for lane, peer in enumerate(self._peers)]
+        sources = [(self._me - rank - 1) % self._size * room for rank in range(self._size)]
+        return self._in_steps(route, offers, sources, room, longest, reduction, dtype)
+
+    def _in_steps(
+        self,
+        route: Route,
+        offers: Sequence[tuple[int, Span]],
+        sources: Sequence[int],
+        room: int,
+        longest: int,
+        reduction: str,
+        dtype: np.dtype[Any],
+    ) -> Algorithm:
+        """Move `room` elements of each block in a step.
+
+        `offers` says where in this rank's slot each span of its data goes, and `sources` where in each rank's slot
+        the block for this rank is. The rank's own block goes through no slot.
+        """
+        channel, turns, me = self._channel, self._slots(dtype), self._me
+
+        def lay_out(turn: int, done: int) -> _Step:
+            def window(span: Span) -> slice:
+                return slice(min(span[0] + done, span[1]), min(span[0] + done + room, span[1]))
+
+            def inside(rank: int, start: int, span: Span) -> tuple[slice, Array]:
+                part = window(span)
+                return part, turns[turn][rank][start : start + part.stop - part.start]
+
+            return _Step(
+                [inside(me, start, span) for start, span in offers],
+                [inside(rank, sources[rank], span) for rank, span in enumerate(route.receives) if rank != me],
+                window(route.sends[me]),
+                window(route.receives[me]),
+            )
+
+        starts = range(0, longest or 1, room)
+        if len(starts) <= _STEPS_KEPT:
+            lay_out = functools.cache(lay_out)
+
+        def run(data: Array, out: Array) -> None:
+            for done in starts:
+                writes, reads, own, target = lay_out(channel.turn, done)
+                for part, slot in writes:
+                    slot[...] = data[part]
+                channel.step()
+                if not reduction:
+                    out[target] = data[own]
+                    for part, slot in reads:
+                        out[part] = slot
+                elif target.stop > target.start:
+                    parts = [slot for _, slot in reads]
+                    parts.insert(me, data[own])
+                    reduce_into(out[target], parts, reduction)
+
+        return run
 
     def _all_reduce(self, count: int, dtype: np.dtype[Any], reduction: str) -> Algorithm:
-        is_cheap = self._size == 2 and accumulator(dtype) == dtype
-        if count * dtype.itemsize > (SLOT if is_cheap else _SPLIT_FROM):
-            return partial(self._reduce_everything if is_cheap else self._reduce_shares, reduction)
         channel, step, me = self._channel, self._channel.step, self._me
+        is_cheap = self._size == 2 and accumulator(dtype) == dtype
+        if count * dtype.itemsize > _SPLIT_FROM:
+            whole = [(0, count)] * self._size
+            if is_cheap:
+                return self.spread(Route((count,), whole, whole), count, reduction, dtype)
+            return functools.partial(self._reduce_shares, reduction)
         turns = [[slot[:count] for slot in slots] for slots in self._slots(dtype)]
+        reducers = [reducer(parts, reduction or "sum", self._scratch.view(dtype)[:count]) for parts in turns]
 
         def in_one_step(data: Array, out: Array) -> None:
-            parts = turns[channel.turn]
-            parts[me][...] = data
+            turn = channel.turn
+            turns[turn][me][...] = data
             step()
-            if count:
-                reduce_into(out, parts, reduction)
+            reducers[turn](out)
 
         return in_one_step
-
-    def _reduce_everything(self, reduction: str, data: Array, out: Array) -> None:
-        """Each rank does all of the additions."""
-        whole = [(0, len(data))] * self._size
-        self.spread(Route(data.shape, whole, whole), len(data), reduction, data, out)
 
     def _reduce_shares(self, reduction: str, data: Array, out: Array) -> None:
         """Each rank adds up its share of a chunk, and hands that out with its data for the next chunk."""
@@ -140,5 +177,5 @@ class Team:
         return SLOT // max(lanes, 1) // 64 * 64 // dtype.itemsize
 
 
-def _blocks(array: Array, spans: Sequence[Span]) -> list[Array]:
-    return [array[start:stop] for start, stop in spans]
+def _length(span: Span) -> int:
+    return span[1] - span[0]

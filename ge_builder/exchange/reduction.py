@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from ge_builder.error import DTypeError, InvalidValueError
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _ONNX_OPERATORS = {"sum": "Add", "prod": "Mul"}
 _FLOAT16, _FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
-_ONNX_FROM = 1024
+_ONNX_FROM = 768
 """NumPy converts float16 one element at a time, so from this many on ONNX Runtime is faster."""
-_BLOCK = 32768
+_BLOCK = 65536
 """Elements widened at a time, so that the float32 copies stay in cache."""
 
 # An overflow must not warn or raise on some ranks in mid-collective. Entering `errstate` for each call would cost
@@ -47,11 +47,42 @@ def reduce_into(out: Array, parts: Sequence[Array], reduction: str) -> None:
 
     Either side may have the other's `accumulator` dtype, to hold a partial result.
     """
-    dtype = out.dtype
-    if len(parts) == 2 and dtype.itemsize != 2 and dtype is parts[0].dtype:
+    if _is_one_operation(out, parts):
         _QUIET.copy().run(_UFUNCS[reduction], parts[0], parts[1], out=out)
     else:
         _QUIET.copy().run(_reduce, out, parts, reduction)
+
+
+def reducer(parts: Sequence[Array], reduction: str, scratch: Array) -> Callable[[Array], None]:
+    """`reduce_into` for buffers that are used again and again, with what can be done once done now.
+
+    `scratch` has their length and dtype, and may be written to by each call. The caller keeps `parts` alive.
+    """
+    if _is_one_operation(scratch, parts):
+        run, ufunc, (first, second) = _QUIET.copy().run, _UFUNCS[reduction], parts
+        return lambda out: run(ufunc, first, second, out=out)
+    if not _suits_onnx(scratch, parts, reduction):
+        return lambda out: reduce_into(out, parts, reduction)
+    session = _float16_session(reduction, len(parts), _FLOAT16, _FLOAT16)
+    binding = session.io_binding()
+    for index, part in enumerate(parts):
+        binding.bind_input(f"x{index}", "cpu", 0, np.float16, part.shape, part.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float16, scratch.shape, scratch.ctypes.data)
+
+    def bound(out: Array) -> None:
+        session.run_with_iobinding(binding)
+        out[...] = scratch
+
+    return bound
+
+
+def _is_one_operation(out: Array, parts: Sequence[Array]) -> bool:
+    """NumPy's own half-precision operations also compute in float32 and round once, but slowly."""
+    return len(parts) == 2 and out.dtype is parts[0].dtype and (out.itemsize != 2 or out.size < _ONNX_FROM)
+
+
+def _suits_onnx(out: Array, parts: Sequence[Array], reduction: str) -> bool:
+    return out.size >= _ONNX_FROM and reduction in _ONNX_OPERATORS and _FLOAT16 in (parts[0].dtype, out.dtype)
 
 
 def _reduce(out: Array, parts: Sequence[Array], reduction: str) -> None:
@@ -60,7 +91,7 @@ def _reduce(out: Array, parts: Sequence[Array], reduction: str) -> None:
         out[...] = parts[0]
     elif dtype == out.dtype == accumulator(dtype):
         _fold(ufunc, parts, out)
-    elif out.size >= _ONNX_FROM and reduction in _ONNX_OPERATORS and _FLOAT16 in (dtype, out.dtype):
+    elif _suits_onnx(out, parts, reduction):
         session = _float16_session(reduction, len(parts), dtype, out.dtype)
         for start in range(0, out.size, _BLOCK):
             block = slice(start, start + _BLOCK)

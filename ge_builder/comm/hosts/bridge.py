@@ -144,27 +144,28 @@ class _Crossing:
     def _reduce_to_speaker(self, reduction: str, data: Array) -> Array:
         partial = np.empty(len(data) if self._border else 0, accumulator(data.dtype))
         route = Route((), self._speaker_only(len(data)), [(0, len(partial))] * len(self._local))
-        self._team.spread(route, len(data), reduction, data, partial)
+        self._team.spread(route, len(data), reduction, data.dtype)(data, partial)
         return partial
 
     def _to_speaker(self, data: Array, counts: list[int]) -> Array:
         joined = np.empty(sum(counts) if self._border else 0, data.dtype)
         receives = _spans(counts) if self._border else [_NOTHING] * len(counts)
-        self._team.spread(Route((), self._speaker_only(len(data)), receives), max(counts), "", data, joined)
+        self._team.spread(Route((), self._speaker_only(len(data)), receives), max(counts), "", data.dtype)(data, joined)
         return joined
 
     def _from_speaker(self, data: Array, counts: list[int], dtype: np.dtype[Any]) -> Array:
         mine = np.empty(counts[self._local.index(self._me)], dtype)
         sends = _spans(counts) if self._border else [_NOTHING] * len(counts)
         route = Route((), sends, self._speaker_only(len(mine)))
-        self._team.deal(route, max(counts), "", data if self._border else mine[:0], mine)
+        self._team.deal(route, max(counts), "", dtype)(data if self._border else mine[:0], mine)
         return mine
 
     def _from_speaker_to_all(self, array: Array) -> None:
         if len(self._local) > 1:
-            block, nothing = self._speaker_only(len(array)), [_NOTHING] * len(self._local)
-            route = Route((), block, nothing) if self._border else Route((), nothing, block)
-            self._team.spread(route, len(array), "", array, array)
+            others = [_NOTHING if rank == self._speaker else (0, len(array)) for rank in self._local]
+            nothing = [_NOTHING] * len(self._local)
+            route = Route((), others, nothing) if self._border else Route((), nothing, self._speaker_only(len(array)))
+            self._team.spread(route, len(array), "", array.dtype)(array, array)
 
     def _unpack(self, blocks: Sequence[Array], route: Route, out: Array) -> None:
         for sender, block in zip(self._by_host, blocks, strict=True):
