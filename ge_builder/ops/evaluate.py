@@ -30,6 +30,9 @@ def evaluate(op: Op, arrays: Sequence[Array | None]) -> list[Array]:
         outputs = op.run(arrays) if isinstance(op, Foreign) else run_kernel(op, types, results)
     except (OperatorError, UnsupportedError) as error:
         raise explained(error, op.node, types) from error.__cause__
+    except MemoryError as error:
+        too_large = OperatorError(f"there is not enough memory to compute {', '.join(map(str, results))}")
+        raise explained(too_large, op.node, types) from error
     for slot, output in enumerate(outputs):
         if slot not in op.aliases and _needs_copy(output, (*arrays, *outputs[:slot])):
             outputs[slot] = output.copy()

@@ -96,6 +96,7 @@ def test_a_mistake_raises_at_the_call(call, error, words):
         (lambda x, i: ge.TopKV2(x, i), 4, "k is 4"),
         (lambda x, i: ge.ReduceSum(x, i), [2], "axis 2 is out of range"),
         (lambda x, i: ge.Fill(i, 1.0), [-1], "must not be negative"),
+        (lambda x, i: ge.Fill(i, 1.0), [2**29, 2**29], "not enough memory to compute float32[536870912,"),
         (lambda x, i: ge.Range(0, 5, i), 0, "delta is 0"),
     ],
 )

@@ -182,6 +182,12 @@ def test_an_undocumented_layout_builds_and_is_refused_by_name():
         compute(lambda x: ge.TransData(x, **formats("NCHW", "FRACTAL_Z")), np.ones((1, 1, 1, 1), np.float32))
 
 
+def test_a_zero_is_literal_for_a_tensor_that_its_data_makes_empty():
+    x, size = np.ones((3, 2), np.float16), np.array([3, 0])
+    (y,) = compute(lambda x, size: ge.Reshape(ge.Slice(x, [0, 0], size), [0, 0]), x, size)
+    assert y.shape == (0, 0)
+
+
 def test_allowzero_makes_a_zero_literal():
     builder = GraphBuilder()
     y = ge.Reshape(builder.create_input(0), [0, -1])

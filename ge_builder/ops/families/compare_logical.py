@@ -73,7 +73,7 @@ class _Connective(_Predicate):
         return onnx.multi(self.onnx_type, 1, as_bool(onnx, x1), as_bool(onnx, x2))[0]
 
 
-for _word, _dtypes, _numpy in (
+for _word, _dtypes, _connective in (
     ("And", _BOOL, np.logical_and),
     ("Or", d.FLOATS | d.SIGNED | {d.BOOL, d.UINT8}, np.logical_or),
 ):
@@ -82,7 +82,7 @@ for _word, _dtypes, _numpy in (
         _Connective,
         f"y = x1 {_word.lower()} x2, with broadcasting. A number is true unless it is zero.",
         _proto(_dtypes),
-        numpy=_numpy,
+        numpy=_connective,
         onnx_type=_word,
     )
 

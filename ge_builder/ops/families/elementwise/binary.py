@@ -10,6 +10,7 @@ import numpy as np
 
 from ge_builder.error import ShapeError
 from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir.dtypes import to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, Output
@@ -65,13 +66,13 @@ class _Extreme(_Simple):
         return super().infer(x1, x2)
 
 
-for _name, _onnx_type, _numpy in (("Maximum", "Max", np.maximum), ("Minimum", "Min", np.minimum)):
+for _name, _onnx_type, _extreme in (("Maximum", "Max", np.maximum), ("Minimum", "Min", np.minimum)):
     define(
         _name,
         _Extreme,
         f"y = {_onnx_type.lower()}(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested).",
         binary_proto(d.FLOATS | d.INDEX | d.dtypes("DOUBLE INT8 UINT8")),
-        numpy=_numpy,
+        numpy=_extreme,
         onnx_type=_onnx_type,
     )
 
@@ -91,12 +92,20 @@ class Pow(Binary):
         return np.where((x2 < 0) & (np.abs(x1) != 1), 0, power)
 
     def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
-        x1 = as_number(onnx, x1)
-        if not is_float(x1):
-            if x2.value is not None and not x2.rank and 0 < x2.value <= 8:
-                return functools.reduce(onnx.Mul, [x1] * int(x2.value))
-            only_for_export(onnx, "ONNX Runtime raises integers to a power in floating point")
-        return onnx.Pow(x1, as_number(onnx, x2))
+        if is_float(x1):
+            return onnx.Pow(x1, x2)
+        # ONNX Runtime's Pow takes integers through floating point, so they are squared and multiplied.
+        x1, x2 = as_number(onnx, x1), as_number(onnx, x2)
+        if x2.value is not None and not x2.rank and 0 < x2.value <= 8:
+            return functools.reduce(onnx.Mul, [x1] * int(x2.value))
+        only_for_export(onnx, "NumPy raises integers to a power faster than the exact form in ONNX")
+        negative = onnx.Less(x2, 0)
+        bits = 8 * to_numpy(x2.ge_dtype).itemsize if x2.value is None else int(x2.value.max(initial=1)).bit_length()
+        exponent, square, y = onnx.Where(negative, onnx.BitwiseAnd(x2, 1), x2), x1, onnx.constant(1, x1.dtype)
+        for _ in range(bits):
+            y = y * onnx.Where(onnx.Equal(onnx.BitwiseAnd(exponent, 1), 1), square, 1)
+            exponent, square = exponent / 2, square * square
+        return onnx.Where(onnx.And(negative, onnx.Not(onnx.Equal(onnx.Abs(x1), 1))), 0, y)
 
 
 class ClipByValue(Op):

@@ -9,7 +9,7 @@ from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.forms import known_int, require_no_negatives
 from ge_builder.ops.rules import axis_of, integer_scalar, may_equal, merge, require_in_range, require_integer
 
@@ -40,7 +40,7 @@ def element_axis(name: str, indices: TensorType, x_name: str, x: TensorType, axi
 
 def element_index(indices: Array, axis: int) -> tuple[Array, ...]:
     """The NumPy index of the elements that `indices` name along `axis`."""
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 
@@ -55,14 +55,20 @@ def nd_result(indices: TensorType, x_name: str, x: TensorType, negatives: bool) 
         return UNKNOWN_RANK
     if depth > x.rank:
         raise ShapeError(f"indices {indices} has {depth} coordinates for the {x.rank} axes of {x_name} {x}")
-    for axis in range(depth) if indices.value is not None else ():
-        require_along("indices", TensorType.of(np.take(indices.value, [axis], -1)), x_name, x, axis, negatives)
+    for axis, column in enumerate(() if indices.value is None else np.moveaxis(indices.value, -1, 0)):
+        require_along("indices", TensorType.of(np.asarray(column)), x_name, x, axis, negatives)
     return indices.shape[:-1] + x.shape[depth:]
 
 
 def nd_index(indices: Array) -> tuple[Array, ...]:
     """The NumPy index, into `x[None]`, of what `indices` select; the added axis serves those with no coordinates."""
     return (np.zeros(indices.shape[:-1], np.intp), *np.moveaxis(indices, -1, 0))
+
+
+def coordinates_of(onnx: Emitter, indices: Operand) -> Operand:
+    if not indices.shape[-1]:
+        raise NoOnnxForm("ONNX needs at least one coordinate")
+    return onnx.cast(indices, d.INT64)
 
 
 class _Reader(Op):
@@ -212,4 +218,4 @@ class GatherNd(_Reader):
         return x[None][nd_index(indices)]
 
     def lower(self, onnx: Emitter, x: Operand, indices: Operand) -> Operand:
-        return onnx.GatherND(x, onnx.cast(self._checked(onnx, indices), d.INT64))
+        return onnx.GatherND(x, coordinates_of(onnx, self._checked(onnx, indices)))

@@ -16,6 +16,7 @@ from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.index.gather import (
     FLOAT8S,
+    coordinates_of,
     element_axis,
     element_index,
     nd_index,
@@ -114,7 +115,7 @@ class ScatterNdUpdate(_Writer):
 
     def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand) -> Operand:
         require_no_negatives(onnx, indices)
-        return onnx.ScatterND(var, onnx.cast(indices, d.INT64), self._like(onnx, updates, var))
+        return onnx.ScatterND(var, coordinates_of(onnx, indices), self._like(onnx, updates, var))
 
 
 class ScatterUpdate(_Writer):

@@ -13,7 +13,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.reduction.reduce import any_over
-from ge_builder.ops.forms import as_number, int64_vector, is_float, known_int, only_for_export
+from ge_builder.ops.forms import as_number, int64_vector, is_float, known_int
 from ge_builder.ops.rules import axis_of, index_dtype, integer_scalar, require_real, with_size
 
 _ABOVE_FLOAT32 = 1e300
@@ -92,14 +92,21 @@ class _TopK(Op):
         if not x.rank:
             onnx.require(onnx.Equal(k, 1))
             return x, onnx.constant(np.int64(0))
-        keys = as_number(onnx, x)
-        if x.dtype is d.DOUBLE:
-            only_for_export(onnx, "ONNX Runtime's TopK does not order NaN")
-        elif x.dtype is d.FLOAT:  # in double there is room to rank NaN above infinity
+        count = int64_vector(onnx, k)
+        if x.dtype is d.FLOAT:  # ONNX Runtime does not order NaN; in double there is room for it above infinity
             keys = onnx.Where(onnx.IsNaN(x), math.inf, onnx.Min(onnx.cast(x, d.DOUBLE), _ABOVE_FLOAT32))
-        attrs = {"axis": self.dim, "largest": int(self.largest)}
-        _, indices = onnx.multi("TopK", [keys.dtype, d.INT64], keys, int64_vector(onnx, k), **attrs)
+            indices = self._best(onnx, keys, count)
+        elif x.dtype is d.DOUBLE:  # NaN ties with infinity, after a first sort that puts it on the right side
+            nan = onnx.IsNaN(x)
+            order = self._best(onnx, onnx.cast(nan, d.INT32), onnx.dim(x, self.dim))
+            keys = onnx.GatherElements(onnx.Where(nan, math.inf, x), order, axis=self.dim)
+            indices = onnx.GatherElements(order, self._best(onnx, keys, count), axis=self.dim)
+        else:
+            indices = self._best(onnx, as_number(onnx, x), count)
         return onnx.GatherElements(x, indices, axis=self.dim), indices
+
+    def _best(self, onnx: Emitter, keys: Operand, count: Operand) -> Operand:
+        return onnx.multi("TopK", [keys.dtype, d.INT64], keys, count, axis=self.dim, largest=int(self.largest))[1]
 
 
 _SORTED, _LARGEST, _DIM = Attr("sorted", d.Bool, True), Attr("largest", d.Bool, True), Attr("dim", d.Int, -1)

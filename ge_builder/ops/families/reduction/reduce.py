@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -13,7 +14,7 @@ from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, Shape, Ten
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.forms import as_bool, as_number, is_float, known_int, known_ints, only_for_export
 from ge_builder.ops.rules import axis_of, distinct_axes, integer_scalar, integer_vector
 
@@ -96,15 +97,37 @@ def _bounds(x: Array) -> tuple[complex, complex]:
     return (False, True) if x.dtype.kind == "b" else (-np.inf, np.inf)
 
 
+def _count(onnx: Emitter, x: Operand, axes: tuple[int, ...]) -> Operand:
+    return onnx.Squeeze(functools.reduce(onnx.Mul, [onnx.dim(x, axis) for axis in axes]))
+
+
+def _integer_sum(onnx: Emitter, y: Operand, axis: int, size: int) -> Operand:
+    sums = onnx.CumSum(onnx.Pad(y, [1, 0], None, [axis]), np.int64(axis))  # the added zero serves an empty axis
+    return onnx.Gather(sums, [-1], axis=axis)
+
+
+def _integer_product(onnx: Emitter, y: Operand, axis: int, size: int) -> Operand:
+    if size < 0:
+        raise NoOnnxForm("an exact product of integers needs the size of each reduced axis")
+    padded = 1 << max(size - 1, 0).bit_length()
+    y = onnx.Pad(y, [0, padded - size], 1, [axis])
+    for _ in range(padded.bit_length() - 1):
+        y = onnx.Mul(*onnx.multi("Split", 2, y, axis=axis, num_outputs=2))
+    return y
+
+
 def _emit_arithmetic(op_type: str) -> Callable[..., Operand]:
     def emit(onnx: Emitter, x: Operand, axes: tuple[int, ...], keepdims: int) -> Operand:
-        if not is_float(x):
-            only_for_export(onnx, "ONNX Runtime reduces integers in floating point")
-            x = onnx.cast(x, d.INT64)
-        if op_type == "ReduceMean" and min(x.shape[axis] for axis in axes) < 1 and is_float(x):
+        if not is_float(x):  # ONNX Runtime's own reductions take integers through floating point
+            only_for_export(onnx, "NumPy reduces integers faster than the exact form in ONNX")
+            y = onnx.cast(x, d.INT64)
+            for axis in axes:
+                y = (_integer_product if op_type == "ReduceProd" else _integer_sum)(onnx, y, axis, x.shape[axis])
+            y = y if keepdims else onnx.Squeeze(y, axes)
+            return y / onnx.Max(_count(onnx, x, axes), 1) if op_type == "ReduceMean" else y
+        if op_type == "ReduceMean" and min(x.shape[axis] for axis in axes) < 1:
             # ONNX leaves the mean of nothing undefined.
-            count = onnx.ReduceProd(onnx.Gather(onnx.Shape(x), axes), keepdims=0)
-            return onnx.ReduceSum(x, axes, keepdims=keepdims) / onnx.cast(count, x.dtype)
+            return onnx.ReduceSum(x, axes, keepdims=keepdims) / onnx.cast(_count(onnx, x, axes), x.dtype)
         return onnx.multi(op_type, 1, x, axes, keepdims=keepdims)[0]
 
     return emit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Tile(Mover):
         return onnx.Tile(widened_if(onnx, x, [d.FLOAT16, d.BF16]), times)
 
 
-_SOURCES = {
+_SOURCES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
     "reflect": lambda i, size: (-i, 2 * size - 2 - i),
     "symmetric": lambda i, size: (-1 - i, 2 * size - 1 - i),
     "edge": lambda i, size: (0, size - 1),

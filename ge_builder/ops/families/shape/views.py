@@ -119,6 +119,8 @@ class Reshape(_View):
         if y.static and shape.value is not None and -1 not in x.shape:
             return onnx.Reshape(x, y.shape, allowzero=1)
         sizes = int64_vector(onnx, shape)
+        if -1 in x.shape and (shape.value is None or not shape.value.all()):
+            onnx.require(onnx.Greater(onnx.Shape(x), 0))  # an empty x reads a 0 differently, so the kernel takes over
         if not self._whole:
             start, stop = self._span(x.rank)
             sizes = onnx.Concat(onnx.Shape(x, end=start), sizes, onnx.Shape(x, start=stop), axis=0)
