@@ -47,7 +47,7 @@ def reduce_into(out: Array, parts: Sequence[Array], reduction: str) -> None:
 
     Either side may have the other's `accumulator` dtype, to hold a partial result.
     """
-    if _is_one_operation(out, parts):
+    if _is_one_operation(out, parts, reduction):
         _QUIET.copy().run(_UFUNCS[reduction], parts[0], parts[1], out=out)
     else:
         _QUIET.copy().run(_reduce, out, parts, reduction)
@@ -58,7 +58,7 @@ def reducer(parts: Sequence[Array], reduction: str, scratch: Array) -> Callable[
 
     `scratch` has their length and dtype, and may be written to by each call. The caller keeps `parts` alive.
     """
-    if _is_one_operation(scratch, parts):
+    if _is_one_operation(scratch, parts, reduction):
         run, ufunc, (first, second) = _QUIET.copy().run, _UFUNCS[reduction], parts
         return lambda out: run(ufunc, first, second, out=out)
     if not _suits_onnx(scratch, parts, reduction):
@@ -76,9 +76,11 @@ def reducer(parts: Sequence[Array], reduction: str, scratch: Array) -> Callable[
     return bound
 
 
-def _is_one_operation(out: Array, parts: Sequence[Array]) -> bool:
-    """NumPy's own half-precision operations also compute in float32 and round once, but slowly."""
-    return len(parts) == 2 and out.dtype is parts[0].dtype and (out.itemsize != 2 or out.size < _ONNX_FROM)
+def _is_one_operation(out: Array, parts: Sequence[Array], reduction: str) -> bool:
+    if len(parts) != 2 or out.dtype is not parts[0].dtype:
+        return False
+    # NumPy's half-precision arithmetic also rounds once from float32, but slowly; its max picks the other of 0 and -0.
+    return out.itemsize != 2 or (out.size < _ONNX_FROM and reduction in _ONNX_OPERATORS)
 
 
 def _suits_onnx(out: Array, parts: Sequence[Array], reduction: str) -> bool:

@@ -38,7 +38,9 @@ def route(call: Signature, rank: int, size: int) -> Route:
     root_only = [(0, count) if peer == call.root else _NOTHING for peer in range(size)]
     joined = (shape[0] * size, *shape[1:]) if shape else (size,)
     match call.method:
-        case "all_reduce" | "barrier":
+        case "barrier":
+            return Route((0,), nothing, nothing)
+        case "all_reduce":
             return Route(shape, whole, whole)
         case "broadcast":
             return Route(shape, whole if rank == call.root else nothing, root_only)

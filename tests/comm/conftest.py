@@ -1,7 +1,7 @@
 import pytest
 
+from benchmarks._network import Network
 from tests.comm.jobs import Jobs
-from tests.comm.network import Network
 
 
 @pytest.fixture
@@ -13,6 +13,5 @@ def jobs(_isolated):
 
 @pytest.fixture
 def network():
-    network = Network()
-    yield network
-    network.close()
+    with Network() as network:
+        yield network

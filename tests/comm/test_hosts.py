@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks._network import free_port
 from ge_builder.cluster import Rank, RankTable
 from ge_builder.comm.hosts import addresses
 from ge_builder.error import InvalidValueError
-from tests.comm.network import free_port
 from tests.comm.signals import await_mark, mark
 from tests.support.environment import ROOT, require
 

@@ -43,6 +43,7 @@ class Trials:
 
     def sweep(self, small, large):
         """Every kind with every dtype and reduction, and with every count, the large ones in two dtypes."""
+        self.comm.barrier()
         for kind in (*REDUCING, *MOVING):
             for dtype in REDUCIBLE if kind in REDUCING else MOVABLE:
                 for reduction in REDUCTIONS if kind in REDUCING else ["sum"]:
