@@ -288,7 +288,9 @@ def _elements(x: TensorType) -> Array:
 def _truth(onnx: Emitter, condition: Operand, x: TensorType, node: Node) -> Operand:
     if not x.ranked:
         raise _refusal(node, "the rank of its condition is known only at run time")
-    return onnx.Greater(onnx.Size(condition), 0) if x.rank else onnx.cast(condition, DataType.DT_BOOL)
+    # ONNX Runtime's Size takes no half-precision tensor.
+    number = onnx.ReduceProd(onnx.Shape(condition), keepdims=0) if x.rank else condition
+    return onnx.cast(number, DataType.DT_BOOL)
 
 
 def _closed(inner: Emitter, node: Node, results: Sequence[Operand]) -> GraphProto:

@@ -98,7 +98,7 @@ def test_if_reads_a_scalar_by_value_and_any_other_by_size():
 
     run = exported(graph_of(choose, np.float32(0), X))
     np.testing.assert_array_equal([*run(np.float32(0.5), X), *run(np.float32(0), X)], [2 * X, X])
-    np.testing.assert_array_equal(exported(graph_of(choose, np.int32([0]), X))(np.int32([0]), X), [2 * X])
+    np.testing.assert_array_equal(exported(graph_of(choose, np.float16([0]), X))(np.float16([0]), X), [2 * X])
 
 
 def test_a_scalar_input_of_ges_own_file_is_exported_as_one():
