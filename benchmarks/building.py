@@ -1,0 +1,83 @@
+"""The cost of a node: building beside `torch.fx`, and building, compiling and running as graphs grow."""
+
+from __future__ import annotations
+
+import gc
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import chdir
+from typing import Any
+
+import numpy as np
+import torch
+import torch.fx
+
+from benchmarks._report import report
+from ge_builder.es import GraphBuilder
+from ge_builder.es import all as ge
+from ge_builder.ge_global import GeApi
+from ge_builder.graph import DataType, DumpFormat, Graph
+from ge_builder.session import Session
+
+FEEDS = [np.ones((8, 8), np.float32), np.eye(8, dtype=np.float32)]
+
+
+def chain(x: Any, w: Any, nodes: int, matmul: Callable[..., Any], unary: list[Callable[..., Any]]) -> Any:
+    """Three nodes a block. The activations follow no period, so that no two segments share a compiled session."""
+    for choice in np.random.default_rng(0).integers(len(unary), size=nodes // 3):
+        x = unary[choice](matmul(x, w) + x)
+    return x
+
+
+def build(nodes: int) -> Graph:
+    builder = GraphBuilder()
+    x, w = (builder.create_input(index, data_type=DataType.DT_FLOAT, shape=[8, 8]) for index in range(2))
+    return builder.build_and_reset([chain(x, w, nodes, ge.MatMul, [ge.Tanh, ge.Sigmoid])])
+
+
+def trace(nodes: int) -> None:
+    """Only torch.fx's proxies: no shapes, no source lines, and none of the code that `symbolic_trace` generates."""
+    graph = torch.fx.Graph()
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    x, w = (torch.fx.Proxy(graph.placeholder(name), tracer) for name in "xw")
+    graph.output(chain(x, w, nodes, torch.matmul, [torch.tanh, torch.sigmoid]).node)
+
+
+def timed(function: Callable[..., object], *arguments: object) -> float:
+    gc.collect()
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def microseconds_per_node(nodes: int) -> dict[str, float]:
+    """The best of five."""
+    rounds = []
+    for _ in range(5):
+        with Session() as session:
+            graph = build(nodes)
+            first = timed(session.add_graph, 0, graph) + timed(session.run_graph, 0, FEEDS)
+            run = min(timed(session.run_graph, 0, FEEDS) for _ in range(3))
+        rounds.append(
+            {"torch.fx": timed(trace, nodes), "build": timed(build, nodes), "compile": first - run, "run": run}
+        )
+    return {stage: min(times[stage] for times in rounds) / nodes * 1e6 for stage in rounds[0]}
+
+
+def main() -> None:
+    GeApi.ge_initialize({"ge.exec.deviceId": "0"})
+    gc.freeze()  # or each full collection would walk PyTorch's modules, and charge whoever triggers it
+    small, large = microseconds_per_node(1_000), microseconds_per_node(10_000)
+    for stage in small:
+        print(f"{stage}, µs per node: {small[stage]:.1f} at 1,000 nodes, {large[stage]:.1f} at 10,000")
+    report("building over torch.fx", large["build"] / large["torch.fx"], at_most=1.0)
+    for stage in ("build", "compile", "run"):
+        report(f"{stage} per node, 10,000 nodes over 1,000", large[stage] / small[stage], at_most=1.5)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        seconds = timed(lambda: build(100_000).dump_to_file(DumpFormat.kOnnx))
+    print(f"a chain of 100,000 nodes was built and dumped in {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""The LLM sample against transformers: tiny random models, and one real model."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests.support.environment import ROOT, require
+from tests.support.processes import cli, script
+
+SAMPLE = ROOT / "samples/llm_tp"
+GENERATE = SAMPLE / "generate.py"
+LLAMA = {
+    "vocab_size": 53,
+    "hidden_size": 36,
+    "intermediate_size": 50,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "initializer_range": 0.3,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+TINY = {
+    "llama": lambda: transformers.LlamaConfig(**LLAMA, head_dim=16, attention_bias=True, mlp_bias=True),
+    "qwen2": lambda: transformers.Qwen2Config(**LLAMA, tie_word_embeddings=True),
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=53,
+        n_embd=48,
+        n_head=3,
+        n_layer=2,
+        n_positions=32,
+        initializer_range=0.3,
+        bos_token_id=None,
+        eos_token_id=None,
+    ),
+}
+PROMPT, PROMPT_IDS = "w3 w52 w0 w17 w9", [3, 52, 0, 17, 9]
+STEPS = f"""
+    import json, sys
+    import numpy as np
+    sys.path.insert(0, {str(SAMPLE)!r})
+    import generate
+    from checkpoint import Checkpoint
+
+    ids, steps = json.loads(sys.argv[2]), int(sys.argv[3])
+    model = generate.Model(Checkpoint(sys.argv[1]), generate.DTYPES["float32"], len(ids) + steps)
+    logits = [model.logits(ids, 0)]
+    for step in range(steps - 1):
+        logits.append(model.logits([int(logits[-1].argmax())], len(ids) + step))
+    np.save(f"logits{{generate.RANK}}.npy", logits)
+"""
+
+
+def tiny_model(kind, **saving):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(TINY[kind]()).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # biases start as zeros, which would hide one added twice
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained("model", **saving)
+    tokenizer = Tokenizer(models.WordLevel({f"w{k}": k for k in range(53)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save("model/tokenizer.json")
+    return model
+
+
+def greedy(model, ids, steps):
+    """The logits of each step, and the tokens."""
+    done = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids)),
+        max_new_tokens=steps,
+        do_sample=False,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(done.logits).numpy(), done.sequences[0, len(ids) :].tolist()
+
+
+def assert_same_as_transformers(folder, model, ids, steps, world_size):
+    cli("run", "-n", world_size, script(STEPS), folder, json.dumps(ids), steps, timeout=280)
+    logits, tokens = greedy(model, ids, steps)
+    for rank in range(world_size):
+        ours = np.load(f"logits{rank}.npy")
+        np.testing.assert_allclose(ours, logits, rtol=0, atol=1e-3)
+        assert ours.argmax(-1).tolist() == tokens
+
+
+def generate(*arguments, ranks=2, **options):
+    return cli("run", "-n", ranks, GENERATE, "--model", "model", "--prompt", PROMPT, *arguments, **options)
+
+
+@pytest.mark.parametrize(("kind", "world_size"), [("llama", 1), ("llama", 2), ("qwen2", 4), ("gpt2", 3)])
+def test_tiny_models_in_several_files(kind, world_size):
+    assert_same_as_transformers("model", tiny_model(kind, max_shard_size="30KB"), PROMPT_IDS, 8, world_size)
+
+
+def test_the_real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    except Exception as error:
+        require(False, f"{name} can't be downloaded: {error}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    turn = [{"role": "user", "content": "Tell me about the sea."}]
+    ids = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)[
+        "input_ids"
+    ]
+    assert_same_as_transformers(folder, model, ids, 32, 2)
+    done = cli(
+        "run",
+        "-n",
+        3,
+        GENERATE,
+        "--model",
+        name,
+        "--chat",
+        "--prompt",
+        turn[0]["content"],
+        "--max-new-tokens",
+        8,
+        "--json",
+    )
+    assert json.loads(done.stdout.splitlines()[-1])["token_ids"] == greedy(model, ids, 8)[1]
+
+
+def test_it_streams_stops_at_the_end_token_and_needs_no_torch():
+    tokens = greedy(tiny_model("llama"), PROMPT_IDS, 8)[1]
+    end = next(token for token in tokens[:-1] if token != tokens[0])
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": [end]}))
+    expected = tokens[: tokens.index(end) + 1]
+    Path("no_torch").mkdir()
+    Path("no_torch/torch.py").write_text("raise SystemExit('torch was imported')")
+    done = generate("--json", "--dump", PYTHONPATH=os.pathsep.join([os.path.abspath("no_torch"), str(ROOT)]))
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["token_ids"] == expected
+    assert min(result["prefill_tokens_per_s"], result["decode_tokens_per_s"]) > 0
+    assert " ".join(f"w{token}" for token in expected) in done.stdout
+    assert "loading weights: 100%" in done.stderr
+    assert len(list(Path().glob("ge_onnx_*.pbtxt"))) == 4
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", "float16"), ("gpt2", "float16"), ("llama", "bfloat16")])
+def test_half_precision_raises_no_warning(kind, dtype):
+    logits = greedy(tiny_model(kind), PROMPT_IDS, 1)[0][0]
+    done = generate("--dtype", dtype, "--max-new-tokens", 3, "--json")
+    first = json.loads(done.stdout.splitlines()[-1])["token_ids"][0]
+    assert logits[first] > logits.max() - 0.1
+    assert "Warning" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"model_type": "mistral", "sliding_window": 8}, "sliding_window"),
+        ({"model_type": "gemma"}, "gemma"),
+    ],
+)
+def test_other_maths_is_refused_by_name(setting, named):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"model_type": "llama", **LLAMA, **setting}))
+    errors = generate("--no-weights", ranks=1, status=1).stderr
+    assert named in errors
+    assert "Traceback" not in errors
+
+
+def test_a_70b_model_is_built_checked_and_dumped_from_its_configuration():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    Path("model").mkdir()
+    Path("model/config.json").write_text(
+        json.dumps({"model_type": "llama", "num_attention_heads": 64, "num_key_value_heads": 8, **sizes})
+    )
+    generate("--no-weights", "--dtype", "float16", ranks=8, timeout=280)
+    dumps = sorted(Path().glob("ge_onnx_*decode*.pbtxt"))
+    assert len(dumps) == 8
+    assert dumps[-1].read_text().count('op_type: "ge:HcomAllReduce"') == 2 * 80 + 1
