@@ -13,7 +13,7 @@ from ge_builder.error import OperatorError
 from ge_builder.ir import AttrType, DataType, TensorData
 from ge_builder.ops.base import Op
 
-_FLOAT32 = struct.Struct("f")
+_FLOAT32 = struct.Struct("<f")  # the native form gives infinity for a number too large, not an error
 
 
 def to_int(value: Any) -> int:
