@@ -144,6 +144,13 @@ class Emitter:
         node.attribute.extend(helper.make_attribute(name, value) for name, value in attrs.items())
         return results
 
+    def contrib(self, op_type: str, *inputs: Any, **attrs: Any) -> Operand:
+        """One of ONNX Runtime's own fused operators, which an exported model must do without."""
+        assert not self.exporting
+        result = self._single(op_type, *inputs, **attrs)
+        self.graph.node[-1].domain = "com.microsoft"
+        return result
+
     def fresh_name(self) -> str:
         self._count += 1
         return f"{self._prefix}t{self._count}"

@@ -42,6 +42,12 @@ def _lower_sigmoid(onnx: Emitter, x: Operand) -> Operand:
     return onnx.Reciprocal(onnx.Exp(-x) + 1)
 
 
+def _lower_swish(onnx: Emitter, x: Operand, scale: float) -> Operand:
+    if x.dtype is d.FLOAT and not onnx.exporting:
+        return onnx.contrib("QuickGelu", x, alpha=float(scale))
+    return x * onnx.Sigmoid(x if scale == 1 else x * scale)
+
+
 class _Activation(Op):
     def infer(self, x: TensorType) -> TensorType:
         require_float("x", x)
@@ -123,7 +129,7 @@ class _Swish(_Activation):
         return x * sigmoid(self.scale * x)
 
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
-        return x / (onnx.Exp(x * -self.scale) + 1)
+        return _lower_swish(onnx, x, self.scale)
 
 
 class FastGelu(_Swish):
@@ -159,7 +165,7 @@ class SwiGlu(Op):
 
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
         a, b = onnx.multi("Split", 2, x, axis=self.dim, num_outputs=2)
-        return a / (onnx.Exp(-a) + 1) * b
+        return _lower_swish(onnx, a, 1.0) * b
 
 
 class _Softmax(Op):

@@ -39,9 +39,7 @@ def accumulator(dtype: DataType) -> DataType:
 def lower_product(onnx: Emitter, a: Operand, b: Operand, rank_b: int, scale: float = 1.0) -> Operand:
     """`a @ b.mT * scale`, with no transposed copy of `b` where ONNX Runtime can avoid one."""
     if a.dtype is d.FLOAT and not onnx.exporting:
-        product = onnx.FusedMatMul(a, b, transB=1, alpha=float(scale))
-        onnx.graph.node[-1].domain = "com.microsoft"
-        return product
+        return onnx.contrib("FusedMatMul", a, b, transB=1, alpha=float(scale))
     product = onnx.MatMul(a, _transposed(onnx, b, rank_b))
     return product if scale == 1 else product * scale
 

@@ -42,6 +42,8 @@ class _RmsNorm(Op):
     def lower_normalise(self, onnx: Emitter, x: Operand, gamma: Operand) -> tuple[Operand, Operand]:
         gamma = onnx.cast(gamma, x.dtype)
         rstd = onnx.Reciprocal(onnx.Sqrt(_lower_mean(onnx, x * x, range(-gamma.rank, 0)) + self.epsilon))
+        if x.dtype is d.FLOAT and gamma.rank:
+            return onnx.RMSNormalization(x, gamma, axis=-gamma.rank, epsilon=float(self.epsilon)), rstd
         return x * rstd * gamma, rstd
 
 
@@ -135,7 +137,11 @@ class LayerNorm(Op):
         mean = _lower_mean(onnx, x, axes)
         centred = x - mean
         variance = _lower_mean(onnx, centred * centred, axes)
-        y = centred / onnx.Sqrt(variance + self.epsilon) * onnx.cast(gamma, x.dtype) + onnx.cast(beta, x.dtype)
+        gamma, beta = onnx.cast(gamma, x.dtype), onnx.cast(beta, x.dtype)
+        if x.dtype is d.FLOAT and 0 < len(axes) == gamma.rank == beta.rank:
+            y = onnx.LayerNormalization(x, gamma, beta, axis=axes.start, epsilon=float(self.epsilon))
+        else:
+            y = centred / onnx.Sqrt(variance + self.epsilon) * gamma + beta
         return y, mean, variance
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ge_builder.ir import DataType
 from ge_builder.ops import declare as d
 from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.attention.call import Call
@@ -67,15 +69,22 @@ def require_within(onnx: Emitter, x: Operand, most: Operand) -> None:
     onnx.require(onnx.And(onnx.GreaterOrEqual(x, 0), onnx.LessOrEqual(x, most)))
 
 
+def _require_length(onnx: Emitter, length: Operand, capacity: int) -> None:
+    """`require_within` for one length, in one node: TopK refuses any other k, and has no row to sort here."""
+    if not onnx.exporting:
+        no_rows = np.zeros((0, capacity), np.float32)
+        onnx.guards.append(onnx.multi("TopK", [d.FLOAT, d.INT64], no_rows, length)[0])
+
+
 def read(onnx: Emitter, call: Operands) -> Window:
-    layout, depth = call.cache_layout, depth_of(onnx, call)
+    layout, depth, dtype = call.cache_layout, depth_of(onnx, call), call.query.dtype
     axis = 0 if layout == "TND" else layout.index("S")
     pair = [call.keys[0], call.values[0]]
     columns, first, stop = onnx.dim(pair[0], axis), None, None
     if len(call.keys) > 1:
         stop = onnx.Concat(*(onnx.dim(key, axis) for key in call.keys), axis=0)
         columns = onnx.ReduceMax(stop)
-        pair = [_joined(onnx, tensors, axis, columns) for tensors in (call.keys, call.values)]
+        pair = [_joined(onnx, tensors, axis, columns, dtype) for tensors in (call.keys, call.values)]
     if call.kv_lengths is not None and layout != "TND":
         capacity = columns if call.block_table is None else onnx.dim(call.block_table, 1) * call.block_size
         stop = batch_lengths(onnx, call, call.kv_lengths)
@@ -90,13 +99,14 @@ def read(onnx: Emitter, call: Operands) -> Window:
             columns, first, stop = capacity, capacity - stop, None
         else:
             columns = stop if alike else onnx.ReduceMax(stop)
-            if call.block_table is None:
-                require_within(onnx, stop, capacity)
-            else:
+            if call.block_table is not None:
                 pair = _gathered(onnx, call, stop, columns)
+            elif alike and capacity.value is not None:
+                _require_length(onnx, stop, capacity.value.item())
+            else:
+                require_within(onnx, stop, capacity)
             stop = None if alike else stop
         pair = [onnx.Slice(x, [0], columns, [axis]) for x in pair]
-    dtype = call.query.dtype
     pair = [as_bnsd(onnx, onnx.cast(x, dtype), layout, call.kv_heads, depth) for x in pair]
     for combine, both in ((onnx.Add, call.antiquant_offset), (onnx.Mul, call.antiquant_scale)):
         if both is not None:
@@ -105,10 +115,10 @@ def read(onnx: Emitter, call: Operands) -> Window:
     return Window(pair[0], pair[1], columns, first, stop)
 
 
-def _joined(onnx: Emitter, tensors: Sequence[Operand], axis: int, length: Operand) -> Operand:
+def _joined(onnx: Emitter, tensors: Sequence[Operand], axis: int, length: Operand, dtype: DataType) -> Operand:
     """Batches of different lengths, padded into one tensor."""
-    widen = functools.partial(onnx.cast, dtype=d.DOUBLE if tensors[0].dtype is d.DOUBLE else d.FLOAT)
-    padded = (onnx.Pad(widen(x), shape_of(onnx, 0, length - onnx.dim(x, axis)), None, [axis]) for x in tensors)
+    wide = [onnx.cast(x, dtype) for x in tensors]
+    padded = (onnx.Pad(x, shape_of(onnx, 0, length - onnx.dim(x, axis)), None, [axis]) for x in wide)
     return onnx.Concat(*padded, axis=0)
 
 

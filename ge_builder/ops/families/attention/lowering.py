@@ -18,6 +18,7 @@ from ge_builder.ops.families.matmul import lower_product
 from ge_builder.ops.rules import product
 
 _MOST_SCORES = 2**28
+_NEGLIGIBLE = {d.FLOAT: -70, d.DOUBLE: -600}
 
 
 class _Rows(NamedTuple):
@@ -31,51 +32,62 @@ class _Rows(NamedTuple):
 def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
     """The output, and the log-sum-exp of each row of scores."""
     _require_form(onnx, call)
-    depth, dtype = cache.depth_of(onnx, call), call.query.dtype
+    depth = cache.depth_of(onnx, call)
     count = onnx.dim(call.query, 0 if call.layout == "TND" else call.layout.index("S"))
     window = cache.read(onnx, call)
     columns = onnx.Range(0, onnx.Squeeze(window.columns), 1)
     rows = (_packed_rows if call.layout == "TND" else _batched_rows)(onnx, call, window, count)
-
-    # The query heads that share a key head are rows of one product, so no key or value is repeated.
-    grouped, apart = shape_of(onnx, 0, call.kv_heads, -1, depth), shape_of(onnx, 0, call.heads, count, depth)
-    if call.sizes.length == 1 and call.layout != "TND":
-        query = onnx.Reshape(call.query, grouped)
-    else:
-        query = cache.as_bnsd(onnx, call.query, call.layout, call.heads, depth)
-        query = query if call.heads == call.kv_heads else onnx.Reshape(query, grouped)
-    scores = lower_product(onnx, query, window.key, 4, call.scale)
-
-    value, dead = window.value, None
     hidden = _outside(onnx, call, rows, columns, count)
     is_plain = hidden is None and call.full_mask is None and call.pse_shift is None and not call.gives_lse
-    regroups = call.heads != call.kv_heads and not is_plain
-    if regroups:
-        scores = onnx.Reshape(
-            scores, shape_of(onnx, onnx.Shape(query, end=1), call.heads, count, window.columns), allowzero=1
-        )
+    is_one_row, is_grouped = call.sizes.length == 1 and call.layout != "TND", call.heads != call.kv_heads
+
+    # The query heads that share a key head are rows of one product, so no key or value is repeated.
+    query = call.query if is_one_row else cache.as_bnsd(onnx, call.query, call.layout, call.heads, depth)
+    if is_one_row or is_grouped:
+        query = onnx.Reshape(query, shape_of(onnx, 0, call.kv_heads, -1, depth))
+    scores = lower_product(onnx, query, window.key, 4, call.scale)
+    grouped_shape, dead = onnx.Shape(scores), None
     if not is_plain:
-        scores, dead = _masked(onnx, call, scores, hidden, window, count)
+        if is_grouped:
+            by_head = shape_of(onnx, onnx.Shape(query, end=1), call.heads, count, window.columns)
+            scores = onnx.Reshape(scores, by_head, allowzero=1)
+        scores, hidden, dead = _masked(onnx, call, scores, hidden, window, count)
+    weights = _softmax(onnx, scores, hidden)
+    if is_grouped and not is_plain:
+        weights = onnx.Reshape(weights, grouped_shape, allowzero=1)
+
+    value = window.value
     if _has_gaps(call, window):
         # Unused parts of a cache may hold anything, and a weight of 0 does not cancel a NaN.
         value = onnx.Where(_is_unused(onnx, call, window, columns), 0, value)
-    weights = onnx.Softmax(scores, axis=-1)
-    if regroups:
-        weights = onnx.Reshape(weights, shape_of(onnx, onnx.Shape(query, end=3), window.columns), allowzero=1)
     out = onnx.MatMul(weights, value)
-
+    if is_grouped and not (is_one_row and is_plain and call.quant_scale is None):
+        out = onnx.Reshape(out, shape_of(onnx, 0, call.heads, count, depth))
+    if dead is not None and (call.query_lengths is not None or _has_float_mask(call)):
+        out = onnx.Where(dead, 0, out)  # otherwise the weights of such a row are 0 already
     lse = _log_sum_exp(onnx, call, scores, dead) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
-    is_one_row = call.sizes.length == 1 and call.layout != "TND"
-    if call.heads != call.kv_heads and not (is_one_row and is_plain and call.quant_scale is None):
-        out = onnx.Reshape(out, apart)
-    if dead is not None:
-        out = onnx.Where(dead, 0, out)
-    if call.quant_scale is not None:
-        out = out * cache.per_channel(onnx, onnx.cast(call.quant_scale, dtype), call.heads, depth)
-        if call.quant_offset is not None:
-            out = out + cache.per_channel(onnx, onnx.cast(call.quant_offset, dtype), call.heads, depth)
-        out = onnx.Clip(onnx.Round(onnx.Where(onnx.IsNaN(out), 0, out)), -128, 127)
-    return _in_layout(onnx, call, out, depth, is_one_row), lse
+    return _in_layout(onnx, call, _quantised(onnx, call, out, depth), depth, is_one_row), lse
+
+
+def _softmax(onnx: Emitter, scores: Operand, hidden: Operand | None) -> Operand:
+    if hidden is None:
+        return onnx.Softmax(scores, axis=-1)
+    # An exponential that underflows takes several times as long, so scores are raised to where it is only negligible.
+    floor = onnx.ReduceMax(scores, [-1]) + _NEGLIGIBLE[scores.dtype]
+    return onnx.Softmax(onnx.Max(scores, floor), axis=-1) * onnx.cast(onnx.Not(hidden), scores.dtype)
+
+
+def _quantised(onnx: Emitter, call: Operands, out: Operand, depth: Operand) -> Operand:
+    if call.quant_scale is None:
+        return out
+    out = out * cache.per_channel(onnx, onnx.cast(call.quant_scale, out.dtype), call.heads, depth)
+    if call.quant_offset is not None:
+        out = out + cache.per_channel(onnx, onnx.cast(call.quant_offset, out.dtype), call.heads, depth)
+    return onnx.Clip(onnx.Round(onnx.Where(onnx.IsNaN(out), 0, out)), -128, 127)
+
+
+def _has_float_mask(call: Operands) -> bool:
+    return call.full_mask is not None and call.full_mask.ge_dtype in FLOATING
 
 
 def _require_form(onnx: Emitter, call: Operands) -> None:
@@ -149,8 +161,8 @@ def _is_unused(onnx: Emitter, call: Operands, window: Window, columns: Operand) 
 
 def _masked(
     onnx: Emitter, call: Operands, scores: Operand, hidden: Operand | None, window: Window, count: Operand
-) -> tuple[Operand, Operand | None]:
-    """The scores with pse_shift and the masks applied, and which rows see nothing."""
+) -> tuple[Operand, Operand | None, Operand | None]:
+    """The scores with pse_shift and the masks applied, which of them are hidden, and which rows see nothing."""
     dtype, blind = scores.dtype, hidden
 
     def part(x: Operand, whole: Operand) -> Operand:
@@ -164,7 +176,7 @@ def _masked(
         mask = whole if whole.rank == 4 else onnx.Reshape(whole, shape_of(onnx, -1, 1, count, onnx.dim(whole, -1)))
         if call.kv_lengths is not None or len(call.keys) > 1:
             mask = part(mask, whole)
-        if whole.ge_dtype in FLOATING:
+        if _has_float_mask(call):
             mask = onnx.cast(mask, dtype)
             scores = scores + mask * FLOAT_MASK_WEIGHT
             blind = _either(onnx, hidden, onnx.GreaterOrEqual(mask, 1))
@@ -177,8 +189,8 @@ def _masked(
         else:
             scores = scores + onnx.cast(hidden, dtype) * lowest  # several times faster than Where
     if blind is None:
-        return scores, None
-    return scores, onnx.Greater(onnx.ReduceMin(onnx.cast(blind, d.FLOAT), [-1]), 0)
+        return scores, None, None
+    return scores, hidden, onnx.Greater(onnx.ReduceMin(onnx.cast(blind, d.FLOAT), [-1]), 0)
 
 
 def _either(onnx: Emitter, a: Operand | None, b: Operand) -> Operand:
