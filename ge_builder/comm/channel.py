@@ -24,7 +24,7 @@ from ge_builder.comm.semaphores import post, try_wait
 from ge_builder.comm.timeouts import SLICE
 from ge_builder.comm.watch import Pending
 
-SLOT = 256 * 1024
+SLOT = 512 * 1024
 """Bytes. Small enough for a slot to be read while it is still in cache."""
 DIGEST = 16
 UNCHECKED = bytes(DIGEST)

@@ -131,12 +131,9 @@ class Team:
 
     def _all_reduce(self, count: int, dtype: np.dtype[Any], reduction: str) -> Algorithm:
         channel, step, me = self._channel, self._channel.step, self._me
-        is_cheap = self._size == 2 and accumulator(dtype) == dtype
         if count * dtype.itemsize > _SPLIT_FROM:
-            whole = [(0, count)] * self._size
-            if is_cheap:
-                return self.spread(Route((count,), whole, whole), count, reduction, dtype)
-            return functools.partial(self._reduce_shares, reduction)
+            is_cheap = self._size == 2 and accumulator(dtype) == dtype
+            return functools.partial(self._reduce_pair if is_cheap else self._reduce_shares, reduction)
         turns = [[slot[:count] for slot in slots] for slots in self._slots(dtype)]
         reducers = [reducer(parts, reduction or "sum", self._scratch.view(dtype)[:count]) for parts in turns]
 
@@ -147,6 +144,17 @@ class Team:
             reducers[turn](out)
 
         return in_one_step
+
+    def _reduce_pair(self, reduction: str, data: Array, out: Array) -> None:
+        """Two ranks each do all of the additions, which costs less than handing half of the sums back."""
+        channel, turns, me = self._channel, self._slots(data.dtype), self._me
+        room = len(turns[0][0])
+        for start in range(0, len(data), room):
+            slots, own = turns[channel.turn], data[start : start + room]
+            slots[me][: len(own)] = own
+            channel.step()
+            theirs = slots[1 - me][: len(own)]
+            reduce_into(out[start : start + room], (theirs, own) if me else (own, theirs), reduction)
 
     def _reduce_shares(self, reduction: str, data: Array, out: Array) -> None:
         """Each rank adds up its share of a chunk, and hands that out with its data for the next chunk."""

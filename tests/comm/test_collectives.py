@@ -12,7 +12,7 @@ def test_every_collective_matches_numpy(jobs, size):
     ranks = jobs.run(
         """
         from tests.comm.trials import Trials
-        Trials(world()).sweep(small=[0, 1], large=[900, 20_001, 150_001] if world().size < 8 else [900, 70_001])
+        Trials(world()).sweep(small=[0, 1], large=[900, 20_001, 300_001] if world().size < 8 else [900, 140_001])
         """,
         size,
     )
