@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from ge_builder import comm
 from ge_builder._files import write_atomically
-from ge_builder.error import GeError, PeerLost
+from ge_builder.error import CommTimeout, GeError, PeerLost
 from ge_builder.precheck.base import Facts, disagreement
 from ge_builder.precheck.checks import CHECKS
 from ge_builder.precheck.job import Job
@@ -42,9 +43,12 @@ def main(folder: Path) -> int:
     try:
         _run(job, view, folder)
     except GeError as error:
+        message = re.sub(r" at <frozen \w+>:\d+", "", str(error))  # no line of the user's made these calls
+        if isinstance(error, CommTimeout) and len(job.table.servers) > 1 and not (folder / STATE).exists():
+            message += "\nstart the precheck on every host, each with its own --node_rank and the same master"
         file = folder / (CONSEQUENCE if isinstance(error, PeerLost) else CAUSE)
         if not file.exists():
-            write_atomically(file, str(error).encode(errors="replace"))
+            write_atomically(file, message.encode(errors="replace"))
         return 1
     return 0
 

@@ -156,6 +156,13 @@ def test_when_the_hosts_can_not_meet_this_ones_faults_are_still_reported():
     assert "already in use" in done.stdout
 
 
+def test_a_host_that_never_comes_is_named():
+    job = ("--nnodes", 2, "--node_rank", 0, "--master_addr", "127.0.0.1", "--master_port", free_port())
+    cli("precheck", *job, "--check-type", "cpu", "--timeout", 1, status=1)
+    (finding,) = report()["launch"]["findings"]
+    assert "rank 1" in finding["message"] and "on every host" in finding["message"]
+
+
 def test_an_output_folder_that_can_not_be_made_fails_io():
     Path("file").touch()
     done = cli("precheck", "--check-type", "io", "--output", "file/out", status=1)

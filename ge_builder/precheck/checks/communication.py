@@ -112,7 +112,7 @@ def _measure_links(job: Job, peers: Peers) -> list[Facts]:
 
 
 def _lead(world: Communicator, link: Facts, payload: Any, buffer: Any) -> None:
-    other, best = link["ranks"][1], 0.0
+    other = link["ranks"][1]
     for size in _SIZES:
         buffer[:size] = 0
         world.send(np.array([size], np.int64), other)
@@ -121,11 +121,10 @@ def _lead(world: Communicator, link: Facts, payload: Any, buffer: Any) -> None:
         world.receive(size, np.uint8, other, out=buffer[:size])
         seconds = time.perf_counter() - start
         link["correct"] &= np.array_equal(buffer[:size], payload[:size])
-        best = max(best, 2 * size / seconds / 1e6)
         if seconds > _LONG_ENOUGH:
             break
     world.send(np.zeros(1, np.int64), other)
-    link["rounds"].append(best)
+    link["rounds"].append(2 * size / seconds / 1e6)  # the last size: a throttled link lets a small burst through
 
 
 def _echo(world: Communicator, leader: int, buffer: Any) -> None:
