@@ -11,7 +11,7 @@ from ge_builder.es import GraphBuilder, TensorHolder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.parallel._split import length, shard
-from ge_builder.parallel._weights import Weight, stacked, stacked_shape, zeros
+from ge_builder.parallel._weights import Weight, stacked, zeros
 
 
 def shape_of(layer: str, x: TensorHolder) -> list[int]:
@@ -30,23 +30,30 @@ class Group:
     def part(self, size: int) -> slice:
         return shard(size, self.rank, self.size)
 
-    def variable(self, name: str, *parts: Weight) -> TensorHolder:
-        """A variable of `parts`, joined on axis 0, that a Session reads when it first needs it."""
-        dtype = parts[0].dtype if self.dtype is None else self.dtype
+    def variable(self, name: str, weight: Weight) -> TensorHolder:
+        """A variable that a Session reads from `weight` when it first needs it."""
+        weight = weight if self.dtype is None else weight.astype(self.dtype)
         self._variables += 1
+        value = weight.read if weight.has_data else None
         return self.builder.create_variable(
-            self._variables - 1, name, shape=stacked_shape(parts), data_type=dtype, value=stacked(parts, dtype)
+            self._variables - 1, name, shape=weight.shape, data_type=weight.dtype, value=value
         )
 
+    def linear(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None = None) -> TensorHolder:
+        """x @ weight.T + bias. A tall weight is stored transposed: a CPU streams long rows from memory faster."""
+        as_given = weight.shape[0] <= 1.5 * weight.shape[1]
+        stored = self.variable(f"{path}.weight", weight if as_given else weight.T)
+        return matmul(x, stored, bias and self.variable(f"{path}.bias", bias), transposed=as_given)
+
     def project(self, path: str, x: TensorHolder, parts: Sequence[tuple[Weight, Weight | None, slice]]) -> TensorHolder:
-        """x @ weight.T + bias for the given rows of several linear layers, side by side, as one product."""
+        """The given rows of several linear layers, side by side, as one product."""
         if len({weight.shape[1] for weight, _, _ in parts}) > 1:
             raise ShardingError(f"{path}: {[weight for weight, _, _ in parts]} must take one number of inputs")
-        weight = self.variable(f"{path}.weight", *(weight[rows] for weight, _, rows in parts))
+        weight = stacked([weight[rows] for weight, _, rows in parts])
         if all(bias is None for _, bias, _ in parts):
-            return matmul(x, weight)
+            return self.linear(path, x, weight)
         biases = [zeros([length(rows)], full) if bias is None else bias[rows] for full, bias, rows in parts]
-        return matmul(x, weight, self.variable(f"{path}.bias", *biases))
+        return self.linear(path, x, weight, stacked(biases))
 
     def causal_mask(self) -> TensorHolder:
         """The fixed matrix that attention's sparse modes ask for, whatever the sequence's length."""
@@ -105,8 +112,7 @@ def _swap_to_front(x: TensorHolder, axis: int) -> TensorHolder:
     return ge.Transpose(x, order)
 
 
-def matmul(x: TensorHolder, weight: TensorHolder, bias: TensorHolder | None = None) -> TensorHolder:
-    """x @ weight.T + bias"""
+def matmul(x: TensorHolder, weight: TensorHolder, bias: TensorHolder | None, *, transposed: bool) -> TensorHolder:
     if x.shape is not None and len(x.shape) == 2:
-        return ge.MatMul(x, weight, bias, transpose_x2=True)
-    return ge.BatchMatMulV2(x, weight, bias, adj_x2=True)
+        return ge.MatMul(x, weight, bias, transpose_x2=transposed)
+    return ge.BatchMatMulV2(x, weight, bias, adj_x2=transposed)

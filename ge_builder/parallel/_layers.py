@@ -84,7 +84,7 @@ class TensorParallel:
     def output_head(self, name: str, x: TensorHolder, table: Any, *, gather: bool = True) -> TensorHolder:
         """The logits x @ table.T, or without `gather` this rank's. The very `table` of an embedding is held once."""
         with name_scope(name) as path:
-            logits = matmul(self.gather_tokens(x), self._table(path, table)[0])
+            logits = matmul(self.gather_tokens(x), self._table(path, table)[0], None, transposed=True)
             counts = self._group.counts_of(Weight.of(table).shape[0])
             return self._group.all_gather(logits, -1, counts) if gather else logits
 
@@ -189,7 +189,7 @@ class TensorParallel:
                 f"{path}: rank {self.rank} of {self.world_size} takes its {length(columns)} of the weight's "
                 f"{weight.shape[1]} inputs, but x has {width}; pass what column_linear gives without gather"
             )
-        y = self._sum(matmul(x, self._group.variable(f"{path}.weight", weight[:, columns])))
+        y = self._sum(self._group.linear(path, x, weight[:, columns]))
         return y if bias is None else y + self._group.variable(f"{path}.bias", bias)  # after the sum, so once
 
     def _sum(self, partial: TensorHolder) -> TensorHolder:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -109,22 +111,17 @@ class Weight:
         if self._read is None:
             raise InvalidValueError(f"{self} can't be read")
         array = np.empty(self.shape, numpy_dtype(self.dtype))
-        self._read_into(array)
-        return array
-
-    def _read_into(self, out: NDArray[Any]) -> None:
-        """A few megabytes at a time, so that a conversion or a transpose never holds the weight twice."""
-        assert self._read is not None
         if not self.shape:
-            out[...] = self._read(())
-            return
-        rows = max(1, (1 << 21) // max(1, out[:1].size))
-        for start in range(0, len(out), rows):
-            part = slice(start, min(start + rows, len(out)))
+            array[...] = self._read(())
+        # A few megabytes at a time, so that a conversion or a transpose never holds the weight twice.
+        rows = max(1, (1 << 21) // max(1, math.prod(self.shape[1:])))
+        for start in range(0, sum(self.shape[:1]), rows):
+            part = slice(start, min(start + rows, len(array)))
             block = self._read((part, *(slice(0, size) for size in self.shape[1:])))
             if np.shape(block) != (length(part), *self.shape[1:]):
                 raise InvalidValueError(f"a Weight's read function gave shape {np.shape(block)} for rows {part}")
-            out[part] = block
+            array[part] = block
+        return array
 
     def __repr__(self) -> str:
         return f"<Weight {self.dtype.name}{list(self.shape)}{'' if self.has_data else ' with no data'}>"
@@ -161,19 +158,19 @@ def zeros(shape: Sequence[int], like: Weight) -> Weight:
     return Weight(shape, like.dtype, read if like.has_data else None)
 
 
-def stacked(parts: Sequence[Weight], dtype: DataType) -> Callable[[], NDArray[Any]] | None:
-    """A function that reads `parts` into one array, one after the other on axis 0; None if one has no data."""
+def stacked(parts: Sequence[Weight]) -> Weight:
+    """`parts`, one after the other on axis 0."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = list(itertools.accumulate((part.shape[0] for part in parts), initial=0))
 
-    def load() -> NDArray[Any]:
-        array = np.empty(stacked_shape(parts), numpy_dtype(dtype))
-        start = 0
-        for part in parts:
-            part._read_into(array[start : start + part.shape[0]] if part.shape else array)
-            start += sum(part.shape[:1])
-        return array
+    def read(region: Region) -> NDArray[Any]:
+        rows, *others = region
+        pieces = [
+            part[(slice(max(rows.start - start, 0), max(rows.stop - start, 0)), *others)]
+            for part, start in zip(parts, starts, strict=False)
+        ]
+        return np.concatenate([piece.read() for piece in pieces if piece.shape[0]])
 
-    return load if all(part.has_data for part in parts) else None
-
-
-def stacked_shape(parts: Sequence[Weight]) -> tuple[int, ...]:
-    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:]) if parts[0].shape else ()
+    has_data = all(part.has_data for part in parts)
+    return Weight((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read if has_data else None)
