@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import functools
 import gc
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -73,9 +74,14 @@ def weights_against_numpy(path: Path) -> None:
     weight = np.random.default_rng(0).random(64 << 20, np.float32)
     builder = GraphBuilder("weights")
     graph = builder.build_and_reset([builder.create_const(weight)])
-    peer = path.with_suffix(".npy")
-    ours = seconds(lambda: graph.save_to_air(path), 3) + seconds(lambda: ge_builder.load(path), 3)
-    theirs = seconds(lambda: np.save(peer, weight), 3) + seconds(lambda: np.load(peer), 3)
+    ours = theirs = math.inf
+    for attempt in range(3):  # new files each time, because ext4 flushes to the disk when one replaces another
+        air, npy = path.with_name(f"{attempt}.air"), path.with_name(f"{attempt}.npy")
+        save_air, save_npy = functools.partial(graph.save_to_air, air), functools.partial(np.save, npy, weight)
+        ours = min(ours, seconds(save_air, 1) + seconds(functools.partial(ge_builder.load, air), 1))
+        theirs = min(theirs, seconds(save_npy, 1) + seconds(functools.partial(np.load, npy), 1))
+        air.unlink()
+        npy.unlink()
     report("saving and loading 256 MB of weights, against np.save and np.load", ours / theirs, at_most=2)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 import click
@@ -31,7 +32,10 @@ def command(source: str, target: Path, to: str | None, no_weights: bool) -> None
     if to == "onnx":
         from ge_builder.compiler.export import export_onnx
 
-        export_onnx(graph, target)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            export_onnx(graph, target)
+        for warning in caught:
+            click.echo(f"Warning: {warning.message}", err=True)
     elif to == "air":
         formats.save_air(graph, target)
     else:

@@ -12,8 +12,8 @@ from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
 from ge_builder.ir.graph import NET_OUTPUT
-from ge_builder.ops.attrs import check_attrs
 from ge_builder.ops.expansion import Expansion
+from ge_builder.ops.infer import infer_call, input_types
 from ge_builder.ops.registry import op_for
 
 _WEIGHT_TYPES = CONST_TYPES | {"FileConstant"}
@@ -76,9 +76,8 @@ def _communicating_parts(node: Node) -> list[Node]:
         return [node] if op.communicate is not None or node.op_type.startswith("Hcom") else []
     parts = Expansion(node)
     try:
-        check_attrs(op)
-        if any(node.inputs):
-            op.expand(parts, *op.operands(node.inputs))
+        infer_call(op, input_types(node))  # `expand` relies on its checks
+        op.expand(parts, *op.operands(node.inputs))
     except GeError:
         return [node] if "group" in node.proto.attr else []
     return [part for part in parts.nodes if op_for(part).communicate is not None]

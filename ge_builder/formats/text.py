@@ -22,6 +22,8 @@ from ge_builder.formats.literals import float_text, quote
 _BY_NAME = 2**29 - 1
 _DEEPEST = 64
 _CACHED_SIZE, _CACHED_ITEMS = 2048, 8192
+_SMALL_MESSAGE = 400
+"""Bytes: more than a desc or an attribute takes, and less than an operator, which never repeats."""
 
 _GAP = rb"[,;]?(?:\s++|#[^\n]*+)*+"
 _ESCAPE = rb"""\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?(?![0-7])|x[0-9a-fA-F]{2}|[abfnrtv\\'"])"""
@@ -225,13 +227,13 @@ def _render(data: wire.Chunk, descriptor: Any, indent: str, pieces: list[str]) -
     for number, kind, value, _, _ in wire.fields(data):
         key = b""
         if number in maps and kind == wire.DELIMITED:
-            key = _small_key(bytes(value)) if len(value) < _CACHED_SIZE else _key(value)
+            key = _small_key(bytes(value)) if len(value) < _SMALL_MESSAGE else _key(value)
         found.append((number, key, len(found), kind, value))
     for number, _, _, kind, value in sorted(found):
         field = known.get(number)
         if field and field.message_type and kind == wire.DELIMITED:
             pieces.append(f"{indent}{field.name} {{\n")
-            if len(value) < _CACHED_SIZE:
+            if len(value) < _SMALL_MESSAGE:
                 pieces.append(_render_small(bytes(value), field.message_type, indent + "  "))
             else:
                 _render(value, field.message_type, indent + "  ", pieces)

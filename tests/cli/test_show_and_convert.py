@@ -46,6 +46,19 @@ def test_show_counts_what_fused_and_receiving_operators_move_and_escapes_names()
     assert 'group "tp" float16[8,32] 512 bytes' in output and 'group "pp" int32[5] 20 bytes' in output
 
 
+def test_show_copes_with_a_fused_operator_that_lacks_an_input():
+    half = np.ones((256, 256), np.float16)
+    graph = graph_of(lambda x, w: op.MatmulAllReduce(x, w, group="tp"), half, half)
+    graph.remove_node(graph.find_node_by_name("input_0"))
+    graph.save_to_air("g.air")
+    assert 'MatmulAllReduce group "tp" ?[...] ? bytes' in invoke("show", "g.air")
+
+
+def test_an_export_s_warning_is_one_line():
+    output = invoke("convert", shared("fixtures/ge/if/if.air"), "if.onnx")
+    assert re.fullmatch(r"Warning: .*cond.*\nwrote if.onnx \(onnx\)\n", output)
+
+
 @pytest.fixture
 def layer(rng):
     x, w = rng.standard_normal((2, 16, 16), np.float32)
