@@ -134,4 +134,6 @@ def _outside_band(call: Arrays, sequence: _Sequence, rows: slice) -> Array:
     length = sequence.key.shape[1]
     diagonal = np.arange(rows.start, rows.stop) + (length - sequence.rows.stop if from_end else -sequence.rows.start)
     ahead = np.arange(length) - diagonal[:, None]
-    return (ahead < (-np.inf if before is None else -before)) | (ahead > (np.inf if after is None else after))
+    first, last = -np.inf if before is None else -before, np.inf if after is None else after
+    outside: Array = (ahead < first) | (ahead > last)
+    return outside
