@@ -67,14 +67,18 @@ def contenders(comm: Communicator, collective: str, size: int) -> dict[str, Call
         "all_to_all": MPI.COMM_WORLD.Alltoall,
     }[collective]
     given, filled = torch.from_numpy(x), torch.zeros(len(ours))
-    gloo = {
+    gloo: Callable[[], object] = {
         "all_reduce": lambda: distributed.all_reduce(filled),
         "all_gather": lambda: distributed.all_gather_into_tensor(filled, given),
         "reduce_scatter": lambda: distributed.reduce_scatter_tensor(filled, given),
         "all_to_all": lambda: distributed.all_to_all_single(filled, given),
     }[collective]
     method = getattr(comm, collective)
-    calls = {"ge_builder": lambda: method(x, out=ours), "MPI": lambda: mpi(x, theirs), "gloo": gloo}
+    calls: dict[str, Callable[[], object]] = {
+        "ge_builder": lambda: method(x, out=ours),
+        "MPI": lambda: mpi(x, theirs),
+        "gloo": gloo,
+    }
     calls["ge_builder"]()
     calls["MPI"]()
     np.testing.assert_allclose(ours[:: len(ours) // 16], theirs[:: len(ours) // 16], atol=1e-5)
@@ -96,7 +100,7 @@ def as_one_rank(folder: Path, collectives: list[str]) -> None:
     for collective in collectives:
         for size in SIZES:
             calls = contenders(world(), collective, size)
-            for name, microseconds in contest(world(), calls, 5 if ranks == 2 else 3).items():
+            for name, microseconds in contest(world(), calls, 9 if ranks == 2 else 3).items():
                 times[collective].setdefault(name, []).append(microseconds)
     torch.distributed.destroy_process_group()
     if rank == 0:

@@ -69,19 +69,16 @@ class Connection(Membership):
                 return self._run_across_hosts(call, data, out)
             self._attach(call)
         channel = call.channel
-        assert channel is not None
+        assert channel is not None and call.algorithm is not None
         channel.digest, channel.arriving = call.digest, True
         try:
-            if call.algorithm:
-                call.algorithm(data, out)
-                return True
-            channel.step()
+            call.algorithm(data, out)
+            return True
         except Disagreement:
             pass
         verdict = self._confer(call, channel.share)
         if isinstance(verdict, list):
-            self._teams[call.order].algorithm(verdict, call.route, call.dtype)(data, out)
-            return True
+            raise CommError("equal calls have different digests; run the same release of ge_builder on every rank")
         return self._run(call, data, out) if verdict is None else verdict
 
     def _run_across_hosts(self, call: Call, data: Array, out: Array) -> bool | CommError:
@@ -105,8 +102,7 @@ class Connection(Membership):
         call.channel = self._channels[call.members]
         if call.order not in self._teams:
             self._teams[call.order] = Team(call.channel, call.order, self.rank)
-        if call.signature.method != "all_to_all_v":  # whose counts no digest can compare
-            call.algorithm = self._teams[call.order].algorithm([call.signature], call.route, call.dtype)
+        call.algorithm = self._teams[call.order].algorithm(call.signature, call.route, call.dtype)
 
     @contextlib.contextmanager
     def _meeting(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ge_builder._arrays import Array
-from ge_builder.comm.channel import SLOT, Channel
+from ge_builder.comm.channel import SLOT, Channel, Disagreement
 from ge_builder.exchange.reduction import accumulator, reduce_into, reducer
 from ge_builder.exchange.routes import Route, Span
 from ge_builder.exchange.signature import Signature
@@ -41,11 +41,8 @@ class Team:
         self._scratch = np.empty(_SPLIT_FROM, np.uint8)
         self._views: dict[np.dtype[Any], list[list[Array]]] = {}
 
-    def algorithm(self, calls: Sequence[Signature], route: Route, dtype: np.dtype[Any]) -> Algorithm:
-        """Any one rank's call will do for `calls`, except in all_to_all_v."""
-        call = calls[0]
-        count = call.count or 0
-        most = max(max(other.counts or (0,)) for other in calls)
+    def algorithm(self, call: Signature, route: Route, dtype: np.dtype[Any]) -> Algorithm:
+        count, most = call.count or 0, max(call.counts or (0,))
         match call.method:
             case "all_reduce" | "barrier":
                 return self._all_reduce(count, dtype, call.reduction)
@@ -57,7 +54,27 @@ class Team:
                 return self.deal(route, count // self._size, call.reduction, dtype)
             case "reduce_scatter_v":
                 return self.deal(route, most * count, call.reduction, dtype)
+            case "all_to_all_v":
+                return self._all_to_all_v(call, route, dtype)
         return self.deal(route, most, "", dtype)
+
+    def _all_to_all_v(self, call: Signature, route: Route, dtype: np.dtype[Any]) -> Algorithm:
+        """Each rank has counts of its own, which no digest can compare, so they travel in a step before the data."""
+        counts = np.array([call.counts, call.recv_counts], np.int64).ravel()
+        channel, turns, size = self._channel, self._slots(counts.dtype), self._size
+        deal = functools.lru_cache(1)(lambda longest: self.deal(route, longest, "", dtype))
+
+        def run(data: Array, out: Array) -> None:
+            slots = turns[channel.turn]
+            slots[self._me][: 2 * size] = counts
+            channel.step()
+            rows = [slot[: 2 * size].tolist() for slot in slots]
+            columns = list(zip(*rows, strict=True))
+            if any(tuple(row[size:]) != column for row, column in zip(rows, columns[:size], strict=True)):
+                raise Disagreement
+            deal(max(map(max, rows)))(data, out)
+
+        return run
 
     def _slots(self, dtype: np.dtype[Any]) -> list[list[Array]]:
         if dtype not in self._views:

@@ -17,7 +17,7 @@ _ONNX_OPERATORS = {"sum": "Add", "prod": "Mul"}
 _FLOAT16, _FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 _ONNX_FROM = 768
 """NumPy converts float16 one element at a time, so from this many on ONNX Runtime is faster."""
-_BLOCK = 65536
+_BLOCK, _ONNX_BLOCK = 32768, 131072
 """Elements widened at a time, so that the float32 copies stay in cache."""
 
 # An overflow must not warn or raise on some ranks in mid-collective. Entering `errstate` for each call would cost
@@ -26,10 +26,16 @@ with np.errstate(all="ignore"):
     _QUIET = contextvars.copy_context()
 
 
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works the name out anew each time, which takes as long as a small collective."""
+    return dtype.name
+
+
 def vet_reduction(name: str, reduction: object, dtype: np.dtype[Any] | None) -> str:
     if not isinstance(reduction, str) or reduction not in _UFUNCS:
         raise InvalidValueError(f'{name}: reduction is {reduction!r}; use "sum", "prod", "max" or "min"')
-    if dtype is None or dtype.kind in "iu" or dtype.name in ("float16", "bfloat16", "float32", "float64"):
+    if dtype is None or dtype.kind in "iu" or name_of(dtype) in ("float16", "bfloat16", "float32", "float64"):
         return reduction
     if dtype.kind == "c" and reduction in ("sum", "prod"):
         return reduction
@@ -95,8 +101,8 @@ def _reduce(out: Array, parts: Sequence[Array], reduction: str) -> None:
         _fold(ufunc, parts, out)
     elif _suits_onnx(out, parts, reduction):
         session = _float16_session(reduction, len(parts), dtype, out.dtype)
-        for start in range(0, out.size, _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, out.size, _ONNX_BLOCK):
+            block = slice(start, start + _ONNX_BLOCK)
             out[block] = session.run(["y"], {f"x{index}": part[block] for index, part in enumerate(parts)})[0]
     else:
         for start in range(0, out.size, _BLOCK):

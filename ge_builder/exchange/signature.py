@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ge_builder.error import ArgumentTypeError, DTypeError, InvalidValueError, OutOfRangeError, ShapeError
-from ge_builder.exchange.reduction import vet_reduction
+from ge_builder.exchange.reduction import name_of, vet_reduction
 from ge_builder.exchange.request import Origin, Request
 
 WORLD_GROUP = "hccl_world_group"
@@ -31,7 +31,7 @@ class Signature(NamedTuple):
     source: str
     dtype: str | None = ""
     shape: tuple[int, ...] | None = ()
-    count: int | None = 0
+    count: int | None = 0  # type: ignore[assignment]  # hides tuple.count
     """Elements in the data; in one row for the V forms of gather and scatter; 0 for those of all-to-all."""
     reduction: str = ""
     root: int = -1
@@ -90,7 +90,7 @@ def sign(
     name = origin.operator
     if dtype is not None and (dtype.kind in "OSUTMm" or dtype.type is np.void or dtype.names or not dtype.isnative):
         raise DTypeError(f"{name}: can't carry {dtype}; use numbers or booleans in this machine's byte order")
-    call = Signature(method, group, *origin, None if dtype is None else dtype.name, shape, _product(shape))
+    call = Signature(method, group, *origin, None if dtype is None else name_of(dtype), shape, _product(shape))
     if method in REDUCING:
         call = call._replace(reduction=vet_reduction(name, options.get("reduction", "sum"), dtype))
     if method in _ROOTED:
@@ -120,7 +120,7 @@ def packed(counts: Counts) -> Counts:
 
 
 def extent(counts: Counts, displacements: Counts) -> int:
-    return max(map(operator.add, counts, displacements))
+    return max(start + count for start, count in zip(displacements, counts, strict=True))
 
 
 def _with_rows(call: Signature, options: Mapping[str, Any], rank: int, size: int) -> Signature:

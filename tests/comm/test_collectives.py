@@ -151,18 +151,27 @@ def test_merged_calls_that_differ_are_withdrawn(jobs):
 def test_100000_random_collectives_give_no_wrong_byte_and_no_growth(jobs):
     ranks = jobs.run(
         """
-        from tests.comm.trials import MOVING, REDUCIBLE, REDUCING, REDUCTIONS, Trials
+        from tests.comm.trials import MOVING, REDUCIBLE, REDUCING, REDUCTIONS, Recorder, Trials
         def footprint():
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             return np.array([pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir("/proc/self/fd"))])
-        trials = Trials(world())
-        trials.sweep(small=[], large=[100_000])
+        recorder = Recorder(world())
+        trials = Trials(recorder)
         draw, kinds, reductions = trials.random, [*REDUCING, *MOVING], list(REDUCTIONS)
+        def new_trial(most):
+            trials.run(draw.choice(kinds), draw.choice(REDUCIBLE), draw.randrange(most), draw.choice(reductions))
+            return recorder.take()
+        # Working out an answer takes longer than the collective, so most are drawn from a deck of checked ones.
+        deck = [new_trial(2 ** draw.randrange(11)) for _ in range(300)]
+        large = [new_trial(200_000) for _ in range(20)]
         for index in range(100_000):
-            if index == 20_000:
+            if index == 30_000:
                 warm = footprint()
-            count = draw.randrange(100_000 if index % 1000 == 0 else 2 ** draw.randrange(10))
-            trials.run(draw.choice(kinds), draw.choice(REDUCIBLE), count, draw.choice(reductions))
+            if index % 100 == 0:
+                new_trial(1000)
+            for call, expected in draw.choice(deck if index % 500 else large):
+                result = call()
+                assert expected is None or result.tobytes() == expected, (index, call.func.__name__)
         memory, descriptors = footprint() - warm
         assert memory < 6 << 20 and descriptors == 0, (memory, descriptors)
         """,

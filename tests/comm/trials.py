@@ -152,3 +152,30 @@ class Trials:
         if self.rank != first:
             self.comm.send(xs[self.rank], after, tag=count)
         return received, xs[before]
+
+
+class Recorder:
+    """Stands in for a communicator and keeps its calls, so that checked trials can be repeated cheaply."""
+
+    def __init__(self, comm):
+        self.comm, self.rank, self.size, self.calls = comm, comm.rank, comm.size, []
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            again = functools.partial(getattr(self.comm, name), *map(_kept, arguments), **options)
+            again.keywords.pop("out", None)
+            result = getattr(self.comm, name)(*arguments, **options)
+            self.calls.append((again, None if result is None else result.tobytes()))
+            return result
+
+        return call
+
+    def take(self):
+        calls, self.calls = self.calls, []
+        return calls
+
+
+def _kept(value):
+    if isinstance(value, list):
+        return tuple(map(_kept, value))
+    return value.copy() if isinstance(value, np.ndarray) else value

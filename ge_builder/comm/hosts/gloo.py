@@ -20,13 +20,13 @@ from ge_builder.error import CommError
 
 try:
     import torch
-    from torch import distributed
 except ImportError as error:
     raise CommError(
         f"a job of several hosts needs PyTorch's gloo, which can't be imported ({error}); "
         "run `pip install 'ge-builder[gloo]'` on every host"
     ) from None
 
+distributed: Any = torch.distributed
 _STORE_TIMEOUT = timedelta(seconds=10)
 _NO_TIMEOUT = timedelta(days=24)
 """The watch keeps the deadlines, because it can say who is late."""
@@ -82,7 +82,7 @@ class Link:
         outcome: list[Any] = []
 
         def build() -> None:
-            backend: Any = distributed.ProcessGroupGloo
+            backend = distributed.ProcessGroupGloo
             try:
                 options = backend._Options()
                 options._devices, options._threads = [backend.create_device(hostname=address)], 1
