@@ -78,9 +78,13 @@ class CommunicationRunner:
         assert isinstance(step.op, Collective)
         self._op, self._place_in = step.op, place_in
         self._watched, self._verdict = _watched_slots(step.op), Verdict()
+        self._repeated: Request | None = None
+        """The request, where nothing in it but the data changes from run to run."""
 
     def run(self, operands: list[Any]) -> Generator[Request, Any, list[Array]]:
         op = self._op
+        if (known := self._repeated) is not None:
+            return [(yield Request(known.method, known.group, known.origin, operands[0], known.options))]
         counts = None if self._watched is None else [operands[slot].tobytes() for slot in self._watched]
         is_new = counts is None or counts != self._verdict.passed
         if is_new:
@@ -90,6 +94,13 @@ class CommunicationRunner:
                 op.place = self._place_in(op.group)
                 op.require_fit(op.place, *op.operands(types))
                 self._verdict.passed = counts
+                if counts == [] and _is_one_plain_call(op):
+                    self._repeated = op.request(None, op.options(*types))
             return as_list((yield from op.communicate(*op.operands(operands))))
         except (OperatorError, UnsupportedError) as error:
             raise explained(error, op.node, [None if x is None else TensorType.of(x) for x in operands]) from None
+
+
+def _is_one_plain_call(op: Collective) -> bool:
+    is_usual = type(op).communicate is Collective.communicate and type(op).requests is Collective.requests
+    return is_usual and len(op.node.inputs) == len(op.node.outputs) == 1

@@ -13,7 +13,7 @@ from ge_builder.error import GeError, OperatorError, VariableError
 from ge_builder.exchange.request import Request
 from ge_builder.executor.calls import CommunicationRunner, KernelRunner, Verdict
 from ge_builder.executor.numerics import require_finite
-from ge_builder.executor.ort import SegmentRunner
+from ge_builder.executor.ort import BoundSegmentRunner, SegmentRunner
 from ge_builder.executor.trace import COMPUTE, PREPARE, TRANSFER, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType, Value
@@ -43,17 +43,23 @@ class Interpreter:
     def __init__(self, compiled: plan.Plan, rank: Rank, checks: bool) -> None:
         """With `checks`, each step's results must be finite."""
         self._plan, self._rank, self._checks = compiled, rank, checks
-        self._segments: dict[plan.Step, SegmentRunner] = {}
+        self._segments: dict[plan.Step, SegmentRunner | BoundSegmentRunner] = {}
         self._communications: dict[plan.Step, CommunicationRunner] = {}
         self._kernels: dict[plan.Step, KernelRunner] = {}
         verdicts: dict[Hashable, Verdict] = {}
+        resident = {*compiled.variables.values(), *(k for k, x in enumerate(compiled.initial) if x is not None)}
+        once_a_run, reused = set(compiled.steps), set[int]()
         for step in _all_steps(compiled.steps):
-            if isinstance(step, plan.Segment):
+            if isinstance(step, plan.Segment) and step in once_a_run and BoundSegmentRunner.suits(step, resident):
+                self._segments[step] = BoundSegmentRunner(step, rank.threads, resident)
+                reused.update(step.slots[value] for value in step.outputs.values())
+            elif isinstance(step, plan.Segment):
                 self._segments[step] = SegmentRunner(step, rank.threads)
             elif isinstance(step, plan.Communicate):
                 self._communications[step] = CommunicationRunner(step, rank.place_in)
             elif isinstance(step, plan.Call):
                 self._kernels[step] = KernelRunner(step, verdicts)
+        self._outputs = [(k, copy or k in reused) for k, copy in zip(compiled.outputs, compiled.copied, strict=True)]
 
     def run(self, feeds: Sequence[Array], empty: frozenset[str]) -> Running[list[Array]]:
         """`empty` names the nodes that meet an empty tensor; several ONNX Runtime kernels are wrong on those."""
@@ -67,10 +73,7 @@ class Interpreter:
         if recorder:
             recorder.record(PREPARE, "load variables", start)
         yield from self._run_steps(compiled.steps, slots, empty)
-        return [
-            slots[slot].copy() if copy else slots[slot]
-            for slot, copy in zip(compiled.outputs, compiled.copied, strict=True)
-        ]
+        return [slots[slot].copy() if copy else slots[slot] for slot, copy in self._outputs]
 
     def _run_steps(self, steps: Sequence[plan.Step], slots: list[Any], empty: frozenset[str]) -> Running[None]:
         recorder = self._rank.recorder

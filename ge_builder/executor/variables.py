@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ge_builder._arrays import aligned_copy
+from ge_builder._arrays import Slab, aligned_copy
 from ge_builder.error import VariableError
 from ge_builder.ir import UNKNOWN, Array, Graph, Node, TensorData, TensorType
 
@@ -27,6 +27,7 @@ class _Variable:
 class Variables:
     def __init__(self) -> None:
         self._all: dict[str, _Variable] = {}
+        self._slab = Slab()
         self.version = 0
         """Changes whenever a variable's type may have."""
 
@@ -64,8 +65,11 @@ class Variables:
         """The variable's own buffer, or None before any write."""
         variable = self._all[name]
         if variable.array is None and variable.initial is not None and (array := variable.initial.read()) is not None:
-            variable.array = array.view() if array.flags.c_contiguous else aligned_copy(array)
-            variable.array.flags.writeable = not array.flags.c_contiguous
+            if variable.initial.array is None and array.nbytes <= Slab.LARGEST:  # loaded for this session alone
+                variable.array = self._slab.copy(array)
+            else:
+                variable.array = array.view() if array.flags.c_contiguous else aligned_copy(array)
+                variable.array.flags.writeable = not array.flags.c_contiguous
         if writable and variable.array is not None and not variable.array.flags.writeable:
             variable.array = aligned_copy(variable.array)
         return variable.array
@@ -93,8 +97,10 @@ class Variables:
 
 
 def _declare(variable: _Variable, node: Node, graph_id: int, where: str) -> None:
-    initial: TensorData | None = node.attrs.get("value")
+    initial = node.attrs.get("value")
     declared = node.outputs[0].declared
+    if not isinstance(initial, TensorData | None):
+        raise VariableError(f'variable "{node.name}" in {where}: its attribute value must be a Tensor, not {initial!r}')
     if initial is not None:
         declared = declared.filled_from(initial.type).bare()
     held = [] if variable.array is None else [(TensorType.of(variable.array), "this session")]

@@ -68,9 +68,10 @@ class TensorParallel:
     def embedding(self, name: str, ids: TensorHolder, table: Any) -> TensorHolder:
         """table[ids], with the vocabulary split. An id outside it is an error."""
         with name_scope(name) as path:
-            rows, part = self._table(path, table)
+            columns, part = self._table(path, table)
+            vectors_last = [*range(1, len(shape_of(path, ids)) + 1), 0]
             if self.world_size == 1:
-                return ge.GatherV2(rows, ids, 0)
+                return ge.Transpose(ge.GatherV2(columns, ids, 1), vectors_last)
             # Ids are clamped only towards another rank's part, so one that no rank has still fails in the gather.
             wanted = found = ids - part.start
             if self.rank > 0:
@@ -78,13 +79,14 @@ class TensorParallel:
             if self.rank < self.world_size - 1:
                 found = ge.Minimum(found, length(part) - 1)
             elsewhere = ge.Unsqueeze(ge.NotEqual(wanted, found), axes=[-1])
-            zero = self.builder.create_const(np.zeros(()), rows.dtype)
-            return self._sum(ge.MaskedFill(ge.GatherV2(rows, found, 0), elsewhere, zero))
+            zero = self.builder.create_const(np.zeros(()), columns.dtype)
+            vectors = ge.Transpose(ge.GatherV2(columns, found, 1), vectors_last)
+            return self._sum(ge.MaskedFill(vectors, elsewhere, zero))
 
     def output_head(self, name: str, x: TensorHolder, table: Any, *, gather: bool = True) -> TensorHolder:
         """The logits x @ table.T, or without `gather` this rank's. The very `table` of an embedding is held once."""
         with name_scope(name) as path:
-            logits = matmul(self.gather_tokens(x), self._table(path, table)[0], None, transposed=True)
+            logits = matmul(self.gather_tokens(x), self._table(path, table)[0], None, transposed=False)
             counts = self._group.counts_of(Weight.of(table).shape[0])
             return self._group.all_gather(logits, -1, counts) if gather else logits
 
@@ -175,13 +177,14 @@ class TensorParallel:
         return self._group.part(size)
 
     def _table(self, path: str, table: Any) -> tuple[TensorHolder, slice]:
+        """This rank's tokens, one in each column, since an output head reads all of them at every step."""
         weight, _ = linear_parts(path, (table, None))
         part = self._part(path, weight.shape[0], "tokens")
-        rows = next((rows for known, rows in self._tables if known is table), None)
-        if rows is None:
-            rows = self._group.variable(f"{path}.weight", weight[part])
-            self._tables.append((table, rows))
-        return rows, part
+        columns = next((columns for known, columns in self._tables if known is table), None)
+        if columns is None:
+            columns = self._group.variable(f"{path}.weight", weight[part].T)
+            self._tables.append((table, columns))
+        return columns, part
 
     def _row(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None, columns: slice) -> TensorHolder:
         if (width := shape_of(path, x)[-1]) not in (-1, length(columns)):

@@ -90,7 +90,7 @@ def test_a_tied_vocabulary_of_50257_on_four_ranks(normal):
 
     assert_all_close(on_ranks(4, layer, ids), table[ids] @ table.T)
     variables = [n for n in builder_of(layer, ids)(3, 4).get_all_nodes() if n.type == "Variable"]
-    assert [(n.name, n.get_output_desc(0).shape) for n in variables] == [("embed.weight", [12564, 4])]
+    assert [(n.name, n.get_output_desc(0).shape) for n in variables] == [("embed.weight", [4, 12564])]
     for outside in (-1, 50257):
         with pytest.raises(OutOfRangeError):
             on_ranks(4, layer, np.array([[outside]]))
