@@ -90,7 +90,8 @@ class _Crossing:
 
     def _all_reduce(self, reduction: str, data: Array, out: Array) -> None:
         partial, hosts = self._reduce_to_speaker(reduction, data), len(self._hosts)
-        if self._border and partial.nbytes * (hosts - 1) <= _SPLIT_FROM:
+        saves_nothing = hosts == 2 and partial.dtype == out.dtype
+        if self._border and (saves_nothing or partial.nbytes * (hosts - 1) <= _SPLIT_FROM):
             reduce_into(out, self._border.exchange([partial] * hosts, [len(partial)] * hosts), reduction)
         elif self._border:
             counts = [len(share) for share in np.array_split(out, hosts)]
