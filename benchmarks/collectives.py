@@ -30,6 +30,8 @@ from ge_builder.comm import Communicator, world
 SIZES = [1024 * 4**power for power in range(9)]
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 LIBRARIES = ["ge_builder", "MPI", "gloo"]
+IN_PLACE = "ge_builder, in place"
+"""gloo's all-reduce works only in place, so this is what it is compared with."""
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 Times = dict[str, dict[str, list[float]]]
 """Microseconds for each collective, library and size."""
@@ -83,6 +85,8 @@ def contenders(comm: Communicator, collective: str, size: int) -> dict[str, Call
     calls["MPI"]()
     np.testing.assert_allclose(ours[:: len(ours) // 16], theirs[:: len(ours) // 16], atol=1e-5)
     if collective == "all_reduce":
+        zeros = np.zeros(count, np.float32)
+        calls[IN_PLACE] = lambda: comm.all_reduce(zeros, out=zeros)
         for name, dtype in HALVES.items():
             calls[name] = functools.partial(comm.all_reduce, x.astype(dtype), out=np.empty(count, dtype))
     return calls
@@ -137,7 +141,7 @@ def print_targets(all_reduce: dict[str, list[float]]) -> None:
     speed = statistics.geometric_mean((mpi / ours)[sizes >= 64 << 10])
     report("  speed against MPI, geometric mean from 64 KB up", speed, at_least=1.2)
     report("  time against MPI at 1 KB", ours[0] / mpi[0], at_most=3)
-    report("  speed against gloo, at the worst size", min(gloo / ours), at_least=2)
+    report("  speed against gloo, both in place, at the worst size", min(gloo / all_reduce[IN_PLACE]), at_least=2)
     for name in HALVES:
         ratios, large = np.array(all_reduce[name]) / ours, sizes // 4 >= 256 << 10
         report(f"  {name} time against float32, worst from 256 K elements up", max(ratios[large]), at_most=2)

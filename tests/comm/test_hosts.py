@@ -73,7 +73,8 @@ def test_an_all_reduce_crosses_once_per_host_and_a_mismatch_is_named_on_both(spr
             return sum(int(line[9]) for line in lines if line[0] != "lo:")
         world().barrier()
         before = sent()
-        assert (world().all_reduce(np.ones(1 << 20, np.float32)) == 4).all()
+        x = np.arange(1 << 20, dtype=np.int32)
+        assert np.array_equal(world().all_reduce(x + rank), 4 * x + 6)
         world().barrier()
         print(sent() - before, file=open(f"sent{rank}", "w"))
         world().all_reduce(np.ones(1000 if rank == 3 else 1024))
@@ -141,6 +142,12 @@ def test_a_cut_link_is_named_on_every_host(spread, network):
     for rank, other in zip(ranks, ["host b (rank 1)", "host a (rank 0)"], strict=True):
         rank.fails("CommTimeout", "HCCL_EXEC_TIMEOUT is 4 s", other, "the link to it is cut")
         assert rank.failed_at - await_mark("cut") < 6
+
+
+def test_an_interface_that_does_not_reach_the_other_host(spread, network):
+    require(network.is_real, "network namespaces can't be made")
+    for rank in spread("world().barrier()", "ab", HCCL_IF_IP="127.0.0.1"):
+        rank.fails("CommError", "at 127.0.0.1, can't connect with host", "HCCL_IF_IP or HCCL_SOCKET_IFNAME")
 
 
 def test_a_busy_port_is_named_on_every_host(jobs):

@@ -30,6 +30,10 @@ distributed: Any = torch.distributed
 _STORE_TIMEOUT = timedelta(seconds=10)
 _NO_TIMEOUT = timedelta(days=24)
 """The watch keeps the deadlines, because it can say who is late."""
+_THREADS = 4
+_PIECE = 1 << 20
+"""Two hosts swap large blocks in pieces of this many bytes, several at once. In one piece the directions would take
+turns, because a host's word that it is ready queues behind its own data."""
 _served: set[int] = set()
 
 
@@ -85,7 +89,7 @@ class Link:
             backend = distributed.ProcessGroupGloo
             try:
                 options = backend._Options()
-                options._devices, options._threads = [backend.create_device(hostname=address)], 1
+                options._devices, options._threads = [backend.create_device(hostname=address)], _THREADS
                 options._timeout = _STORE_TIMEOUT
                 outcome.append(backend(connect(master, prefix), host, hosts, options))
             except RuntimeError as error:
@@ -114,11 +118,18 @@ class Link:
         received = np.empty(sum(expected), own.dtype)
         tensors = [torch.from_numpy(array.view(np.uint8)) for array in (received, sent)]
         sizes = [count * own.itemsize for count in expected], [block.nbytes for block in outgoing]
-        work = self._group.alltoall_base(*tensors, *sizes, self._options)
+        jobs = [(*tensors, *sizes)]
+        if len(blocks) == 2 and sent.nbytes == received.nbytes >= 2 * _PIECE:
+            jobs = []
+            for into, piece in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
+                lengths = [len(piece) * (host != self._host) for host in (0, 1)]
+                jobs.append((into, piece, lengths, lengths))
+        works = [self._group.alltoall_base(*job, self._options) for job in jobs]
         try:
-            _wait(work, look)
+            for work in works:
+                _wait(work, look)
         except BaseException:
-            keep((self, work, tensors))
+            keep((self, works, jobs))
             raise
         arrived = np.split(received, np.cumsum(expected[:-1]))
         arrived[self._host] = own
