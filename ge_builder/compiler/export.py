@@ -44,9 +44,7 @@ def export_onnx(source: Graph, path: str | os.PathLike[str]) -> None:
     graph = source.copy()
     graph.loose_subgraphs = []
     members = [graph, *graph.subgraphs()]
-    for member in members:
-        if not member.outputs:
-            member.set_outputs(member.results())
+    graph.declare_results()
     if source.stored is not None:
         _declare_scalars(graph)
     variables = _initial_values(graph)

@@ -8,12 +8,21 @@ from ge_builder._source import warn
 from ge_builder.compiler.passes.prune import with_ancestors
 from ge_builder.compiler.state import Buffer, State
 from ge_builder.error import PortabilityWarning
-from ge_builder.ir import Graph, Node
+from ge_builder.ir import Graph, Node, Value
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.registry import op_for
 
 
 def warn_of_hazards(graph: Graph, state: State) -> None:
+    for loop, buffers in state.detached.items():
+        for buffer in sorted(buffers):
+            warn(
+                f"{loop.label} writes to a loop value that starts as {buffer}, but its body returns another tensor in "
+                "that place. So the loop works on a copy here, while a board may write through: return the write's "
+                "output, or pass the loop an Identity",
+                PortabilityWarning,
+                loop.source,
+            )
     if state.effects:
         for member in (graph, *graph.subgraphs()):
             warned = _warn_of_loose_effects(member, state)
@@ -36,6 +45,12 @@ def _warn_of_loose_effects(graph: Graph, state: State) -> set[Node]:
     return set(loose)
 
 
+def _operands(node: Node) -> list[Value | None]:
+    """A node's inputs, and the variables that its subgraphs name for themselves."""
+    inner = (member for graph in node.subgraphs for member in graph.all_nodes())
+    return [*node.inputs, *(member.outputs[0] for member in inner if member.op_type == "Variable")]
+
+
 def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:
     order = graph.ordered()
     writers = [node for node in order if node in state.writes]
@@ -55,7 +70,7 @@ def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:
 
     latest: dict[Buffer, Node] = {}
     for node in order:
-        for value in node.inputs if node not in warned else ():
+        for value in _operands(node) if node not in warned else ():
             if value is None or (buffer := state.buffer.get(value)) is None:
                 continue
             unordered = writers_of.pop(buffer, 0) if writers_of[buffer] & ~(before[node] | after[node]) else 0

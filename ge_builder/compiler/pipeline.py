@@ -36,9 +36,7 @@ def compile_graph(
     dumps.write(Stage.BEGIN, source)
     graph = source.copy()
     graph.loose_subgraphs = []
-    for member in (graph, *graph.subgraphs()):
-        if not member.outputs:
-            member.set_outputs(member.results())
+    graph.declare_results()
     infer_graph(graph, feeds, variables)
     dumps.write(Stage.INFERRED, graph)
     if warns:
@@ -47,7 +45,7 @@ def compile_graph(
         _add_outputs(graph, fetch)
     graphs = [graph, *graph.subgraphs()]
     for stage, rewrite in ((Stage.EXPANDED, expand), (Stage.FOLDED, fold_constants)):
-        for member in graphs:
+        for member in () if node_by_node and stage is Stage.FOLDED else graphs:
             rewrite(member)
         dumps.write(stage, graph)
     state = State(graph)

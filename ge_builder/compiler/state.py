@@ -43,6 +43,8 @@ class State:
         """A control-flow node counts as writing what its subgraphs write."""
         self.effects: set[Node] = set()
         """The nodes that must run even if nothing uses their outputs."""
+        self.detached: dict[Node, set[Buffer]] = {}
+        """For a While, the buffers that it would write to if its body handed them on."""
         self._analyse(graph, [Buffer(node.name, False) if node.op_type == "RefData" else None for node in graph.inputs])
 
     def _analyse(self, graph: Graph, passed: Sequence[Buffer | None]) -> None:
@@ -55,9 +57,8 @@ class State:
                 self._set(node.outputs[0], Buffer(node.name, True))
             elif node.subgraphs and node.input_counts and not isinstance(op_for(node), Foreign):
                 self._analyse_subgraphs(node)
-                inner = [member for subgraph in node.subgraphs for member in subgraph.nodes]
-                written = written.union(*(self.writes.get(member, ()) for member in inner))
-                has_effect = not self.effects.isdisjoint(inner)
+                written = self._written_inside(node)
+                has_effect = any(not self.effects.isdisjoint(subgraph.nodes) for subgraph in node.subgraphs)
             else:
                 op = op_for(node)
                 has_effect = op.has_effect
@@ -74,19 +75,34 @@ class State:
 
     def _analyse_subgraphs(self, node: Node) -> None:
         passed = [self.buffer.get(value) for value in passed_operands(node)]
+        for subgraph in node.subgraphs:
+            self._analyse(subgraph, passed)
+        if node.op_type == "While":
+            self._analyse_loop(node, passed)
+            return
+        # An output is a buffer only if every branch returns that same buffer.
+        for value, *returned in zip(node.outputs, *(graph.outputs for graph in node.subgraphs), strict=False):
+            buffers = {self.buffer.get(result) for result in returned}
+            self._set(value, buffers.pop() if len(buffers) == 1 else None)
+
+    def _analyse_loop(self, node: Node, passed: Sequence[Buffer | None]) -> None:
+        written_at_first = self._written_inside(node)
         while True:
-            for subgraph in node.subgraphs:
-                self._analyse(subgraph, passed)
-            if node.op_type != "While":
-                return
             # A loop value stays a buffer only if the body hands that same buffer on.
             returned = [self.buffer.get(value) for value in node.subgraphs[1].outputs]
             kept = [buffer if buffer == after else None for buffer, after in zip(passed, returned, strict=True)]
             if kept == passed:
                 break
             passed = kept
+            for subgraph in node.subgraphs:
+                self._analyse(subgraph, passed)
+        self.detached[node] = written_at_first - self._written_inside(node)
         for value, buffer in zip(node.outputs, passed, strict=True):
             self._set(value, buffer)
+
+    def _written_inside(self, node: Node) -> set[Buffer]:
+        inner = (member for subgraph in node.subgraphs for member in subgraph.nodes)
+        return {buffer for member in inner for buffer in self.writes.get(member, ())}
 
     def _set(self, value: Value, buffer: Buffer | None) -> Buffer | None:
         if buffer is None:

@@ -23,8 +23,8 @@ def constant_array(node: Node, folder: str) -> Array:
     array = None if data is None else data.read()
     if array is None:
         raise GeError(
-            f"{node.label} has no data, so the graph can be viewed and checked but not run. A text dump leaves the "
-            "weights out: use save_to_air, or DUMP_GE_GRAPH=1"
+            f"{node.label} has no data, so the graph can be viewed and checked but not run. Give it value=. A text "
+            "dump leaves the weights out: use save_to_air, or DUMP_GE_GRAPH=1"
         )
     return array
 

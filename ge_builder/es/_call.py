@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ge_builder._source import Source, user_source
-from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, OperatorError, OutOfRangeError
+from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, OperatorError, OutOfRangeError, ShapeError
 from ge_builder.es._draft import Draft
 from ge_builder.es._literals import literal_data
+from ge_builder.es._placeholders import infer_without_placeholders
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.graph import Graph, Tensor
 from ge_builder.graph._arguments import expect, expect_int, expect_list, wrong_type
@@ -39,10 +40,12 @@ def call(
     builder: Any = None,
     counts: Sequence[Any] = (),
     subgraphs: Sequence[Any] = (),
+    is_syntax: bool = False,
 ) -> Any:
     """Add one node. `inputs`, `counts` and `subgraphs` have an item per port, dynamic output and subgraph.
 
     Returns a TensorHolder or a list of them for one output port, and a list of such items for several.
+    `is_syntax` marks `@`, slicing and the like: no program for GE needs its leniency there.
     """
     if proto.has_dynamic_input:
         inputs = _with_lists(proto, inputs)
@@ -65,7 +68,13 @@ def call(
         node.subgraphs = _subgraphs(proto, subgraphs, handed)
 
     op, types = op_for(node), input_types(node)
-    for value, result in zip(node.outputs, infer_node(op, types, at_call=True), strict=True):
+    try:
+        results = infer_node(op, types, at_call=True)
+    except (ShapeError, OutOfRangeError) as error:
+        if is_syntax:
+            raise
+        results, types = infer_without_placeholders(draft, node, error), input_types(node)
+    for value, result in zip(node.outputs, results, strict=True):
         value.type = result
     warn_if_unportable(op, types)
     if op.knows_values and not slots and (data := node.attrs.get("value")):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ge_builder._source import Source
 from ge_builder.error import GeError, InvalidValueError
 from ge_builder.es._scopes import active
-from ge_builder.ir import Desc, Graph, Node, Proto, TensorData, Value
+from ge_builder.ir import UNKNOWN_RANK, Desc, Graph, Node, Proto, TensorData, Value
 from ge_builder.ops.infer import ensure_inferred, infer_leniently, input_types
 from ge_builder.ops.registry import op_for, prototype
 
@@ -25,6 +26,8 @@ class Draft:
         self.built = False
         self._count = 0
         self._read: set[Value | None] = set()
+        self._outer_control = active.control
+        """A subgraph that is begun inside a scope needs no edges: the node that calls it gets them."""
 
     def require_open(self) -> None:
         if self.built:
@@ -47,6 +50,8 @@ class Draft:
         if active.attrs:
             attrs.update(active.attrs)
         for tensor in active.control:
+            if tensor in self._outer_control:
+                continue
             self.require_own(tensor._value, tensor._builder._draft, "a tensor of the control_dependency_scope")
             node.run_after(tensor._value.node)
         staged.append(node)
@@ -84,6 +89,22 @@ class Draft:
             self.graph.inferred = False
         elif self.graph.inferred:
             value.type = infer_leniently(op_for(node), input_types(node))[value.index]
+
+    @contextlib.contextmanager
+    def forgetting_shapes(self, inputs: Sequence[Value]) -> Iterator[None]:
+        """Make the shapes of these inputs unknown; they come back if the block raises."""
+        declared = [value.declare().copy() for value in inputs]
+        for desc in (value.declare() for value in inputs):
+            desc.shape, desc.origin_shape = UNKNOWN_RANK, None
+        self.graph.inferred = False
+        try:
+            self.refresh()
+            yield
+        except BaseException:
+            for value, desc in zip(inputs, declared, strict=True):
+                value.desc = desc
+            self.graph.inferred = False
+            raise
 
     def finish(self, outputs: Mapping[int, Value]) -> None:
         graph = self.graph

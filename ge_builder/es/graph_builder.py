@@ -104,7 +104,7 @@ class GraphBuilder(NotCopyable):
         Session when the value is first needed. A writable array is copied; a read-only one is shared.
         """
         draft = self._open()
-        attrs: dict[str, Any] = {"index": expect_int("index", index)}
+        attrs: dict[str, Any] = {"index": stored_value("index", expect_int("index", index))}
         desc = _declaration(data_type, shape, Format.FORMAT_ND)
         if value is not None:
             data = attrs["value"] = _initial_value(expect("name", name, str), value, desc)
@@ -218,7 +218,8 @@ class GraphBuilder(NotCopyable):
 
     def _call(self, op_type: str, operands: Sequence[Any], attrs: dict[str, Any]) -> TensorHolder:
         proto = prototype(op_type)
-        result: TensorHolder = call(proto, [*operands, *[None] * (len(proto.inputs) - len(operands))], attrs)
+        inputs = [*operands, *[None] * (len(proto.inputs) - len(operands))]
+        result: TensorHolder = call(proto, inputs, attrs, is_syntax=True)
         return result
 
     def _add_const(self, data: TensorData) -> TensorHolder:

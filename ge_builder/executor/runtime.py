@@ -10,7 +10,7 @@ import numpy as np
 
 from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
-from ge_builder.error import GeError, InvalidValueError
+from ge_builder.error import GeError, InvalidValueError, OperatorError
 from ge_builder.executor.feeds import checked_inputs, compiled_type, in_input_order, locate
 from ge_builder.executor.interpreter import Interpreter, Rank, Running
 from ge_builder.executor.numerics import checks_numerics, require_finite
@@ -57,7 +57,7 @@ class _AddedGraph:
         self._warned = False
         self._plans: dict[Hashable, Interpreter] = {}
         self._by_shapes: dict[Hashable, tuple[Hashable, frozenset[str]]] = {}
-        """For the exact types that were fed: the plan's key, and the names of the nodes that meet an empty tensor."""
+        """For the exact types that were fed: the plan's key, and what `_check_sizes` gave."""
 
     def run(self, fed: Sequence[Array] | Mapping[str, Array], fetch: tuple[str | Value, ...]) -> Running[list[Array]]:
         if reason := self.graph.cannot_run:
@@ -107,13 +107,24 @@ class _AddedGraph:
             fed = [TensorType(from_numpy(feed.dtype), feed.shape) for feed in feeds]
             general = tuple(map(compiled_type, self._inputs, fed))
             places = tuple(locate(self.graph, wanted) for wanted in fetch)
-            infer_graph(self.graph, fed, self._variable_types)  # these very sizes may not fit
-            empty = _nodes_with_empty_tensors(self.graph)
+            empty = self._check_sizes(fed)
             key = (general, places, checks)
             if key not in self._plans:
                 _remember(self._plans, key, self._compile(general, places, checks), _MOST_PLANS)
             _remember(self._by_shapes, exact, (key, empty), _MOST_SHAPES)
         return self._plans[key], empty
+
+    def _check_sizes(self, fed: Sequence[TensorType]) -> frozenset[str]:
+        """Raise if these very sizes don't fit; return the names of the nodes that must run as NumPy kernels."""
+        try:
+            infer_graph(self.graph, fed, self._variable_types)
+            return _nodes_with_empty_tensors(self.graph)
+        except OperatorError:
+            if not any(node.subgraphs for node in self.graph.nodes):
+                raise
+        # The fault may lie in a branch that these sizes never take. Kernels check each call that does run.
+        infer_graph(self.graph, fed, self._variable_types, strict_branches=False)
+        return frozenset(node.name for node in self.graph.all_nodes())
 
     def _compile(self, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]], checks: bool) -> Interpreter:
         rank, started = self._rank, time.perf_counter()

@@ -104,8 +104,11 @@ def to_array(name: str, values: Any, dtype: DataType) -> Array:
         for extreme in extremes:
             if not low - 1 < extreme < high + 1:
                 raise InvalidValueError(f"{name} holds {extreme}, outside {dtype_name(dtype)}'s {low} to {high}")
-    with np.errstate(over="ignore"):
-        return source.astype(target)
+    try:
+        with np.errstate(over="ignore"):
+            return source.astype(target)
+    except OverflowError:
+        raise InvalidValueError(f"{name} holds an integer that is too large for {dtype_name(dtype)}") from None
 
 
 class ApiCall:

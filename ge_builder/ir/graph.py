@@ -244,6 +244,13 @@ class Graph:
         computes = any(node.op_type not in starts and node.op_type != NET_OUTPUT for node in self.nodes)
         return [value for value in loose if value.node.op_type not in starts] if computes else loose
 
+    def declare_results(self) -> None:
+        """Make `results` the outputs, here and in each While's condition. Other subgraphs may have none."""
+        conditions = [cond for node in self.all_nodes() if node.op_type == "While" for cond in node.subgraphs[:1]]
+        for graph in (self, *conditions):
+            if not graph.outputs and (results := graph.results()):
+                graph.set_outputs(results)
+
     def consumers(self, of: Value | Node) -> list[tuple[Node, int]]:
         """The nodes and slots that read a value; for a node, those it has a control edge to, with slot -1."""
         if self._consumers is None:

@@ -139,11 +139,13 @@ def infer_graph(
     variables: Mapping[str, TensorType] | None = None,
     *,
     strict: bool = True,
+    strict_branches: bool = True,
 ) -> list[TensorType]:
     """Set the type of every value, and return those of the graph's results.
 
     `feeds`, by input index, and `variables`, by name, stand before what the nodes declare. Unless `strict`, a node
-    that can't be computed gets the types that its file declared, or unknown ones, and nothing is raised.
+    that can't be computed gets the types that its file declared, or unknown ones, and nothing is raised. Unless
+    `strict_branches`, the same holds inside subgraphs.
     """
     graph.inferred = False
     infer: Callable[[Op, Types], list[TensorType]] = infer_node if strict else infer_leniently
@@ -154,7 +156,7 @@ def infer_graph(
             continue
         op = op_for(node)
         if node.subgraphs:
-            op.infer_subgraph = functools.partial(infer_graph, variables=variables, strict=strict)
+            op.infer_subgraph = functools.partial(infer_graph, variables=variables, strict=strict and strict_branches)
         for value, result in zip(node.outputs, infer(op, input_types(node)), strict=True):
             value.type = result
         if variables and node.proto.name == "Variable" and node.name in variables:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
+from ge_builder import ir
 from ge_builder.allocator import Allocator
 from ge_builder.error import GeError, InvalidValueError, UnsupportedError
 from ge_builder.executor import backend
@@ -24,14 +27,16 @@ class Session(NotCopyable):
         self._options = {} if options is None else expect_options("options", options)
         self._opened: tuple[backend.Job, backend.Engine] | None = None
         self._closed = False
-        self._graphs: dict[int, weakref.ref[Graph]] = {}
+        self._graphs: dict[int, weakref.ref[ir.Graph]] = {}
+        self._changing = threading.RLock()
 
     def _engine(self, graph_id: int | None = None) -> backend.Engine:
         if self._closed:
             raise GeError("this Session is closed; make a new one")
         job = backend.current_job()
         if self._opened is None:
-            self._opened = job, job.open_session(self._options)
+            with self._changing:
+                self._opened = self._opened or (job, job.open_session(self._options))
         if self._opened[0] is not job:
             raise GeError("this Session ended with ge_finalize; make a new one")
         if graph_id is not None and graph_id not in self._graphs:
@@ -42,29 +47,29 @@ class Session(NotCopyable):
         """Take a snapshot of the graph under a new id; later edits don't reach it. Returns 0, as GE does."""
         graph_id, graph = expect_int("graph_id", graph_id), expect("add_graph", add_graph, Graph)
         options = {} if options is None else expect_options("options", options)
-        with ApiCall("AddGraph", graph_id=graph_id):
+        with ApiCall("AddGraph", graph_id=graph_id), self._changing:
             engine = self._engine()
             if not 0 <= graph_id < 2**32:
                 raise InvalidValueError("a graph's id must be from 0 to 4294967295")
             if graph_id in self._graphs:
                 raise GeError("this id is in use; call remove_graph first, or choose another")
-            if (live := self._graphs.get(graph._graph.id)) and live() is graph:
-                raise GeError(f'graph "{graph.name}" was already added with id {graph._graph.id}; run that one')
+            if ids := [other for other, added in self._graphs.items() if added() is graph._graph]:
+                raise GeError(f'graph "{graph.name}" was already added with id {ids[0]}; run that one')
             if not graph._graph.nodes:
                 raise GeError(f'graph "{graph.name}" has no nodes; make graphs with a GraphBuilder or load_from_air')
             snapshot = graph._graph.copy()
             snapshot.id = graph_id
             engine.add_graph(graph_id, snapshot, options)
-        graph._graph.id = graph_id
-        self._graphs[graph_id] = weakref.ref(graph)
+            graph._graph.id = graph_id
+            self._graphs[graph_id] = weakref.ref(graph._graph)
         return 0
 
     def remove_graph(self, graph_id: int) -> None:
         """The variables keep their values."""
         graph_id = expect_int("graph_id", graph_id)
-        with ApiCall("RemoveGraph", graph_id=graph_id):
+        with ApiCall("RemoveGraph", graph_id=graph_id), self._changing:
             self._engine(graph_id).remove_graph(graph_id)
-        del self._graphs[graph_id]
+            del self._graphs[graph_id]
 
     def run_graph(
         self, graph_id: int, inputs: Sequence[Feed] | Mapping[str, Feed], *, fetch: Sequence[Fetch] | None = None
@@ -74,9 +79,18 @@ class Session(NotCopyable):
         Returns the outputs in order, then one tensor for each item of `fetch`: a TensorHolder, a node's name
         ("MatMul_3", "Split_2:1"), or a `name_scope`, which stands for the last value made in it.
         """
-        graph_id, feeds, targets = expect_int("graph_id", graph_id), feed_arrays(inputs), fetch_targets(fetch)
-        with ApiCall("RunGraph", graph_id=graph_id):
-            outputs = self._engine(graph_id).run_graph(graph_id, feeds, targets)
+        number = None
+        try:
+            number = expect_int("graph_id", graph_id)
+            feeds, targets = feed_arrays(inputs), fetch_targets(fetch)
+            with ApiCall("RunGraph", graph_id=number):
+                engine = self._engine(number)
+        except Exception as error:
+            with contextlib.suppress(GeError):  # a session that has ended has nobody to tell
+                self._engine().skip_run(number, error)
+            raise
+        with ApiCall("RunGraph", graph_id=number):
+            outputs = engine.run_graph(number, feeds, targets)
         return [Tensor.from_numpy(output) for output in outputs]
 
     def get_variable(self, name: str) -> Array:

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from ge_builder.error import InvalidValueError, UnsupportedError
 from ge_builder.graph import DataType, Graph, Node
-from ge_builder.graph._arguments import Ints, expect, expect_shape, wrong_type
-from ge_builder.ir import TensorType
+from ge_builder.graph._arguments import LISTS, Ints, expect, expect_shape, wrong_type
+from ge_builder.ir import Array, TensorType
 from ge_builder.ops.attrs import CONVERTERS
 from ge_builder.ops.infer import infer_graph
 
@@ -18,13 +18,13 @@ __all__ = ["GeUtils"]
 
 class GeUtils:
     @staticmethod
-    def infer_shape(graph: Graph, input_shapes: Sequence[Ints]) -> None:
+    def infer_shape(graph: Graph, input_shapes: Sequence[Ints] | Array) -> None:
         """Declare the inputs' shapes, by index, infer every desc, and store the attributes' defaults.
 
         As in GE, an input with no declared dtype counts as DT_FLOAT. If a shape does not fit, the graph is unchanged.
         """
         target = expect("graph", graph, Graph)._graph
-        if not isinstance(input_shapes, list | tuple):
+        if not isinstance(input_shapes, LISTS):
             raise wrong_type("input_shapes", "a list of shapes", input_shapes)
         shapes = [expect_shape(f"input_shapes[{index}]", shape) for index, shape in enumerate(input_shapes)]
         values = [node.outputs[0] for node in target.inputs]

@@ -100,6 +100,8 @@ MISUSE = [
     (TypeError, lambda b, x: b.create_const_float([[1.0]])),
     (ValueError, lambda b, x: b.create_const_float([1.0], shape=[2])),
     (ValueError, lambda b, x: b.create_const_int32(2**31)),
+    (ValueError, lambda b, x: b.create_const_float(10**400)),
+    (ValueError, lambda b, x: b.create_variable(2**63, "v")),
     (ValueError, lambda b, x: b.create_const_int64([1, 2**63])),
     (ValueError, lambda b, x: b.create_scalar_uint64(-1)),
     (ValueError, lambda b, x: b.create_scalar_uint32(2**32)),
@@ -256,3 +258,34 @@ def test_a_star_import_brings_what_ges_does():
     assert {"GraphBuilder", "TensorLike", "Format", "Tensor", "List", "os", "ctypes", "TopKV2Output"} <= set(found)
     assert {"all", "math", "nn"} <= set(list_plugins())
     assert (get_plugin("math").Add, get_plugin("nn").Relu, get_plugin("none")) == (ge.Add, ge.Relu, None)
+
+
+def test_a_float_scalar_declaration_gives_way_as_in_ge(b, x):
+    w = b.create_input(1, name="w", data_type=FLOAT, shape=[])
+    negated = -w
+    with pytest.warns(PortabilityWarning, match=r"MatMul: .* the shape \[\] of w at .* not declared") as caught:
+        y = ge.MatMul(x, negated)
+    assert ([warning.filename for warning in caught], w.shape) == ([__file__], None)
+    p, q = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    np.testing.assert_array_equal(run(b.build_and_reset([y]), p, q.T)[0], p @ -q.T)
+
+
+def test_a_scalar_stays_one_where_giving_way_is_no_help_or_is_forbidden(b, x):
+    w, count = b.create_input(1, data_type=FLOAT, shape=[]), b.create_input(2, data_type=INT64, shape=[])
+    with pytest.raises(ShapeError):
+        ge.Transpose(count, [1, 0])
+    with pytest.raises(ShapeError):
+        ge.MatMul(x, x + w)
+    with pytest.raises(ShapeError):
+        ge.SelectV2(ge.Greater(x, 0), w, x[:, :2])
+    with warnings.catch_warnings(action="error"), pytest.raises(PortabilityWarning):
+        ge.MatMul(x, w)
+    assert (w.shape, count.shape) == ([], [])
+
+
+def test_several_scalar_declarations_give_way_to_different_ranks(b):
+    inputs = [b.create_input(index, data_type=FLOAT, shape=[]) for index in range(5)]
+    with pytest.warns(PortabilityWarning, match="not declared"):
+        y = ge.BatchNorm(*inputs, epsilon=0.0, is_training=False).y
+    x, two = np.float32([[[[4, 6]]]]), np.float32([2, 2])
+    assert run(b.build_and_reset([y]), x, two, two, two, two * 2)[0].tolist() == [[[[4, 6]]]]

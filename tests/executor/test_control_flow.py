@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, VariableError
+from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, PortabilityWarning, VariableError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
+from ge_builder.es.graph_builder import control_dependency_scope
 from ge_builder.graph import DataType
 from tests.support.graphs import compute, flatten, graph_of, run
 
@@ -104,3 +105,58 @@ def test_mistakes_in_subgraphs():
         attempt(kept, kept)
     with pytest.raises(RuntimeError, match='several graphs are named "kept"'):
         attempt(kept, sub("kept", ge.Neg))
+
+
+def test_branches_with_no_outputs_run_for_their_writes(session):
+    builder = GraphBuilder()
+    v = builder.create_variable(0, "v", value=X)
+    branches = sub("write", lambda v: [ge.AssignAdd(v, v)][:0]), sub("idle", lambda v: [])
+    assert ge.If(builder.create_input(0), [v], 0, *branches) == []
+    session.add_graph(0, builder.build_and_reset())
+    with pytest.warns(PortabilityWarning, match="reaches no output"):
+        assert [session.run_graph(0, [np.array(cond)]) for cond in (True, False)] == [[], []]
+    assert session.get_variable("v").tolist() == [2, 4]
+
+
+def test_a_branch_that_is_not_taken_need_not_fit_the_fed_sizes(session):
+    builder = GraphBuilder()
+    cond, x = builder.create_input(0), builder.create_input(1, data_type=DataType.DT_FLOAT, shape=[-1])
+    chosen = ge.If(cond, [x], 1, sub("third", lambda t: t[2]), sub("sum", lambda t: ge.ReduceSum(t, [0])))
+    session.add_graph(0, builder.build_and_reset([chosen[0] * 2]))
+    assert session.run_graph(0, [np.array(False), X])[0].data == 6
+    assert session.run_graph(0, [np.array(True), np.float32([1, 2, 4])])[0].data == 8
+    with pytest.raises(OutOfRangeError, match=r"in StridedSlice_3 at test_control_flow.py"):
+        session.run_graph(0, [np.array(True), X])
+
+
+def looping(step):
+    builder = GraphBuilder()
+    start = [builder.create_scalar_int64(3), builder.create_variable(0, "v", value=X)]
+    body = sub("body", lambda n, v: [n - 1, step(n, v)], 2)
+    return builder.build_and_reset(ge.While(start, 2, sub("cond", ge.Identity), body)[1:])
+
+
+def test_a_loop_writes_to_a_variable_through_a_branch(session):
+    def all_but_the_last(n, v):
+        return ge.If(n - 1, [v], 1, sub("write", lambda v: ge.AssignAdd(v, v)), sub("keep", lambda v: v))[0]
+
+    session.add_graph(0, looping(all_but_the_last))
+    assert session.run_graph(0, [])[0].data == session.get_variable("v").tolist() == [4, 8]
+
+
+def test_a_loop_that_does_not_hand_its_variable_on_is_warned_of(session):
+    session.add_graph(0, looping(lambda n, v: ge.AssignAdd(v, v) * 1))
+    with pytest.warns(PortabilityWarning, match='starts as variable "v", but its body returns another'):
+        assert session.run_graph(0, [])[0].data == [8, 16]
+    assert session.get_variable("v").tolist() == [1, 2]
+
+
+def test_subgraphs_can_be_built_inside_a_control_dependency_scope():
+    def after(cond, x):
+        with control_dependency_scope([-x]):
+            return branch(cond, x)
+
+    graph = graph_of(after, True, X)
+    controlled = {node.name: [n.name for n in node.get_in_control_nodes()] for node in graph.get_all_nodes()}
+    assert {name: before for name, before in controlled.items() if before} == {"If_1": ["Neg_0"]}
+    assert run(graph, np.array(True), X)[0].tolist() == [6, 7]

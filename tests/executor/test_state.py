@@ -129,3 +129,27 @@ def test_a_file_constant_is_opened_when_it_runs(session):
         session.run_graph(0, [])
     Path("w.bin").write_bytes(np.arange(3, dtype=np.float32).tobytes())
     assert values(session.run_graph(0, [])) == [[2, 4], [1, 2]]
+
+
+def test_an_order_that_passes_through_a_folded_node_is_kept():
+    builder = GraphBuilder()
+    v = builder.create_variable(0, "v", value=X)
+    read, written = ge.Identity(v), ge.AssignAdd(v, builder.create_input(0))
+    builder.add_control_dependency(read, [ge.Shape(written)])
+    graph = builder.build_and_reset([read, written])
+    assert run(graph, X)[0].tolist() == [2, 4]
+
+
+def test_a_variables_value_attribute_must_be_a_tensor(session):
+    graph = stateful(ge.Add)
+    graph.find_node_by_name("total").set_attr("value", 1)
+    with pytest.raises(VariableError, match="must be a Tensor, not 1"):
+        session.add_graph(0, graph)
+
+
+def test_an_unordered_read_inside_a_subgraph_is_warned_of():
+    inner = GraphBuilder("inner")
+    reading = inner.build_and_reset([inner.create_variable(0, "total") + inner.create_input(0)])
+    graph = stateful(lambda v, x: [*ge.PartitionedCall([x], 1, reading), ge.AssignAdd(v, x)], value=X)
+    with pytest.warns(PortabilityWarning, match='PartitionedCall_0 .* uses variable "total", and no edge orders it'):
+        assert [y.tolist() for y in run(graph, X)] == [[2, 4], [2, 4]]

@@ -123,3 +123,10 @@ def test_infer_shape_fills_descs_and_restores_defaults():
     assert (matmul.get_output_desc(0).shape, matmul.get_attr("transpose_x1")) == ([2, 5], False)
     with pytest.raises(RuntimeError, match="device"):
         GeUtils.check_node_support_on_aicore(matmul)
+
+
+def test_infer_shape_takes_an_array_of_shapes():
+    builder = GraphBuilder()
+    graph = builder.build_and_reset([ge.MatMul(*builder.create_inputs(2))])
+    GeUtils.infer_shape(graph, np.array([[2, 3], [3, 5]]))
+    assert graph.find_node_by_name("MatMul_0").get_output_desc(0).shape == [2, 5]

@@ -1,5 +1,7 @@
 import logging
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from ge_builder.error import (
 )
 from ge_builder.es import GraphBuilder, name_scope
 from ge_builder.es import all as ge
+from ge_builder.executor import backend
 from ge_builder.ge_global import GeApi
 from ge_builder.graph import DataType, Tensor
 from ge_builder.session import Session
@@ -192,3 +195,32 @@ def test_building_imports_nothing_heavy():
         print({"onnx", "onnxruntime", "torch", "rich", "click", "netron"} & set(sys.modules))
     """)
     assert execute(sys.executable, program).stdout == "set()\n"
+
+
+def test_a_nan_among_constants_is_blamed_on_the_node_that_made_it(monkeypatch):
+    monkeypatch.setenv("GE_BUILDER_CHECK_NUMERICS", "1")
+    with pytest.raises(NumericsError, match="Sqrt_1"):
+        run(graph_of(lambda x: ge.Sqrt(x.get_owner_builder().create_scalar_float(-1)) + x, X), X)
+
+
+def test_a_graph_has_one_id_in_each_session(session):
+    graph = graph_of(ge.Relu, X)
+    session.add_graph(1, graph)
+    assert Session().add_graph(2, graph) == 0
+    with pytest.raises(GeError, match="already added with id 1"):
+        session.add_graph(3, graph)
+    graph_of(ge.Neg, X).save_to_air("other.air")
+    graph.load_from_air("other.air")
+    session.add_graph(3, graph)
+    assert [session.run_graph(k, [X])[0].data for k in (1, 3)] == [[1, 0], [-1, 2]]
+
+
+def test_threads_share_a_new_session(session, monkeypatch):
+    job = type(backend.current_job())
+    open_session = job.open_session
+    monkeypatch.setattr(job, "open_session", lambda *args: time.sleep(0.02) or open_session(*args))
+    graphs = [graph_of(lambda x, k=k: x * k, X) for k in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(session.add_graph, range(4), graphs)) == [0] * 4
+        results = pool.map(lambda k: session.run_graph(k, [X])[0].data, range(4))
+        assert list(results) == [(X * k).tolist() for k in range(4)]

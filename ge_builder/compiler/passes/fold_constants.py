@@ -7,6 +7,7 @@ from ge_builder.ops.registry import prototype
 
 
 def fold_constants(graph: Graph) -> None:
+    graph.nodes = graph.ordered()  # an edge that folding drops may be what delays a node
     for node in graph.nodes:
         if len(node.outputs) == 1 and node.inputs and (value := node.outputs[0].type.value) is not None:
             node.proto, node.attrs = prototype("Const"), {"value": TensorData.of(value)}

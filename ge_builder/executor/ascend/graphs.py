@@ -38,9 +38,7 @@ def for_board(
 ) -> BoardGraph:
     """A copy of `source` for these types. GE reads an undeclared type as a float32 scalar, so none is left."""
     graph = source.copy()
-    for member in (graph, *graph.subgraphs()):
-        if not member.outputs and (results := member.results()):
-            member.set_outputs(results)
+    graph.declare_results()
     for node, fed in zip(graph.inputs, feeds, strict=True):
         _declare(node, fed)
     state = State(graph)
