@@ -11,6 +11,8 @@ from typing import NamedTuple
 _PACKAGE = os.path.dirname(__file__) + os.sep
 GENERATED_MARK = "__ge_builder_generated__"
 """A module with this global holds generated operator functions, and counts as part of the package."""
+_STARTERS = frozenset({"runpy", "threading", "concurrent.futures.thread"})
+"""Where a program or a thread begins: a call straight from there has no line of the user's."""
 
 
 class Source(NamedTuple):
@@ -18,7 +20,10 @@ class Source(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else "an unknown line"
+
+
+NO_SOURCE = Source("", 0)
 
 
 def _user_frame() -> tuple[FrameType, int]:
@@ -29,8 +34,10 @@ def _user_frame() -> tuple[FrameType, int]:
 
 
 def user_source() -> Source:
-    """The first frame outside the package."""
+    """The first frame outside the package, or `NO_SOURCE` if no code of the user's made the call."""
     frame = _user_frame()[0]
+    if frame.f_globals.get("__name__") in _STARTERS or frame.f_code.co_filename.startswith(_PACKAGE):
+        return NO_SOURCE
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+import warnings
 from typing import Any
 
 import click
 
 from ge_builder import __version__
-from ge_builder.error import GeError
+from ge_builder._text import printable_lines
+from ge_builder.cli._messages import print_warning
+from ge_builder.error import GeError, GeWarning
 
 
 class _Commands(click.Group):
@@ -24,11 +27,19 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings(action="default", category=GeWarning):
+                warnings.showwarning = print_warning
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on it
         except (GeError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable_lines(_in_words(error))) from error
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

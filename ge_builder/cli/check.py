@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ge_builder._text import printable_lines
+
 if TYPE_CHECKING:
     from ge_builder.compiler.cross_rank.files import FileSet
     from ge_builder.compiler.cross_rank.report import Report
@@ -37,8 +39,8 @@ def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
         click.echo(json.dumps({"ok": ok, "graphs": graphs, "skipped": selection.unreadable}, indent=2))
     else:
         for reason in selection.unreadable:
-            click.echo(f"skipped: {reason}")
-        click.echo("\n\n".join(_describe(files, report) for files, report in results))
+            click.echo(f"skipped: {printable_lines(reason)}")
+        click.echo("\n\n".join(printable_lines(_describe(files, report)) for files, report in results))
     if not ok:
         raise SystemExit(1)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
 import click
@@ -32,10 +31,7 @@ def command(source: str, target: Path, to: str | None, no_weights: bool) -> None
     if to == "onnx":
         from ge_builder.compiler.export import export_onnx
 
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            export_onnx(graph, target)
-        for warning in caught:
-            click.echo(f"Warning: {warning.message}", err=True)
+        export_onnx(graph, target)
     elif to == "air":
         formats.save_air(graph, target)
     else:

@@ -37,7 +37,7 @@ def command(sources: tuple[Path, ...], output: Path, verbose: bool, strict: bool
         click.echo(f"note: as in GE, these get no function: {', '.join(skipped)}", err=True)
     count = len(catalogue.declarations) - len(skipped)
     if not count:
-        found = f"{catalogue.headers} files" if catalogue.headers else f"no file that ends in {', '.join(SUFFIXES)}"
+        found = f"{catalogue.headers} read" if catalogue.headers else f"no file that ends in {', '.join(SUFFIXES)}"
         raise click.ClickException(f"no usable REG_OP prototype in {', '.join(map(str, sources))} ({found})")
     write_package(output, package_files(catalogue.declarations))
     if not (name := output.resolve().name).isidentifier() or keyword.iskeyword(name):

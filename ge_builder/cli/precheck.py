@@ -40,6 +40,7 @@ def _size(flag: str, name: str) -> Callable[[Callable[..., None]], Callable[...,
 
 
 @click.command()
+@click.argument("subject", required=False, type=click.Choice(["env"]), expose_value=False, metavar="[env]")
 @_option(
     "--rank-table", type=_PATH, metavar="FILE", help="The job.  [default: RANK_TABLE_FILE, if no counts are given]"
 )

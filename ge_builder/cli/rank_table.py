@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shlex
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,15 @@ from typing import Any
 import click
 
 from ge_builder._files import write_atomically
+from ge_builder._text import printable
+from ge_builder.cli._messages import print_warning
 from ge_builder.cluster import Finding, RankTable, combine, rank_environment
 from ge_builder.cluster import generate as generation
 from ge_builder.cluster.sources import hccn
 from ge_builder.cluster.tables import reading
-from ge_builder.cluster.tables.findings import Severity, printable
+from ge_builder.cluster.tables.findings import Severity
 from ge_builder.cluster.tables.writing import DIALECTS
 from ge_builder.cluster.text import Text
-from ge_builder.error import GeWarning
 
 _MOST_WARNINGS = 20
 _COLUMNS = ("rank_id", "server_id", "device_id", "device_ip", "pod_name", "super_pod_id", "net_instance_id")
@@ -40,12 +40,8 @@ def _writes_a_table(required: bool) -> Callable[[Callable[..., None]], Callable[
 
 
 @click.group()
-@click.pass_context
-def command(context: click.Context) -> None:
+def command() -> None:
     """Show, validate, generate, merge and convert rank tables."""
-    context.with_resource(warnings.catch_warnings())
-    warnings.simplefilter("default", GeWarning)
-    warnings.showwarning = lambda message, *_, **__: _warn(str(message))
 
 
 @command.command()
@@ -145,7 +141,7 @@ def convert(file: Path, **writing: Any) -> None:
     if table.dialect == "legacy-cloud":
         click.echo("note: the ranks are in HCCL's order: by server_id as text, then by device_id", err=True)
     elif table.dialect == "v2.0":
-        _warn("an A5 reads only version 2.0; each layer-0 net_instance_id becomes a server id")
+        print_warning("an A5 reads only version 2.0; each layer-0 net_instance_id becomes a server id")
     _write(table, **writing)
 
 
@@ -170,15 +166,11 @@ def _write(table: RankTable, dialect: str | None, sort: bool, output: Path | Non
     _warn_of(reading.read_content(Text(text, "utf-8"), output or Path()).findings)
 
 
-def _warn(message: str) -> None:
-    click.echo(f"warning: {message}", err=True)
-
-
 def _warn_of(findings: Sequence[Finding]) -> None:
     for finding in findings[:_MOST_WARNINGS]:
-        _warn(f"HCCL would refuse {finding}" if finding.is_error else str(finding))
+        print_warning(f"HCCL would refuse {finding}" if finding.is_error else str(finding))
     if len(findings) > _MOST_WARNINGS:
-        _warn(f"and {len(findings) - _MOST_WARNINGS} more, which `ge-builder rank-table validate` lists")
+        print_warning(f"and {len(findings) - _MOST_WARNINGS} more, which `ge-builder rank-table validate` lists")
 
 
 def _level(finding: Finding) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-import warnings
 from pathlib import Path
 
 import click
@@ -84,7 +83,7 @@ def command(
     words = ["-m", *program] if module else list(program)
     if count is None and rank_table is None and os.environ.get("RANK_TABLE_FILE"):
         _say('starting one process; for the ranks of RANK_TABLE_FILE, pass --rank-table "$RANK_TABLE_FILE"')
-    table = local_table(1 if count is None else count) if rank_table is None else _load(rank_table, wait)
+    table = local_table(1 if count is None else count) if rank_table is None else RankTable.load(rank_table, wait)
     if dry_run:
         _show(table, node_rank_of(table, node_rank, server_id), words)
         return
@@ -102,14 +101,6 @@ def command(
 
 def _say(text: str) -> None:
     click.echo(f"ge-builder run: {text}", err=True)
-
-
-def _load(path: Path, wait: float) -> RankTable:
-    with warnings.catch_warnings(record=True) as caught:
-        table = RankTable.load(path, wait=wait)
-    for warning in caught:
-        _say(f"warning: {warning.message}")
-    return table
 
 
 def _command_line(words: list[str], rank_id: int, device_id: int) -> str:

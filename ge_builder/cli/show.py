@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from ge_builder import formats
+from ge_builder._text import printable
 from ge_builder.formats.listing import listing
 
 
@@ -16,9 +17,4 @@ def command(file: str) -> None:
     FILE is an .air, ge_proto or ge_onnx file. Each node is shown with its shapes. The summary has the operator counts,
     the weights' bytes, and each collective with its group and bytes.
     """
-    click.echo("\n".join(map(_printable, listing(formats.load(file)))))
-
-
-def _printable(line: str) -> str:
-    """A name from a file must not act on the terminal."""
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    click.echo("\n".join(map(printable, listing(formats.load(file)))))

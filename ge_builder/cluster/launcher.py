@@ -29,6 +29,8 @@ class Outcome:
     """That of the first failure, 128 plus the number for a signal, or 0."""
     summary: str
     """What to tell the user; empty if there is nothing."""
+    interrupted: bool = False
+    """Whether a signal to the launcher itself stopped the job."""
 
 
 def launch(
@@ -75,6 +77,8 @@ def rank_command(command: Sequence[str], rank_id: int, device_id: int) -> list[s
     if not words:
         raise InvalidValueError("there is nothing to run; name a script, a module or a program")
     name = words[0]
+    if words == ["-m"]:
+        raise InvalidValueError("-m needs the name of a module to run")
     if name == "-m":
         return [sys.executable, *words]
     if (name.endswith((".py", ".pyc", ".pyz")) and os.path.isfile(name)) or os.path.isfile(f"{name}/__main__.py"):
@@ -155,4 +159,4 @@ def _outcome(supervisor: Supervisor, processes: list[RankProcess], world_size: i
         notes.append(f"{supervisor.survivors} of the job's processes did not end, even on SIGKILL")
     if supervisor.relay.is_alive():  # nobody reads our output, so a message would block too
         notes.clear()
-    return Outcome(status, "\n".join(notes))
+    return Outcome(status, "\n".join(notes), interrupted=supervisor.signal is not None)

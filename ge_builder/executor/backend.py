@@ -18,6 +18,9 @@ class Engine(Protocol):
     def run_graph(
         self, graph_id: int, feeds: Sequence[Array] | Mapping[str, Array], fetch: Sequence[str | Value]
     ) -> list[Array]: ...
+    def skip_run(self, graph_id: int | None, error: Exception) -> None:
+        """The caller refused a `run_graph` with this error. The id is None if it named no graph."""
+
     def get_variable(self, name: str) -> Array: ...
     def set_variable(self, name: str, value: Array) -> None: ...
 

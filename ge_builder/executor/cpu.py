@@ -14,11 +14,11 @@ from ge_builder.error import CommError, InvalidValueError, OperatorError
 from ge_builder.exchange.layout import GROUP_LIST, absence_from, members_of, parse_group_list
 from ge_builder.executor.identity import device_of, rank_in, sign_of_other_ranks
 from ge_builder.executor.interpreter import Running
-from ge_builder.executor.options import RANK_ID, RANK_TABLE_FILE, vet_options
+from ge_builder.executor.options import RANK_ID, RANK_TABLE_FILE, dump_limits, vet_options
 from ge_builder.executor.ort import thread_count
 from ge_builder.executor.runtime import Runtime
 from ge_builder.executor.trace import Recorder
-from ge_builder.formats.naming import set_identity
+from ge_builder.formats.naming import limits, set_identity
 from ge_builder.ir import Array, Graph, Value
 from ge_builder.ops.families.collective.base import Collective, Place
 from ge_builder.ops.registry import operators
@@ -27,6 +27,7 @@ from ge_builder.ops.registry import operators
 class CpuJob:
     def __init__(self, options: Mapping[str, str]) -> None:
         vet_options(options)
+        asked_limits = dump_limits(options)
         has_table = RANK_TABLE_FILE in options
         if has_table:
             table = RankTable.load(options[RANK_TABLE_FILE], connect_timeout().seconds)
@@ -39,11 +40,12 @@ class CpuJob:
         self._members = dict(members_of(None, self.size))
         self._groups: dict[str, tuple[Communicator, Place]] = {}
         self._runs = 0
-        self.add_groups(options)
+        self._add_groups(options)
         self._world = join(table, self.rank)
         self.recorder = Recorder.if_asked(self.rank, lambda: self._world._waited_ns)
         known_rank = self.rank if has_table else None
         set_identity(known_rank, device_of(options))
+        limits.update(asked_limits)
         _log.configure(known_rank)
         _log.logger.info(
             "initialised on the CPU as rank %d of %d, with %d threads; nothing runs on an NPU",
@@ -52,8 +54,13 @@ class CpuJob:
             self.threads,
         )
 
-    def add_groups(self, options: Mapping[str, str]) -> None:
-        """Take in the groups that options list; GE reads them from a session's and a graph's too."""
+    def add_options(self, options: Mapping[str, str]) -> None:
+        """Take in a session's or a graph's options; GE reads groups and the dumps' limits from those too."""
+        vet_options(options)
+        self._add_groups(options)
+        limits.update(dump_limits(options))
+
+    def _add_groups(self, options: Mapping[str, str]) -> None:
         if GROUP_LIST not in options:
             return
         listed = parse_group_list(options[GROUP_LIST], f'the option "{GROUP_LIST}"')
@@ -68,8 +75,7 @@ class CpuJob:
         self._members.update(groups)
 
     def open_session(self, options: Mapping[str, str]) -> CpuEngine:
-        vet_options(options)
-        self.add_groups(options)
+        self.add_options(options)
         return CpuEngine(self)
 
     def place_in(self, group: str) -> Place:
@@ -99,8 +105,16 @@ class CpuJob:
         except CommError:
             raise
         except BaseException as error:
-            self._world._abandon(f"{type(error).__name__}: {error}", self._runs)
+            self._abandon(error)
             raise
+
+    def skip_run(self, error: Exception) -> None:
+        """Count a run that never began, or this rank's next one would pair with the one that the others are in."""
+        self._runs += 1
+        self._abandon(error)
+
+    def _abandon(self, error: BaseException) -> None:
+        self._world._abandon(f"{type(error).__name__}: {error}", self._runs)
 
     def run(self, program: Running[list[Array]]) -> list[Array]:
         try:
@@ -115,6 +129,7 @@ class CpuJob:
         self._world.close()
         _log.logger.info("finalised")
         set_identity(None, None)
+        limits.clear()
 
 
 class CpuEngine:
@@ -125,8 +140,7 @@ class CpuEngine:
         self._communicates: dict[int, bool] = {}
 
     def add_graph(self, graph_id: int, graph: Graph, options: Mapping[str, str]) -> None:
-        vet_options(options)
-        self._job.add_groups(options)
+        self._job.add_options(options)
         collectives = {name for name, kind in operators().items() if issubclass(kind, Collective)}
         with self._lock:
             self._runtime.add_graph(graph_id, graph)
@@ -143,6 +157,12 @@ class CpuEngine:
         with self._lock:
             run = self._job.run_with_peers if self._communicates[graph_id] else self._job.run
             return run(self._runtime.run_graph(graph_id, feeds, fetch))
+
+    def skip_run(self, graph_id: int | None, error: Exception) -> None:
+        with self._lock:
+            # Under an id that is unknown here, the other ranks may have a graph that communicates.
+            if graph_id is None or self._communicates.get(graph_id, True):
+                self._job.skip_run(error)
 
     def get_variable(self, name: str) -> Array:
         with self._lock:

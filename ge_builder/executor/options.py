@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from ge_builder._source import warn
 from ge_builder.error import GeWarning, InvalidValueError, PortabilityWarning, UnsupportedError
 from ge_builder.exchange.layout import GROUP_LIST
+from ge_builder.formats import naming
 
 DEVICE_ID, RUN_MODE = "ge.exec.deviceId", "ge.graphRunMode"
 RANK_TABLE_FILE, RANK_ID, POD_NAME = "ge.exec.rankTableFile", "ge.exec.rankId", "ge.exec.podName"
-_ACTED_ON = {DEVICE_ID, RUN_MODE, RANK_TABLE_FILE, RANK_ID, POD_NAME, GROUP_LIST}
+_DUMP_LIMITS = (naming.MOST_FILES, naming.MOST_BYTES)
+_ACTED_ON = {DEVICE_ID, RUN_MODE, RANK_TABLE_FILE, RANK_ID, POD_NAME, GROUP_LIST, *_DUMP_LIMITS}
 _MOOT = {
     "ge.deterministic",
     "ge.exec.deployMode",
@@ -45,6 +47,10 @@ def vet_options(options: Mapping[str, str]) -> None:
             )
     integer_option(options, RUN_MODE, 0, 1)
     integer_option(options, DEVICE_ID, -1, 2**31 - 1)
+
+
+def dump_limits(options: Mapping[str, str]) -> dict[str, int]:
+    return {key: limit for key in _DUMP_LIMITS if (limit := integer_option(options, key, 0, 2**63 - 1)) is not None}
 
 
 def integer_option(options: Mapping[str, str], key: str, least: int, most: int) -> int | None:

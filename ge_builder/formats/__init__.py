@@ -11,10 +11,11 @@ from enum import Enum
 from pathlib import Path
 
 from ge_builder._files import atomic_writer
-from ge_builder.error import FormatError
+from ge_builder._source import warn
+from ge_builder.error import FormatError, GeWarning
 from ge_builder.formats import tensors
 from ge_builder.formats.literals import encode
-from ge_builder.formats.naming import air_path, next_dump_path, set_identity
+from ge_builder.formats.naming import MOST_BYTES, MOST_FILES, air_path, dump_path, limits, next_index, set_identity
 from ge_builder.formats.onnx_writer import Detail, onnx_text
 from ge_builder.formats.readable import readable_text
 from ge_builder.ir import Graph
@@ -102,9 +103,19 @@ def dump(
     producer: str = "",
     rank: int | None = None,
 ) -> Path:
-    """Write a dump under GE's name for it, in the folder that the dump variables give."""
-    path = next_dump_path(text_format.value, graph.id, suffix, text_format.extension, rank)
+    """Write a dump under GE's name for it, in the folder that the dump variables give.
+
+    Past a limit that the options set, it warns, and the path has no file.
+    """
+    index = next_index(text_format.value)
+    path = dump_path(text_format.value, index, graph.id, suffix, text_format.extension, rank)
+    if 0 < limits.get(MOST_FILES, 0) < index:
+        warn(f'dumps with an index above {limits[MOST_FILES]} are not written, as "{MOST_FILES}" asks', GeWarning)
+        return path
     save_text(graph, path, text_format, detail, producer)
+    if 0 < limits.get(MOST_BYTES, 0) < path.stat().st_size:
+        path.unlink()
+        warn(f'dumps of more than {limits[MOST_BYTES]} bytes are not kept, as "{MOST_BYTES}" asks', GeWarning)
     return path
 
 

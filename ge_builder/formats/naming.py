@@ -16,6 +16,10 @@ _LONGEST_NAME = 254
 _counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 _identity: dict[str, int | None] = {}
 
+MOST_FILES, MOST_BYTES = "ge.maxDumpFileNum", "ge.maxDumpFileSize"
+limits: dict[str, int] = {}
+"""The values of those two options in this process; 0 is no limit."""
+
 
 def set_identity(rank: int | None, device_id: int | None) -> None:
     """Say which rank and device this process is. For None, the variables RANK_ID and DEVICE_ID count."""
@@ -39,8 +43,13 @@ def dump_folder() -> Path:
     return Path(os.environ.get("ASCEND_WORK_PATH", ""))
 
 
-def next_dump_path(prefix: str, graph_id: int, suffix: str, extension: str, rank: int | None = None) -> Path:
-    """GE's name for the next dump of one format, with the rank added so that no rank overwrites another's."""
+def next_index(prefix: str) -> int:
+    """Each format counts its own dumps."""
+    return next(_counters[prefix])
+
+
+def dump_path(prefix: str, index: int, graph_id: int, suffix: str, extension: str, rank: int | None = None) -> Path:
+    """GE's name for a dump, with the rank added so that no rank overwrites another's."""
     folder = dump_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +58,7 @@ def next_dump_path(prefix: str, graph_id: int, suffix: str, extension: str, rank
         folder = Path()
     rank = rank or _identified("RANK_ID")
     ending = (f"_rank{rank}" if rank else "") + extension
-    stem = re.sub(r'[/\\:*?"<>|\0]', "_", f"{prefix}_{next(_counters[prefix]):08d}_graph_{graph_id}_{suffix}")
+    stem = re.sub(r'[/\\:*?"<>|\0]', "_", f"{prefix}_{index:08d}_graph_{graph_id}_{suffix}")
     cut = stem.encode(errors="replace")[: _LONGEST_NAME - len(ending)].decode(errors="ignore")
     return folder.absolute() / (cut + ending)
 

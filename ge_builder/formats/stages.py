@@ -63,7 +63,8 @@ class StageDumps:
             except FormatError as error:
                 warn(f"the stage {stage} was not dumped: {error}", GeWarning)
             else:
-                logger.info("dumped %s", path)
+                if path.exists():
+                    logger.info("dumped %s", path)
 
 
 def _declare_as_compiled(node: Node) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ge_builder import comm
 from ge_builder._files import write_atomically
+from ge_builder._source import NO_SOURCE
 from ge_builder.error import CommTimeout, GeError, PeerLost
 from ge_builder.precheck.base import Facts, disagreement
 from ge_builder.precheck.checks import CHECKS
@@ -43,7 +44,7 @@ def main(folder: Path) -> int:
     try:
         _run(job, view, folder)
     except GeError as error:
-        message = re.sub(r" at <frozen \w+>:\d+", "", str(error))  # no line of the user's made these calls
+        message = re.sub(f"( at| +) {NO_SOURCE}", "", str(error))  # no line of the user's made these calls
         if isinstance(error, CommTimeout) and len(job.table.servers) > 1 and not (folder / STATE).exists():
             message += "\nstart the precheck on every host, each with its own --node_rank and the same master"
         file = folder / (CONSEQUENCE if isinstance(error, PeerLost) else CAUSE)

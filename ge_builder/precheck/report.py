@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ge_builder import __version__
 from ge_builder._files import write_atomically
-from ge_builder.cluster.tables.findings import printable
+from ge_builder._text import printable_lines
 from ge_builder.precheck.base import Note, Result, Status
 from ge_builder.precheck.job import Job
 
@@ -74,5 +74,5 @@ def table(job: Job, results: Mapping[str, Result]) -> Table:
 
 def _line(job: Job, note: Note) -> Text:
     host = f"node {note.node_rank}: " if note.node_rank is not None and len(job.table.servers) > 1 else ""
-    message = "\n".join(map(printable, note.message.split("\n")))
+    message = printable_lines(note.message)
     return Text(f"- {host}{message}", _COLOURS[note.status])

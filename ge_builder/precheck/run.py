@@ -7,7 +7,6 @@ import dataclasses
 import json
 import os
 import pickle
-import signal
 import tempfile
 import threading
 import warnings
@@ -89,7 +88,7 @@ def _run_ranks(job: Job, placement: Placement, view: Facts, progress: Progress) 
                 outcome = launch(python_command(f"{__package__}.rank", name), placement, environment=environment)
             except GeError as error:
                 return {}, str(error)
-        if outcome.status in (128 + signal.SIGINT, 128 + signal.SIGTERM) and "stopped the job on" in outcome.summary:
+        if outcome.interrupted:
             raise SystemExit(outcome.status)
         errors = (path.read_text("utf-8") for path in (folder / CAUSE, folder / CONSEQUENCE) if path.exists())
         return _state(folder), next(errors, outcome.summary) if outcome.status else None

@@ -11,7 +11,7 @@ import ge_builder
 from ge_builder.cli import _group
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ops
-from ge_builder.graph import DataType
+from ge_builder.graph import DataType, DumpFormat
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
 from tests.support.environment import shared
 from tests.support.graphs import graph_of
@@ -144,3 +144,36 @@ def test_a_missing_or_damaged_file_is_no_success():
     Path("empty").mkdir()
     assert "no .air, ge_proto or ge_onnx file" in check("empty", status=1)
     assert "does not exist" in check("absent", status=2)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text_format"), [("rank{}.txt", DumpFormat.kTxt), ("卡 {}.pbtxt", DumpFormat.kOnnx)]
+)
+def test_renamed_dumps_in_a_folder_are_found_by_their_content(pattern, text_format):
+    names = [pattern.format(rank) for rank in (0, 1)]
+    for name, x in zip(names, (X, X[:3]), strict=True):
+        graph_of(all_reduce, x, name="g").dump_to_file(text_format).rename(name)
+    Path("notes.txt").write_text("the graph { hung }\n")
+    result = json.loads(check(".", "--json", status=1))
+    assert result["skipped"] == [] and result["graphs"][0]["files"] == names
+    assert result["graphs"][0]["findings"][0]["kind"] == "mismatch"
+
+
+def test_a_name_can_not_act_on_the_terminal_and_a_missing_file_is_named_plainly():
+    path = save("a.air", name="\x1b]0;title\x07")
+    assert 'graph "\\x1b]0;title\\x07"' in check(path, path, status=0)
+    assert check(path, "--groups", "absent.json", status=1) == "Error: absent.json: No such file or directory\n"
+
+
+@pytest.mark.parametrize("name", ["graph", "{step}_{rank}"])
+def test_a_models_graphs_are_paired_by_file_where_their_names_do_not_tell(name):
+    for step in ("decode", "prefill"):
+        for rank in (0, 1):
+            odd = (step, rank) == ("prefill", 1)
+            function = (lambda x: all_reduce(x[:2])) if odd else all_reduce
+            save(f"{step}_rank{rank}.air", function, name.format(step=step, rank=rank))
+    graphs = json.loads(check(".", "--json", status=1))["graphs"]
+    assert [(graph["files"], graph["ok"]) for graph in graphs] == [
+        (["decode_rank0.air", "decode_rank1.air"], True),
+        (["prefill_rank0.air", "prefill_rank1.air"], False),
+    ]

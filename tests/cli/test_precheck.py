@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +14,8 @@ import pytest
 from tests.support.boards import WITH_CANN, machine_with
 from tests.support.driver import saved, server_with, v1_document
 from tests.support.environment import ROOT
-from tests.support.processes import cli, script
+from tests.support.jobs import unused_port, wait_until
+from tests.support.processes import cli, environment, script
 
 WIDE = ("--slow-ratio", 8, "--min-bandwidth", 0)
 
@@ -29,11 +33,6 @@ def hooked(code, path=str(ROOT)):
     Path("hook").mkdir()
     script(code, "hook/sitecustomize.py")
     return os.pathsep.join([os.path.abspath("hook"), path])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_a_bad_variable_is_named_and_the_other_checks_still_run():
@@ -120,7 +119,7 @@ def test_the_matmul_goes_through_cann_and_a_crash_there_is_one_ranks_fault():
 
 
 def on_two_hosts(*each):
-    common = ("--nnodes", 2, "--nproc_per_node", 1, "--master_addr", "127.0.0.1", "--master_port", free_port(), *WIDE)
+    common = ("--nnodes", 2, "--nproc_per_node", 1, "--master_addr", "127.0.0.1", "--master_port", unused_port(), *WIDE)
     with ThreadPoolExecutor() as pool:
         runs = [
             pool.submit(cli, "precheck", *common, "--node_rank", node, *arguments, status=1, **variables)
@@ -157,7 +156,7 @@ def test_when_the_hosts_can_not_meet_this_ones_faults_are_still_reported():
 
 
 def test_a_host_that_never_comes_is_named():
-    job = ("--nnodes", 2, "--node_rank", 0, "--master_addr", "127.0.0.1", "--master_port", free_port())
+    job = ("--nnodes", 2, "--node_rank", 0, "--master_addr", "127.0.0.1", "--master_port", unused_port())
     cli("precheck", *job, "--check-type", "cpu", "--timeout", 1, status=1)
     (finding,) = report()["launch"]["findings"]
     assert "rank 1" in finding["message"] and "on every host" in finding["message"]
@@ -179,3 +178,29 @@ def test_an_output_folder_that_can_not_be_made_fails_io():
 )
 def test_a_wrong_command_says_what_to_pass(arguments, status, words):
     assert words in cli("precheck", *arguments, status=status).stderr
+
+
+def test_msprofs_word_env_is_accepted():
+    cli("precheck", "env", "--check-type", "npu", PATH=machine_with())
+    assert statuses(report()) == {"npu": "skipped"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_while_the_ranks_run_ends_the_precheck_with_no_report(number):
+    code = f"""
+    import os, signal, time
+    if "RANK_ID" in os.environ:
+        open("started", "w").close()
+        time.sleep(60)
+    else:
+        signal.signal({int(number)}, signal.SIG_DFL)  # the tests may run under nohup
+    """
+    command = [sys.executable, "-m", "ge_builder", "precheck", "--check-type", "cpu", "--nproc_per_node", "2"]
+    with subprocess.Popen(command, env=environment(PYTHONPATH=hooked(code)), stdin=subprocess.DEVNULL) as process:
+        try:
+            wait_until(Path("started").exists)
+            process.send_signal(number)
+            assert process.wait(60) == 128 + number
+        finally:
+            process.kill()
+    assert not Path("output/precheck_report.json").exists()

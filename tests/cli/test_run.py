@@ -237,3 +237,7 @@ def test_the_back_end_follows_the_machine():
     assert run(chips=["d802"], PYTHONPATH=WITH_CANN).stdout == "ascend\n"
     assert "set_env.sh" in run(chips=["d802"], status=1).stderr
     assert run("--backend", "cpu", chips=["d806"]).stdout == "cpu\n"
+
+
+def test_m_without_a_module_says_so():
+    assert "-m needs the name of a module" in cli("run", "--", "-m", status=1).stderr

@@ -56,7 +56,7 @@ def test_show_copes_with_a_fused_operator_that_lacks_an_input():
 
 def test_an_export_s_warning_is_one_line():
     output = invoke("convert", shared("fixtures/ge/if/if.air"), "if.onnx")
-    assert re.fullmatch(r"Warning: .*cond.*\nwrote if.onnx \(onnx\)\n", output)
+    assert re.fullmatch(r"warning: .*cond.*\nwrote if.onnx \(onnx\)\n", output)
 
 
 @pytest.fixture

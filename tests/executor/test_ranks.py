@@ -123,6 +123,32 @@ def test_a_failure_on_every_rank_is_survived_and_one_on_a_single_rank_stops_all(
     assert re.match(r"(?s)PeerLost: .*rank 1.*GatherV2.*99", waiting[2])
 
 
+@pytest.mark.parametrize(("wrong", "cause"), [("0, [[1.0]]", "a Tensor or a NumPy array"), ("7, [X]", "no graph 7")])
+def test_a_run_that_one_rank_refuses_never_pairs_with_its_next(wrong, cause):
+    body = f"""
+    session = Session()
+    session.add_graph(0, graph_of(all_reduce, X))
+    session.add_graph(1, graph_of(lambda x: x + x, X))
+
+    def attempt(*arguments):
+        try:
+            results.append(session.run_graph(*arguments)[0].numpy()[0])
+        except (GeError, TypeError) as error:
+            results.append(f"{{type(error).__name__}}: {{error}}")
+
+    attempt({wrong})
+    attempt(1, [[1.0] if rank else X])
+    attempt(0, [X])
+    attempt({wrong}) if rank else attempt(0, [X])
+    attempt(0, [X + 100])
+    """
+    waiting, refusing = on_ranks(2, body)
+    for own in (waiting, refusing):
+        assert cause in own[0] and own[2] == 1
+        assert own[4].startswith("PeerLost")
+    assert re.match(rf"(?s)PeerLost: .*rank 1.*{cause}", waiting[3])
+
+
 def table(*devices):
     RankTable.local(devices).save("table.json")
     return {"ge.exec.rankTableFile": "table.json"}

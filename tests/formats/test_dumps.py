@@ -179,3 +179,27 @@ def test_other_values_of_dump_ge_graph_dump_nothing(value, monkeypatch):
 def test_a_misspelt_variable_warns(variable, monkeypatch):
     with pytest.warns(GeWarning, match=f"{variable}.*oops"):
         compile_with(monkeypatch, DUMP_GE_GRAPH=2, **{variable: "oops"})
+
+
+def test_options_limit_the_number_of_dumps_until_finalize(monkeypatch):
+    monkeypatch.setenv("DUMP_GE_GRAPH", "2")
+    GeApi.ge_initialize({"ge.maxDumpFileNum": "1"})
+    with ge_builder.session.Session() as session, pytest.warns(GeWarning, match="index above 1 are not written"):
+        session.add_graph(0, ge_graphs.add())
+        session.run_graph(0, [np.ones((2, 3), np.float32)] * 2)
+    assert sorted(path.name[:17].rstrip("_") for path in Path().iterdir()) == [
+        f"ge_{kind}_0000000{index}" for kind in ("onnx", "proto") for index in (0, 1)
+    ]
+    GeApi.ge_finalize()
+    assert ge_graphs.add().dump_to_file(DumpFormat.kOnnx).exists()
+
+
+def test_options_limit_the_size_of_dumps():
+    graph = ge_graphs.add()
+    GeApi.ge_initialize({"ge.maxDumpFileNum": "0", "ge.maxDumpFileSize": str(len(graph.dump_to_stream()))})
+    kept = graph.dump_to_file()
+    with pytest.warns(GeWarning, match="ge.maxDumpFileSize"):
+        graph.dump_to_file(DumpFormat.kTxt)
+    assert list(Path.cwd().iterdir()) == [kept]
+    with pytest.raises(ge_builder.error.InvalidValueError, match="give a whole number"):
+        ge_builder.session.Session({"ge.maxDumpFileSize": "1MB"}).add_graph(0, graph)

@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ge_builder._text import printable
+
 
 class Severity(enum.IntEnum):
     WARNING = 0  # HCCL accepts it, and the job may still suffer
@@ -53,10 +55,6 @@ def quote(value: object) -> str:
     """A value as the file spells it, cut short and safe to print on a terminal."""
     text = json.dumps(value, ensure_ascii=False)
     return printable(text if len(text) <= 80 else f"{text[:77]}...")
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def spans(numbers: Iterable[int], most: int = 12) -> str:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ge_builder import formats
 from ge_builder.error import FormatError, InvalidValueError
@@ -17,6 +17,7 @@ from ge_builder.ir import Graph
 _RANK = re.compile(r"[_-]?(?<![A-Za-z])rank[_-]?([0-9]{1,6})(?![0-9])", re.IGNORECASE)
 _PROCESS_FOLDER = re.compile(r"(?:pid_[0-9]+_deviceid|[0-9]+)_([0-9]+)")
 _DUMP = re.compile(r"ge_(?:onnx|proto)_[0-9]+_(?:graph_([0-9]+)_)?(.*)")
+_GRAPH_FIELD = re.compile(rb"^(?:\xef\xbb\xbf)?graph \{\s+(?:name:|node \{|op \{|input:)", re.MULTILINE)
 _BEST_STAGES = ("AfterInfershape", "PreRunBegin")
 """These still hold the graph as it was written; the first also has the shapes of operators that we don't know."""
 
@@ -26,12 +27,15 @@ class Loaded(NamedTuple):
     graph: Graph
 
 
+Files: TypeAlias = list[Loaded | None]
+
+
 @dataclass
 class FileSet:
     """One graph's file for each rank; None for a rank that has none."""
 
     name: str
-    files: list[Loaded | None]
+    files: Files
 
 
 @dataclass
@@ -77,12 +81,24 @@ def _search(paths: Sequence[Path]) -> Selection:
             "\n".join([f"no .air, ge_proto or ge_onnx file to check in {where}", *selection.unreadable])
         )
     chosen = [_one_stage(ranks) for _, found in sorted(by_name.items()) for ranks in _graphs_in(found)]
-    partial = [files for files in chosen if None in files]
-    columns = [[file for file in column if file] for column in zip(*partial, strict=True)]
-    if columns and all(len(column) == 1 for column in columns):  # pipeline stages, each under its own name
-        chosen = [*(files for files in chosen if None not in files), [column[0] for column in columns]]
-    selection.sets = [_set_of(files) for files in chosen]
+    whole, partial = [files for files in chosen if None not in files], [files for files in chosen if None in files]
+    selection.sets = [_set_of(files) for files in (_joined(partial, whole) or chosen)]
     return selection
+
+
+def _joined(partial: Sequence[Files], whole: Sequence[Files]) -> list[Files]:
+    """All the sets, if the ranks only gave one graph different names, as pipeline stages do; or else none.
+
+    Where each rank has several such graphs, the names of their files pair them.
+    """
+    columns = [[file for file in column if file] for column in zip(*partial, strict=True)]
+    if all(len(column) == 1 for column in columns):
+        return [*whole, [column[0] for column in columns]] if columns else []
+    by_name = [{_parse(file.path): file for file in column} for column in columns]
+    distinct = sum(map(len, by_name)) == sum(map(len, columns))
+    if distinct and all(own.keys() == by_name[0].keys() for own in by_name):
+        return [*whole, *([own[name] for own in by_name] for name in sorted(by_name[0]))]
+    return []
 
 
 def _files_in(root: Path) -> Iterator[Path]:
@@ -92,9 +108,21 @@ def _files_in(root: Path) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         for name in sorted(names):
-            is_dump = name.startswith(("ge_proto", "ge_onnx")) and name.endswith((".txt", ".pbtxt"))
-            if (is_dump or name.endswith(".air")) and not name.startswith(".") and Path(folder, name).is_file():
-                yield Path(folder, name)
+            if not name.startswith(".") and (path := Path(folder, name)).is_file() and _holds_a_graph(path):
+                yield path
+
+
+def _holds_a_graph(path: Path) -> bool:
+    """A dump that was renamed is told from logs and notes by its first lines."""
+    if path.suffix.lower() not in (".txt", ".pbtxt"):
+        return path.suffix.lower() == ".air"
+    if path.name.startswith(("ge_proto", "ge_onnx")):
+        return True
+    try:
+        with path.open("rb") as file:
+            return bool(_GRAPH_FIELD.search(file.read(4096)))
+    except OSError:
+        return False
 
 
 def _named_rank(parts: Sequence[str]) -> int | None:
@@ -165,10 +193,15 @@ def _worth_loading(paths: Sequence[Path]) -> list[Path]:
 
 def _graphs_in(found: list[list[Loaded]]) -> Iterator[list[list[Loaded]]]:
     """The files that share a graph name are one graph's, unless they show otherwise."""
-    saved = [file for file in found[0] if file.path.suffix == ".air"]
+    renamed = [file for file in found[0] if not file.path.name.startswith(("ge_proto", "ge_onnx"))]
+    kinds = ([file for file in renamed if file.path.suffix.lower() == kind] for kind in (".air", ".txt", ".pbtxt"))
+    saved = max(kinds, key=len)
     names = [{name for file in own if (name := _parse(file.path)).graph_id} for own in found]
     if len(found) == 1 and len(saved) > 1:
         yield [[file] for file in sorted(saved, key=lambda file: _natural(file.path))]
+    elif len(stems := set.intersection(*map(_saved_stems, found))) > 1:  # such as prefill and decode, both unnamed
+        for stem in sorted(stems):
+            yield [[file for file in own if _parse(file.path).stage == stem] for own in found]
     elif any(len({name.stage for name in own}) < len(own) for own in names):  # one stage under several ids
         for graph_id in sorted({name.graph_id for own in names for name in own}):
             yield [[file for file in own if _parse(file.path).graph_id == graph_id] for own in found]
@@ -176,7 +209,11 @@ def _graphs_in(found: list[list[Loaded]]) -> Iterator[list[list[Loaded]]]:
         yield found
 
 
-def _one_stage(found: Sequence[Sequence[Loaded]]) -> list[Loaded | None]:
+def _saved_stems(files: Iterable[Loaded]) -> set[str]:
+    return {_parse(file.path).stage for file in files if file.path.suffix.lower() == ".air"}
+
+
+def _one_stage(found: Sequence[Sequence[Loaded]]) -> Files:
     """Each rank's best file, from a stage that all of them have if there is one."""
     shared = set.intersection(*({_parse(file.path).stage for file in own} for own in found if own))
     return [_best([x for x in own if _parse(x.path).stage in shared] or own) for own in found]

@@ -114,6 +114,9 @@ class AscendEngine:
             arrays[index][...] = outputs.pop()
         return outputs
 
+    def skip_run(self, graph_id: int | None, error: Exception) -> None:
+        """HCCL has no way to tell the other ranks."""
+
     def _require_values(self, form: graphs.BoardGraph) -> None:
         for name, reader in form.read_first.items():
             if not self._variables.has_value(name):
