@@ -121,7 +121,7 @@ class Link:
         jobs = [(*tensors, *sizes)]
         if len(blocks) == 2 and sent.nbytes == received.nbytes >= 2 * _PIECE:
             jobs = []
-            for into, piece in zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True):
+            for into, piece in zip(*(torch.split(tensor, _PIECE) for tensor in tensors), strict=True):
                 lengths = [len(piece) * (host != self._host) for host in (0, 1)]
                 jobs.append((into, piece, lengths, lengths))
         works = [self._group.alltoall_base(*job, self._options) for job in jobs]
