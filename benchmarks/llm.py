@@ -1,48 +1,54 @@
-"""SmolLM2-135M on two cores beside transformers: `python -m benchmarks.llm [speed] [scaling] [memory]`."""
+"""SmolLM2-135M on two cores beside transformers: `python -m benchmarks.llm [speed] [scaling] [memory]`.
+
+The contenders stay loaded and take short turns, and a ratio is the median over the rounds, because a shared machine's
+speed drifts from one second to the next.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
+import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from benchmarks._report import ROOT, launch, report
+import numpy as np
+
+from benchmarks._report import ROOT, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [(index * 7919) % 49152 for index in range(256)]
-CONTEXT, STEPS = 32, 48
+CONTEXT, STEPS, ROUNDS = 32, 8, 7
+Figures = dict[str, float]
 
 
-def speeds(step: Callable[[list[int], int], int]) -> dict[str, float]:
-    """`step(tokens, start)` gives the next token. Median tokens per second."""
+def one_turn(step: Callable[[list[int], int], int]) -> Figures:
+    """Tokens per second. `step(tokens, start)` gives the next token."""
 
     def timed(tokens: list[int], start: int) -> tuple[float, int]:
         started = time.perf_counter()
         token = step(tokens, start)
         return time.perf_counter() - started, token
 
-    prefill = [timed(PROMPT, 0)[0] for _ in range(4)][1:]
+    prefill = timed(PROMPT, 0)[0]
     decode = [timed(PROMPT[:CONTEXT], 0)]
     for position in range(CONTEXT, CONTEXT + STEPS):
         decode.append(timed([decode[-1][1]], position))
-    return {
-        "prefill": len(PROMPT) / statistics.median(prefill),
-        "decode": 1 / statistics.median(t for t, _ in decode[1:]),
-    }
+    return {"prefill": len(PROMPT) / prefill, "decode": 1 / statistics.median(t for t, _ in decode[1:])}
 
 
-def theirs() -> dict[str, float]:
+def serve_transformers() -> None:
     import torch
     import transformers
 
     torch.set_num_threads(2)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     cache = None
 
     def step(tokens: list[int], start: int) -> int:
@@ -52,67 +58,107 @@ def theirs() -> dict[str, float]:
         cache = done.past_key_values
         return int(done.logits[0, -1].argmax())
 
-    return speeds(step)
+    while sys.stdin.readline():
+        print(json.dumps(one_turn(step)), flush=True)
 
 
-def ours(dtype: str, capacity: int) -> dict[str, float] | None:
+def serve_ours(dtype: str, capacity: int) -> None:
     """One rank. Rank 0 reports, since it has the largest shard."""
     sys.path.insert(0, str(ROOT / "samples/llm_tp"))
     import generate
     from checkpoint import Checkpoint
     from models import build
 
+    from ge_builder import comm
+
     checkpoint = Checkpoint(MODEL)
     model = generate.Model(checkpoint, generate.DTYPES[dtype], capacity)
-    compiled: list[str] = []
-    logger = logging.getLogger("ge_builder")
-    logger.setLevel(logging.INFO)
-    logger.addFilter(lambda record: bool(compiled.append(record.msg) if "compiled" in record.msg else None))
-    result = speeds(lambda tokens, start: int(model.logits(tokens, start).argmax()))
-
-    fields = dict(line.split(":") for line in Path("/proc/self/smaps_rollup").read_text().splitlines()[1:])
-    private = sum(int(fields[name].split()[0]) * 1024 for name in ("Private_Clean", "Private_Dirty"))
     graph = build(checkpoint, "decode", generate.RANK, generate.WORLD_SIZE, generate.DTYPES[dtype], capacity)
     weights = [node for node in graph.get_all_nodes() if node.type == "Variable" and node.name.endswith("weight")]
     shard = sum(math.prod(node.get_output_desc(0).shape) for node in weights) * (4 if dtype == "float32" else 2)
-    return result | {"compiled": len(compiled), "private": private, "shard": shard} if generate.RANK == 0 else None
+    logged: list[str] = []
+    logger = logging.getLogger("ge_builder")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(lambda record: bool(logged.append(record.getMessage())))  # type: ignore[func-returns-value]
+
+    while comm.world().broadcast(np.array(generate.RANK == 0 and bool(sys.stdin.readline())), root=0):
+        speeds = one_turn(lambda tokens, start: int(model.logits(tokens, start).argmax()))
+        fields = dict(line.split(":") for line in Path("/proc/self/smaps_rollup").read_text().splitlines()[1:])
+        private = sum(int(fields[name].split()[0]) * 1024 for name in ("Private_Clean", "Private_Dirty"))
+        compiled = sum(message.startswith("compiled") for message in logged)
+        if generate.RANK == 0:
+            print(json.dumps(speeds | {"compiled": compiled, "private": private, "shard": shard}), flush=True)
 
 
-def measure(ranks: int, dtype: str = "float32", capacity: int = 256) -> Any:
-    return launch(ranks, "benchmarks.llm", "ours", dtype, capacity, GE_BUILDER_THREADS="1")
+def take_turns(rounds: int, **contenders: tuple[object, ...]) -> dict[str, list[Figures]]:
+    """A contender is (ranks, dtype, capacity), or (1,) for transformers. Its first turn only warms up."""
+    turns: dict[str, list[Figures]] = {name: [] for name in contenders}
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for name, (ranks, *settings) in contenders.items():
+            command = [
+                "-m",
+                "ge_builder",
+                "run",
+                "-n",
+                ranks,
+                "--untagged",
+                0,
+                "-m",
+                "benchmarks.llm",
+                "serve",
+                *settings,
+            ]
+            quiet = {"GE_BUILDER_THREADS": "1", "PYTHONWARNINGS": "ignore", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+            jobs[name] = stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, *map(str, command)],
+                    cwd=ROOT,
+                    env=os.environ | quiet,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                    bufsize=1,
+                )
+            )
+        for _ in range(1 + rounds):
+            for name, job in jobs.items():
+                assert job.stdin and job.stdout
+                job.stdin.write("turn\n")
+                turns[name].append(json.loads(job.stdout.readline() or sys.exit(f"the job {name} failed")))
+    return {name: figures[1:] for name, figures in turns.items()}
+
+
+def ratio(figure: str, first: list[Figures], second: list[Figures]) -> float:
+    return statistics.median(a[figure] / b[figure] for a, b in zip(first, second, strict=True))
 
 
 def main(parts: list[str]) -> None:
-    two = measure(2)
     if "speed" in parts:
-        runs = {"2 ranks": two, "1 rank on 1 thread": measure(1), "transformers": launch(1, "benchmarks.llm", "theirs")}
-        for name, run in runs.items():
-            print(f"{name}, tokens/s: prefill of 256 {run['prefill']:.0f}, decode {run['decode']:.1f}")
-        report("decoding over transformers on 2 threads", two["decode"] / runs["transformers"]["decode"], at_least=2)
-        report("decoding over our 1 rank", two["decode"] / runs["1 rank on 1 thread"]["decode"], at_least=1.3)
-        report("prefill over transformers", two["prefill"] / runs["transformers"]["prefill"], at_least=1)
+        turns = take_turns(ROUNDS, two_ranks=(2, "float32", 256), one_rank=(1, "float32", 256), transformers=(1,))
+        for name, figures in turns.items():
+            prefill, decode = (statistics.median(turn[key] for turn in figures) for key in ("prefill", "decode"))
+            print(f"{name}, tokens/s: prefill of 256 {prefill:.0f}, decode {decode:.1f}")
+        two, one, theirs = turns.values()
+        report("decoding over transformers on 2 threads", ratio("decode", two, theirs), at_least=2)
+        report("decoding over our 1 rank on 1 thread", ratio("decode", two, one), at_least=1.3)
+        report("prefill over transformers", ratio("prefill", two, theirs), at_least=1)
     if "scaling" in parts:
-        report(
-            "a token's time with a cache of 8,192 over 256",
-            two["decode"] / measure(2, capacity=8192)["decode"],
-            at_most=1.1,
-        )
-        print(f"compilations for two new prompt lengths: {two['compiled']} (target 0)")
-    if "memory" in parts:
-        for dtype in ("float32", "float16", "bfloat16"):
-            run = two if dtype == "float32" else measure(2, dtype)
-            sizes = ", ".join(f"{name} {run[name] / 1e6:.0f} MB" for name in ("shard", "private"))
-            print(f"{dtype}: {sizes}, decode {run['decode']:.1f} tokens/s")
-            report(
-                f"{dtype} private memory over 1.3 shards + 200 MB",
-                run["private"] / (1.3 * run["shard"] + 200e6),
-                at_most=1,
-            )
+        small, large = take_turns(ROUNDS, small=(2, "float32", 256), large=(2, "float32", 8192)).values()
+        report("a token's time with a cache of 8,192 over one of 256", ratio("decode", small, large), at_most=1.1)
+        print(f"compilations for two new prompt lengths: {small[-1]['compiled']} (target 0)")
+    for dtype in ("float32", "float16", "bfloat16") if "memory" in parts else ():
+        (last,) = take_turns(1, only=(2, dtype, 256))["only"]
+        sizes = ", ".join(f"{name} {last[name] / 1e6:.0f} MB" for name in ("shard", "private"))
+        print(f"{dtype}: {sizes}, decode {last['decode']:.1f} tokens/s")
+        report("  private memory over 1.3 shards + 200 MB", last["private"] / (1.3 * last["shard"] + 200e6), at_most=1)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] in (["ours"], ["theirs"]):
-        if figures := ours(sys.argv[2], int(sys.argv[3])) if sys.argv[1] == "ours" else theirs():
-            print(json.dumps(figures))
-    else:
-        main(sys.argv[1:] or ["speed", "scaling", "memory"])
+    match sys.argv[1:]:
+        case ["serve"]:
+            serve_transformers()
+        case ["serve", dtype_name, tokens]:
+            serve_ours(dtype_name, int(tokens))
+        case wanted:
+            main(wanted or ["speed", "scaling", "memory"])

@@ -32,6 +32,8 @@ class _Rows(NamedTuple):
 def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
     """The output, and the log-sum-exp of each row of scores."""
     _require_form(onnx, call)
+    if _is_plainly_causal(call) and not onnx.exporting:
+        return _causal(onnx, call), onnx.constant(np.zeros(1, np.float32))
     depth = cache.depth_of(onnx, call)
     count = onnx.dim(call.query, 0 if call.layout == "TND" else call.layout.index("S"))
     window = cache.read(onnx, call)
@@ -67,6 +69,36 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
         out = onnx.Where(dead, 0, out)  # otherwise the weights of such a row are 0 already
     lse = _log_sum_exp(onnx, call, scores, dead) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
     return _in_layout(onnx, call, _quantised(onnx, call, out, depth), depth, is_one_row), lse
+
+
+def _is_plainly_causal(call: Operands) -> bool:
+    """Whether query i sees just the keys up to i, which ONNX's Attention computes without passing over a mask."""
+    extras = (
+        call.pse_shift,
+        call.query_lengths,
+        call.kv_lengths,
+        call.quant_scale,
+        call.antiquant_scale,
+        call.block_table,
+    )
+    if any(x is not None for x in extras) or call.gives_lse or call.decodes is not False or len(call.keys) > 1:
+        return False
+    if call.query.dtype is not d.FLOAT or call.scale <= 0 or call.output_layout not in ("BSH", "BNSD"):
+        return False
+    before, after, from_end = call.band
+    is_square = call.sizes.length == call.cache_sizes(call.keys[0]).length >= 0
+    if (before, after) != (None, 0) or (from_end and not is_square):
+        return False
+    mask = call.full_mask
+    return mask is None or (
+        mask.value is not None and is_square and not np.tril(mask.value).any() and not _has_float_mask(call)
+    )
+
+
+def _causal(onnx: Emitter, call: Operands) -> Operand:
+    key, value = (onnx.cast(x, d.FLOAT) for x in (call.keys[0], call.values[0]))
+    heads = {"q_num_heads": call.heads, "kv_num_heads": call.kv_heads} if call.layout == "BSH" else {}
+    return onnx.Attention(call.query, key, value, is_causal=1, scale=float(call.scale), **heads)
 
 
 def _softmax(onnx: Emitter, scores: Operand, hidden: Operand | None) -> Operand:
