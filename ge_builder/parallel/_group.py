@@ -41,7 +41,7 @@ class Group:
 
     def linear(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None = None) -> TensorHolder:
         """x @ weight.T + bias. A tall weight is stored transposed: a CPU streams long rows from memory faster."""
-        as_given = weight.shape[0] <= 1.5 * weight.shape[1]
+        as_given = weight.shape[0] < weight.shape[1]
         stored = self.variable(f"{path}.weight", weight if as_given else weight.T)
         return matmul(x, stored, bias and self.variable(f"{path}.bias", bias), transposed=as_given)
 

@@ -64,7 +64,7 @@ class Weight:
         try:
             from safetensors import SafetensorError, safe_open
         except ImportError:
-            raise UnsupportedError('reading safetensors needs the extra: pip install ".[llm]"') from None
+            raise UnsupportedError('reading this file needs a package: pip install safetensors') from None
 
         def read(region: Region) -> NDArray[Any]:
             with safe_open(path, "numpy") as file:

@@ -162,7 +162,7 @@ def test_a_busy_port_is_named_on_every_host(jobs):
 
 def test_a_missing_extra_is_named_and_the_other_host_names_the_missing_rank(spread):
     ranks = spread("if rank: sys.modules['torch'] = None\nworld().barrier()", "ab", HCCL_CONNECT_TIMEOUT=1)
-    ranks[1].fails("CommError", "pip install 'ge-builder[gloo]'")
+    ranks[1].fails("CommError", "pip install '.[gloo]'")
     ranks[0].fails("CommTimeout", "rank 1 never joined")
 
 

@@ -23,7 +23,7 @@ try:
 except ImportError as error:
     raise CommError(
         f"a job of several hosts needs PyTorch's gloo, which can't be imported ({error}); "
-        "run `pip install 'ge-builder[gloo]'` on every host"
+        "run `pip install '.[gloo]'` in ge_builder's folder, or `pip install torch`, on every host"
     ) from None
 
 distributed: Any = torch.distributed
