@@ -31,12 +31,14 @@ def torch_step(feeds: sample.Arrays, dtype_name: str) -> Callable[[], object]:
 
     @torch.inference_mode()
     def step() -> object:
-        q, k, v = (x[name].unflatten(-1, (-1, sample.HEAD_SIZE)).transpose(1, 2) for name in ("query", "key", "value"))
+        q, k, v = (
+            torch.unflatten(x[name], -1, (-1, sample.HEAD_SIZE)).transpose(1, 2) for name in ("query", "key", "value")
+        )
         partial = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2) @ x["projection"]
         dist.all_reduce(partial)
         return F.rms_norm(x["residual"] + partial, [sample.HIDDEN], x["gamma"], 1e-6)
 
-    return step  # type: ignore[no-any-return]
+    return step
 
 
 def time_steps() -> None:

@@ -84,7 +84,7 @@ class Interpreter:
                 if recorder:
                     recorder.record(COMPUTE, [op.node for op in step.ops], start)
             elif isinstance(step, plan.Call):
-                operands = [None if slot is None else slots[slot] for slot in step.inputs]
+                operands: list[Any] = [None if slot is None else slots[slot] for slot in step.inputs]
                 if isinstance(step, plan.Communicate):
                     results = yield from self._communications[step].run(operands)
                 elif isinstance(step, plan.Store) and operands[0] is None:

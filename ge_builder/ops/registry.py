@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, overload
 
 from ge_builder.error import ArgumentTypeError, InvalidValueError
@@ -17,7 +17,7 @@ from ge_builder.ops.foreign import Foreign, user_kernels
 
 F = TypeVar("F", bound=Callable[..., Any])
 _STRUCTURAL = {"graph", "control", "collective", "fused_collective"}
-_STANDS_FOR = {
+_STANDS_FOR: Mapping[Kind, Collection[Kind | None]] = {
     Kind.REQUIRED: {Kind.REQUIRED},
     Kind.OPTIONAL: {Kind.REQUIRED, Kind.OPTIONAL, None},
     Kind.DYNAMIC: {Kind.DYNAMIC},

@@ -11,7 +11,7 @@ from ge_builder.es import GraphBuilder, TensorHolder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.parallel._split import length, shard
-from ge_builder.parallel._weights import Weight, stacked, zeros
+from ge_builder.parallel._weights import Parts, Weight, stacked, zeros
 
 
 def shape_of(layer: str, x: TensorHolder) -> list[int]:
@@ -31,10 +31,10 @@ class Group:
         return shard(size, self.rank, self.size)
 
     def variable(self, name: str, weight: Weight) -> TensorHolder:
-        """A variable that a Session reads from `weight` when it first needs it."""
+        """A variable of `weight`; a Session reads a file when it first needs it."""
         weight = weight if self.dtype is None else weight.astype(self.dtype)
         self._variables += 1
-        value = weight.read if weight.has_data else None
+        value = weight._initial_value()
         return self.builder.create_variable(
             self._variables - 1, name, shape=weight.shape, data_type=weight.dtype, value=value
         )
@@ -43,17 +43,19 @@ class Group:
         """x @ weight.T + bias. A tall weight is stored transposed: a CPU streams long rows from memory faster."""
         as_given = weight.shape[0] < weight.shape[1]
         stored = self.variable(f"{path}.weight", weight if as_given else weight.T)
-        return matmul(x, stored, bias and self.variable(f"{path}.bias", bias), transposed=as_given)
+        added = None if bias is None else self.variable(f"{path}.bias", bias)
+        return matmul(x, stored, added, transposed=as_given)
 
-    def project(self, path: str, x: TensorHolder, parts: Sequence[tuple[Weight, Weight | None, slice]]) -> TensorHolder:
-        """The given rows of several linear layers, side by side, as one product."""
-        if len({weight.shape[1] for weight, _, _ in parts}) > 1:
-            raise ShardingError(f"{path}: {[weight for weight, _, _ in parts]} must take one number of inputs")
-        weight = stacked([weight[rows] for weight, _, rows in parts])
-        if all(bias is None for _, bias, _ in parts):
+    def project(self, path: str, x: TensorHolder, layers: Sequence[Parts]) -> TensorHolder:
+        """Several linear layers of one input, side by side, as one product."""
+        if len({layer.inputs for layer in layers}) > 1:
+            raise ShardingError(
+                f"{path}: its weights take {[layer.inputs for layer in layers]} inputs; they must agree"
+            )
+        weight = stacked([layer.weight for layer in layers])
+        if all(layer.bias is None for layer in layers):
             return self.linear(path, x, weight)
-        biases = [zeros([length(rows)], full) if bias is None else bias[rows] for full, bias, rows in parts]
-        return self.linear(path, x, weight, stacked(biases))
+        return self.linear(path, x, weight, stacked([bias or zeros(own.shape[:1], own) for own, bias in layers]))
 
     def causal_mask(self) -> TensorHolder:
         """The fixed matrix that attention's sparse modes ask for, whatever the sequence's length."""

@@ -14,7 +14,7 @@ from ge_builder.graph import DataType
 from ge_builder.parallel._attention import KvCache, attend
 from ge_builder.parallel._group import Group, matmul, shape_of
 from ge_builder.parallel._split import length, require_splittable, scaled, shard_heads
-from ge_builder.parallel._weights import Weight, linear_parts
+from ge_builder.parallel._weights import Parts, Weight, linear_parts
 
 _TOKENS = -2
 
@@ -54,16 +54,15 @@ class TensorParallel:
     def column_linear(self, name: str, x: TensorHolder, linear: Any, *, gather: bool = False) -> TensorHolder:
         """This rank's columns of x @ weight.T + bias; with `gather`, all of them."""
         with name_scope(name) as path:
-            weight, bias = linear_parts(path, linear)
-            rows = self._part(path, weight.shape[0], "outputs")
-            y = self._group.project(path, self.gather_tokens(x), [(weight, bias, rows)])
-            return self._group.all_gather(y, -1, self._group.counts_of(weight.shape[0])) if gather else y
+            full = linear_parts(path, linear)
+            y = self._group.linear(path, self.gather_tokens(x), *full.rows(self._part(path, full.outputs, "outputs")))
+            return self._group.all_gather(y, -1, self._group.counts_of(full.outputs)) if gather else y
 
     def row_linear(self, name: str, x: TensorHolder, linear: Any) -> TensorHolder:
         """x @ weight.T + bias, from this rank's columns of x, as `column_linear` gives them."""
         with name_scope(name) as path:
-            weight, bias = linear_parts(path, linear)
-            return self._row(path, x, weight, bias, self._part(path, weight.shape[1], "inputs"))
+            full = linear_parts(path, linear)
+            return self._row(path, x, full, self._part(path, full.inputs, "inputs"))
 
     def embedding(self, name: str, ids: TensorHolder, table: Any) -> TensorHolder:
         """table[ids], with the vocabulary split. An id outside it is an error."""
@@ -102,17 +101,17 @@ class TensorParallel:
     ) -> TensorHolder:
         """down(activation(gate(x)) * up(x)); the activation defaults to SiLU."""
         with name_scope(name) as path:
-            gate, up, down = (linear_parts(path, linear) for linear in (gate, up, down))
-            width = gate[0].shape[0]
-            _require_sizes(path, f"gate's {width} outputs", width, up=up[0].shape[0], down=down[0].shape[1])
+            g, u, d = (linear_parts(path, linear) for linear in (gate, up, down))
+            width = g.outputs
+            _require_sizes(path, f"gate's {width} outputs", width, up=u.outputs, down=d.inputs)
             part = self._part(path, width, "hidden units")
-            both = self._group.project(f"{path}.gate_up", self.gather_tokens(x), [(*gate, part), (*up, part)])
+            both = self._group.project(f"{path}.gate_up", self.gather_tokens(x), [g.rows(part), u.rows(part)])
             if activation is None:
                 hidden = ge.SwiGlu(both)
             else:
                 gates, ups = ge.SplitV(both, [length(part)] * 2, -1, 2)
                 hidden = activation(gates) * ups
-            return self._row(f"{path}.down", hidden, *down, part)
+            return self._row(f"{path}.down", hidden, d, part)
 
     def attention(
         self,
@@ -136,30 +135,26 @@ class TensorParallel:
         One token goes through IncreFlashAttention, and any other number through PromptFlashAttention.
         """
         with name_scope(name) as path:
-            query, key, value, output = (linear_parts(path, linear) for linear in (query, key, value, output))
+            q, k, v, o = (linear_parts(path, linear) for linear in (query, key, value, output))
             kv_heads = heads if kv_heads is None else kv_heads
             q_part, kv_part = shard_heads(path, heads, kv_heads, self.rank, self.world_size)
-            size = max(1, query[0].shape[0] // heads)
-            _require_sizes(
-                path, f"{heads} heads of {size}", heads * size, query=query[0].shape[0], output=output[0].shape[1]
-            )
-            _require_sizes(
-                path, f"{kv_heads} KV heads of {size}", kv_heads * size, key=key[0].shape[0], value=value[0].shape[0]
-            )
+            size = max(1, q.outputs // heads)
+            _require_sizes(path, f"{heads} heads of {size}", heads * size, query=q.outputs, output=o.inputs)
+            _require_sizes(path, f"{kv_heads} KV heads of {size}", kv_heads * size, key=k.outputs, value=v.outputs)
             q_rows, kv_rows = scaled(q_part, size), scaled(kv_part, size)
-            parts = [(*query, q_rows), (*key, kv_rows), (*value, kv_rows)]
+            parts = [q.rows(q_rows), k.rows(kv_rows), v.rows(kv_rows)]
             y = attend(
                 self._group,
                 path,
                 self._group.project(f"{path}.qkv", self.gather_tokens(x), parts),
                 (length(q_part), length(kv_part), size),
-                like=key[0],
+                like=k.weight,
                 scale=size**-0.5 if scale is None else scale,
                 causal=causal,
                 rotary=rotary,
                 cache=cache,
             )
-            return self._row(f"{path}.output", y, *output, q_rows)
+            return self._row(f"{path}.output", y, o, q_rows)
 
     def split_tokens(self, x: TensorHolder) -> TensorHolder:
         """With `sequence_parallel`, this rank's tokens of a full `x`; otherwise `x`."""
@@ -186,7 +181,8 @@ class TensorParallel:
             self._tables.append((table, columns))
         return columns, part
 
-    def _row(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None, columns: slice) -> TensorHolder:
+    def _row(self, path: str, x: TensorHolder, full: Parts, columns: slice) -> TensorHolder:
+        weight, bias = full
         if (width := shape_of(path, x)[-1]) not in (-1, length(columns)):
             raise ShardingError(
                 f"{path}: rank {self.rank} of {self.world_size} takes its {length(columns)} of the weight's "

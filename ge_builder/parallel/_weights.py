@@ -17,6 +17,7 @@ from ge_builder.graph import DataType, Tensor
 from ge_builder.parallel._split import length, scaled
 
 Region: TypeAlias = tuple[slice, ...]
+Read: TypeAlias = Callable[[Region], NDArray[Any]]
 _SAFETENSORS = {
     "F16": DataType.DT_FLOAT16,
     "BF16": DataType.DT_BF16,
@@ -39,15 +40,17 @@ class Weight:
         self,
         shape: Sequence[int],
         dtype: DataType | DTypeLike,
-        read: Callable[[Region], NDArray[Any]] | None = None,
+        read: Read | None = None,
     ) -> None:
         self.shape = tuple(map(operator.index, shape))
         self.dtype = dtype if isinstance(dtype, DataType) else Tensor.from_numpy(np.empty(0, dtype)).data_type
         self._read = read
+        self._in_memory = False
+        """Whether the source is an ordinary array, which a graph must neither keep alive nor see change."""
 
     @classmethod
     def of(cls, source: Any) -> Weight:
-        """A Weight as it is; or one that reads an array, a mapped file or a `safetensors` slice when first used."""
+        """A Weight as it is, or one that reads an array, a mapped file or a `safetensors` slice."""
         if isinstance(source, Weight):
             return source
         if hasattr(source, "get_shape") and hasattr(source, "get_dtype"):
@@ -56,7 +59,22 @@ class Weight:
             source = source.numpy()
         if not isinstance(getattr(source, "dtype", None), np.dtype):
             raise ArgumentTypeError(f"a weight must be a NumPy array or a Weight, not {type(source).__name__}")
-        return cls(source.shape, source.dtype, source.__getitem__)
+        weight = cls(source.shape, source.dtype, source.__getitem__)
+        weight._in_memory = type(source) is np.ndarray and source.flags.writeable
+        return weight
+
+    def _like(self, shape: Sequence[int], dtype: DataType | DTypeLike, read: Read | None) -> Weight:
+        weight = Weight(shape, dtype, read)
+        weight._in_memory = self._in_memory
+        return weight
+
+    def _initial_value(self) -> NDArray[Any] | Callable[[], NDArray[Any]] | None:
+        """What `create_variable` takes as `value`."""
+        if not (self._in_memory and self.has_data):
+            return self.read if self.has_data else None
+        array = self.read()
+        array.flags.writeable = False
+        return array
 
     @classmethod
     def from_safetensors(cls, path: str | os.PathLike[str], name: str) -> Weight:
@@ -64,7 +82,7 @@ class Weight:
         try:
             from safetensors import SafetensorError, safe_open
         except ImportError:
-            raise UnsupportedError('reading this file needs a package: pip install safetensors') from None
+            raise UnsupportedError("reading this file needs a package: pip install safetensors") from None
 
         def read(region: Region) -> NDArray[Any]:
             with safe_open(path, "numpy") as file:
@@ -85,7 +103,7 @@ class Weight:
     def T(self) -> Weight:
         """The transpose, for checkpoints that store a linear layer as [inputs, outputs]."""
         read = self._read
-        return Weight(self.shape[::-1], self.dtype, read and (lambda region: np.asarray(read(region[::-1])).T))
+        return self._like(self.shape[::-1], self.dtype, read and (lambda region: np.asarray(read(region[::-1])).T))
 
     def __getitem__(self, index: slice | Region) -> Weight:
         """A part, by slices with no step; nothing is read."""
@@ -100,11 +118,11 @@ class Weight:
             assert read is not None
             return read(tuple(scaled(part, 1, span.start) for part, span in zip(region, spans, strict=True)))
 
-        return Weight([len(span) for span in spans], self.dtype, read and read_part)
+        return self._like([len(span) for span in spans], self.dtype, read and read_part)
 
     def astype(self, dtype: DataType | DTypeLike) -> Weight:
         """The same weight, converted as it is read."""
-        return Weight(self.shape, dtype, self._read)
+        return self._like(self.shape, dtype, self._read)
 
     def read(self) -> NDArray[Any]:
         """All the elements, as a new array."""
@@ -141,14 +159,32 @@ class Linear(NamedTuple):
     bias: Any = None
 
 
-def linear_parts(layer: str, linear: Any) -> tuple[Weight, Weight | None]:
+class Parts(NamedTuple):
+    """A `Linear` whose weight and bias were checked."""
+
+    weight: Weight
+    bias: Weight | None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    def rows(self, part: slice) -> Parts:
+        return Parts(self.weight[part], None if self.bias is None else self.bias[part])
+
+
+def linear_parts(layer: str, linear: Any) -> Parts:
     """The weight and the bias of a `Linear`, a pair, or a weight alone."""
     weight, bias = linear if isinstance(linear, tuple) else (linear, None)
     weight, bias = Weight.of(weight), None if bias is None else Weight.of(bias)
     if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         found = f"{weight}" + ("" if bias is None else f" and {bias}")
         raise InvalidValueError(f"{layer}: a weight must be [outputs, inputs] and a bias [outputs], not {found}")
-    return weight, bias
+    return Parts(weight, bias)
 
 
 def zeros(shape: Sequence[int], like: Weight) -> Weight:
@@ -173,4 +209,4 @@ def stacked(parts: Sequence[Weight]) -> Weight:
         return np.concatenate([piece.read() for piece in pieces if piece.shape[0]])
 
     has_data = all(part.has_data for part in parts)
-    return Weight((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read if has_data else None)
+    return parts[0]._like((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read if has_data else None)

@@ -65,7 +65,7 @@ class Model:
         """The logits of what follows `tokens`, which come after the `start` tokens in the cache."""
         feeds = [np.array([tokens], np.int64), np.arange(start, start + len(tokens), dtype=np.int64)]
         graph_id = GRAPHS.index("decode" if start and len(tokens) == 1 else "prefill")
-        return self.session.run_graph(graph_id, feeds)[0].numpy()[0].astype(np.float32, copy=False)
+        return np.asarray(self.session.run_graph(graph_id, feeds)[0], np.float32).ravel()
 
 
 def generate(args: argparse.Namespace) -> dict[str, Any]:

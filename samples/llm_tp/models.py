@@ -119,7 +119,9 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
 
 
 def refuse_other_maths(model: Checkpoint) -> None:
-    settings = {"sliding_window": 4096 if model.setting("model_type") == "mistral" else None} | model.config
+    settings: dict[str, Any] = {
+        "sliding_window": 4096 if model.setting("model_type") == "mistral" else None
+    } | model.config
     settings |= {f"rope_parameters.{key}": value for key, value in (settings.get("rope_parameters") or {}).items()}
     if settings["model_type"] == "qwen2" and not settings.get("use_sliding_window"):
         settings["sliding_window"] = None

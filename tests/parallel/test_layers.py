@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -174,6 +176,16 @@ def test_what_cannot_be_split_is_refused_with_the_sizes_that_can(normal):
 def test_a_weight_with_no_data_builds_and_says_why_it_cannot_run(normal):
     with pytest.raises(VariableError, match=r"huge\.weight"):
         on_ranks(2, lambda tp, x: tp.column_linear("huge", x, Weight([10**11, HIDDEN], np.float32)), normal(1, HIDDEN))
+
+
+def test_a_graph_keeps_a_copy_of_its_part_and_not_the_array(normal):
+    x, weight = normal(2, HIDDEN), normal(6, HIDDEN)
+    expected, alive = x @ weight.T, weakref.ref(weight)
+    graphs = [builder_of(lambda tp, x, w=weight: tp.column_linear("c", x, w), x)(rank, 2) for rank in range(2)]
+    weight[:] = 0
+    del weight
+    assert alive() is None
+    assert_all_close([np.concatenate([y for (y,) in ge_builder.simulate(graphs, [[x]] * 2)], -1)], expected)
 
 
 def test_lazy_slices_of_files(normal):

@@ -145,5 +145,5 @@ def _check_mindie(servers: list[Fields], entries: list[Entry], findings: Finding
             findings.warn(server.at("container_ip"), "is missing, and MindIE finds its server by it", "add it")
     if not 2 <= len(servers) <= 60:
         findings.warn("server_list", f"MindIE takes 2-60 servers, not {len(servers)}", "only MindIE minds this")
-    if high := [entry.rank_id for entry in entries if (entry.rank_id or 0) > 511]:
+    if high := [entry.rank_id for entry in entries if entry.rank_id is not None and entry.rank_id > 511]:
         findings.warn("rank_id", f"MindIE takes ranks 0-511, not {spans(high)}", "only MindIE minds this")
