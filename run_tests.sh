@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")"
 
+unset PYTHONDONTWRITEBYTECODE # or each of the tests' many processes would compile its imports again
 venv=build/test-venv
 if ! cmp -s pyproject.toml "$venv/installed.toml"; then
     "${PYTHON:-python3}" -m venv "$venv"
