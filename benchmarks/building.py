@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import chdir
 from typing import Any
@@ -52,28 +54,30 @@ def timed(function: Callable[..., object], *arguments: object) -> float:
 
 
 def microseconds_per_node(nodes: int) -> dict[str, float]:
-    """The best of five."""
-    rounds = []
-    for _ in range(5):
+    """The mean over 10,000 nodes, so that both sizes are timed for equally long on a machine whose speed drifts."""
+    seconds: dict[str, float] = defaultdict(float)
+    for _ in range(10_000 // nodes):
         with Session() as session:
             graph = build(nodes)
             first = timed(session.add_graph, 0, graph) + timed(session.run_graph, 0, FEEDS)
-            run = min(timed(session.run_graph, 0, FEEDS) for _ in range(3))
-        rounds.append(
-            {"torch.fx": timed(trace, nodes), "build": timed(build, nodes), "compile": first - run, "run": run}
-        )
-    return {stage: min(times[stage] for times in rounds) / nodes * 1e6 for stage in rounds[0]}
+            run = statistics.median(timed(session.run_graph, 0, FEEDS) for _ in range(5))
+        stages = {"torch.fx": timed(trace, nodes), "build": timed(build, nodes), "compile": first - run, "run": run}
+        for stage, spent in stages.items():
+            seconds[stage] += spent
+    return {stage: total / 10_000 * 1e6 for stage, total in seconds.items()}
 
 
 def main() -> None:
     GeApi.ge_initialize({"ge.exec.deviceId": "0"})
     gc.freeze()  # or each full collection would walk PyTorch's modules, and charge whoever triggers it
-    small, large = microseconds_per_node(1_000), microseconds_per_node(10_000)
-    for stage in small:
-        print(f"{stage}, µs per node: {small[stage]:.1f} at 1,000 nodes, {large[stage]:.1f} at 10,000")
-    report("building over torch.fx", large["build"] / large["torch.fx"], at_most=1.0)
+    rounds = [(microseconds_per_node(1_000), microseconds_per_node(10_000)) for _ in range(5)]
+    for stage in rounds[0][0]:
+        small, large = (statistics.median(pair[size][stage] for pair in rounds) for size in range(2))
+        print(f"{stage}, µs per node: {small:.1f} at 1,000 nodes, {large:.1f} at 10,000")
+    report("building over torch.fx", statistics.median(x["build"] / x["torch.fx"] for _, x in rounds), at_most=1.0)
     for stage in ("build", "compile", "run"):
-        report(f"{stage} per node, 10,000 nodes over 1,000", large[stage] / small[stage], at_most=1.5)
+        growth = statistics.median(many[stage] / few[stage] for few, many in rounds)
+        report(f"{stage} per node, 10,000 nodes over 1,000", growth, at_most=1.5)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         seconds = timed(lambda: build(100_000).dump_to_file(DumpFormat.kOnnx))
     print(f"a chain of 100,000 nodes was built and dumped in {seconds:.1f} s")
