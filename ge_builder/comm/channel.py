@@ -30,6 +30,9 @@ DIGEST = 16
 UNCHECKED = bytes(DIGEST)
 _WITHDRAWN = b"\xff" * DIGEST
 _LINE = semaphores.SIZE + 2 * DIGEST
+_SKEW = mmap.PAGESIZE // 2
+"""Slots begin in mid-page. Large NumPy arrays begin 16 bytes into one, and on AMD's Zen a copy takes twelve times as
+long when its target lies just past its source within a page."""
 _LENGTH = 8
 _MOVE_AFTER = 2.0
 
@@ -54,7 +57,7 @@ class Channel:
         """Whether the next step is a call's first, in which waiting is for peers and not for their data."""
         self._waiter = waiter
         self._me, size = members.index(seat.note.rank), len(members)
-        self._slots_at = -(-size * size * _LINE // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._slots_at = -(-size * size * _LINE // mmap.PAGESIZE) * mmap.PAGESIZE + _SKEW
         descriptor = os.memfd_create("ge_builder") if self._me == 0 else self._receive(seat, name)
         try:
             self._map(descriptor)
