@@ -6,8 +6,8 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Group:
         self.name, self.ranks = name, ranks
         self.sequence = 0
         """How many collectives have been matched, or found to differ."""
-        self.ready: dict[tuple[Any, ...], Call] = {}
+        self.ready: dict[Hashable, Call] = {}
 
 
 class Call:

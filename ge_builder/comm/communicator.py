@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -199,6 +199,13 @@ class Communicator:
 
     def _answer(self, request: Request) -> Array | None:
         """The result of a graph's request; None for a send, and for a merged one that the others merge otherwise."""
+        if request.standing and request.data is not None and not (self._is_shut or self._lease.released):
+            name, out = request.standing
+            call = self._group.ready.get(name) or self._prepare(request, name)
+            if call.route.has_gaps:
+                out.fill(0)
+            self._member.run(call, request.data.ravel(), out.ravel())
+            return out
         key = (request.origin, request.parts, *request.options)
         result = self._call(request.method, request.data, request.options, None, request, key)
         return None if result is _NO_DATA or request.method == "send" else result
@@ -244,7 +251,7 @@ class Communicator:
         out[...] = result
         return out
 
-    def _prepare(self, request: Request, key: tuple[object, ...]) -> Call:
+    def _prepare(self, request: Request, key: Hashable) -> Call:
         for option, value in request.options.items():
             if value is None and "count" in option:
                 raise ArgumentTypeError(f"{request.origin.operator}: {option} takes a list of integers, not None")

@@ -27,12 +27,20 @@ class Segment(Step):
     needs_alignment: Sequence[str]
     """The inputs that a reduction reads directly."""
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [op.node for op in self.ops]
+
 
 @dataclass(eq=False)
 class Call(Step):
     op: Op
     inputs: Sequence[int | None]
     outputs: Sequence[int]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.op.node]
 
 
 @dataclass(eq=False)

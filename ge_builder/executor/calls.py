@@ -6,13 +6,15 @@ kernel. So a call whose types are all fixed is checked again only when its indic
 
 from __future__ import annotations
 
-from collections.abc import Generator, Hashable
-from dataclasses import dataclass
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
 from ge_builder.compiler import plan
 from ge_builder.error import OperatorError, UnsupportedError
-from ge_builder.exchange.request import Request
+from ge_builder.exchange.request import Request, Standing
 from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops.base import Op
@@ -24,7 +26,7 @@ from ge_builder.ops.operands import as_list, slots_of
 _MOST_INDICES = 256
 
 
-@dataclass
+@dataclasses.dataclass
 class Verdict:
     """The integer operands that last passed a shape rule. Equal calls, one in each layer of a model, share it."""
 
@@ -44,6 +46,7 @@ def _watched_slots(op: Op) -> list[int] | None:
 class KernelRunner:
     def __init__(self, step: plan.Call, verdicts: dict[Hashable, Verdict]) -> None:
         op = self._op = step.op
+        self._step = step
         self._copies = step.copies if isinstance(step, plan.Kernel) else ()
         self._watched = _watched_slots(op) if _only_moves_in_place(op) else None
         if self._watched is not None:
@@ -64,6 +67,31 @@ class KernelRunner:
         assert op.kernel is not None
         return as_list(op.kernel(*op.operands(operands)))
 
+    def bind(self, slots: Sequence[Any]) -> Callable[[], None]:
+        operands, outputs = _arrays_of(self._step, slots)
+        if self._watched is None or self._copies or self._op.kernel is None:
+            return lambda: _fill(outputs, self.run(operands.copy()))
+        kernel, verdict = functools.partial(self._op.kernel, *self._op.operands(operands)), self._verdict
+        watched = [operands[slot] for slot in self._watched]
+
+        def write_in_place() -> None:
+            if [array.tobytes() for array in watched] == verdict.passed:
+                kernel()
+            else:
+                self.run(operands)
+
+        return write_in_place
+
+
+def _arrays_of(step: plan.Call, slots: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+    return [None if slot is None else slots[slot] for slot in step.inputs], [slots[slot] for slot in step.outputs]
+
+
+def _fill(outputs: Sequence[Array], results: Sequence[Array]) -> None:
+    for output, result in zip(outputs, results, strict=True):
+        if result is not output:
+            output[...] = result
+
 
 def _only_moves_in_place(op: Op) -> bool:
     """Whether the kernel takes its operands as they are, and gives nothing but the ones that it wrote to."""
@@ -76,7 +104,7 @@ def _only_moves_in_place(op: Op) -> bool:
 class CommunicationRunner:
     def __init__(self, step: plan.Communicate, place_in: PlaceIn) -> None:
         assert isinstance(step.op, Collective)
-        self._op, self._place_in = step.op, place_in
+        self._step, self._op, self._place_in = step, step.op, place_in
         self._watched, self._verdict = _watched_slots(step.op), Verdict()
         self._repeated: Request | None = None
         """The request, where nothing in it but the data changes from run to run."""
@@ -99,6 +127,22 @@ class CommunicationRunner:
             return as_list((yield from op.communicate(*op.operands(operands))))
         except (OperatorError, UnsupportedError) as error:
             raise explained(error, op.node, [None if x is None else TensorType.of(x) for x in operands]) from None
+
+    def bind(self, slots: Sequence[Any]) -> Callable[[], Generator[Request, Any, None]]:
+        operands, outputs = _arrays_of(self._step, slots)
+        request: Request | None = None
+
+        def communicate() -> Generator[Request, Any, None]:
+            nonlocal request
+            if request is None:
+                _fill(outputs, (yield from self.run(operands)))
+                if (known := self._repeated) and operands[0] is not outputs[0]:
+                    key = sys.intern(repr((known, operands[0].dtype, operands[0].shape)))
+                    request = dataclasses.replace(known, data=operands[0], standing=Standing(key, outputs[0]))
+            elif (answer := (yield request)) is not outputs[0]:
+                outputs[0][...] = answer
+
+        return communicate
 
 
 def _is_one_plain_call(op: Collective) -> bool:

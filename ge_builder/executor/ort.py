@@ -7,8 +7,7 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from ge_builder.ir import DataType
 from ge_builder.ir.dtypes import from_numpy, to_numpy
 from ge_builder.ops.emitter import ONNX_DTYPES
 
-_MOST_BOUND_ELEMENTS = 1 << 15
 _sessions: weakref.WeakValueDictionary[tuple[bytes, int, int], Any] = weakref.WeakValueDictionary()
 
 
@@ -104,55 +102,17 @@ class SegmentRunner:
                 results.append(value.numpy().copy())
         return results
 
-
-class BoundSegmentRunner:
-    """A segment between small tensors of fixed shapes, with its buffers bound once.
-
-    Handing arrays over on each call costs as much as several small nodes. The results lie in the same buffers after
-    every run, so whoever keeps one past the next run must copy it.
-    """
-
-    @staticmethod
-    def suits(segment: Segment, resident: Container[int]) -> bool:
-        """`resident` has the slots of variables and constants, which may be of any size."""
-        return all(
-            value.type.static and (slot in resident or value.type.size <= _MOST_BOUND_ELEMENTS)
-            for value, slot in segment.slots.items()
-        )
-
-    def __init__(self, segment: Segment, threads: int, resident: Container[int]) -> None:
-        self._session = _session(segment.model, threads)
-        self._binding = self._session.io_binding()
-        self._copied: list[tuple[int, Array]] = []
-        self._results: list[tuple[int, Array]] = []
-        self._resident: list[_Resident] = []
-        for name, value in (*segment.inputs.items(), *segment.outputs.items()):
-            slot = segment.slots[value]
-            if slot in resident:
-                self._resident.append(_Resident(name, slot, name in segment.needs_alignment))
-                continue
-            buffer, is_input = aligned_empty(value.type.shape, to_numpy(value.type.dtype)), name in segment.inputs
-            _bind(self._binding.bind_input if is_input else self._binding.bind_output, name, buffer)
-            (self._copied if is_input else self._results).append((slot, buffer))
-
-    def run(self, slots: list[Any]) -> None:
-        for entry in self._resident:
-            if (array := slots[entry.slot]) is not entry.bound:  # the first run, or a variable was replaced
-                entry.bound = aligned(array) if entry.needs_alignment else np.asarray(array, order="C")
-                _bind(self._binding.bind_input, entry.name, entry.bound)
-        for slot, buffer in self._copied:
-            buffer[...] = slots[slot]
-        self._session.run_with_iobinding(self._binding)
-        for slot, buffer in self._results:
-            slots[slot] = buffer
-
-
-@dataclass(slots=True)
-class _Resident:
-    name: str
-    slot: int
-    needs_alignment: bool
-    bound: Array | None = None
+    def bind(self, slots: Sequence[Any]) -> Callable[[], None]:
+        binding = self._session.io_binding()
+        # Only a constant or a variable that nothing has written to can need a copy here.
+        arrays = {name: np.asarray(slots[slot], order="C") for name, slot in self._inputs}
+        arrays |= {name: aligned(arrays[name]) for name in self._aligned}
+        for name, array in arrays.items():
+            _bind(binding.bind_input, name, array)
+        for name, slot in zip(self._names, self._slots, strict=True):
+            _bind(binding.bind_output, name, slots[slot])
+        binding.arrays = arrays  # it holds only their addresses
+        return functools.partial(self._session.run_with_iobinding, binding)
 
 
 def _bind(bind: Callable[..., None], name: str, array: Array) -> None:

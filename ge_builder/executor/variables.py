@@ -30,6 +30,8 @@ class Variables:
         self._slab = Slab()
         self.version = 0
         """Changes whenever a variable's type may have."""
+        self.replacements = 0
+        """Counts the times that a variable got another array."""
 
     def declare(self, graph_id: int, graph: Graph) -> list[str]:
         """Take in a graph's variables, or raise and take none; return their names."""
@@ -70,8 +72,10 @@ class Variables:
             else:
                 variable.array = array.view() if array.flags.c_contiguous else aligned_copy(array)
                 variable.array.flags.writeable = not array.flags.c_contiguous
+            self.replacements += 1
         if writable and variable.array is not None and not variable.array.flags.writeable:
             variable.array = aligned_copy(variable.array)
+            self.replacements += 1
         return variable.array
 
     def read(self, name: str) -> Array:
@@ -84,7 +88,7 @@ class Variables:
         return array.copy()
 
     def write(self, name: str, array: Array, writer: str) -> Array:
-        """Give the variable a copy of `array` as its buffer."""
+        """Copy `array` into the variable, and give its buffer."""
         x = TensorType.of(array).bare()
         variable = self._all.setdefault(name, _Variable())
         for declared, where in variable.claims():
@@ -92,7 +96,11 @@ class Variables:
                 raise VariableError(f'variable "{name}" is {declared} in {where}, but {writer} writes {x}')
         if x != self.type_of(name):
             self.version += 1
+        elif variable.array is not None and variable.array.flags.writeable and variable.array.dtype == array.dtype:
+            variable.array[...] = array
+            return variable.array
         variable.array = aligned_copy(array)
+        self.replacements += 1
         return variable.array
 
 

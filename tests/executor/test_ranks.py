@@ -37,10 +37,12 @@ rank, size = int(os.environ["RANK_ID"]), int(os.environ["RANK_SIZE"])
 X, results = np.arange(4, dtype=np.float32) + rank, []
 GeApi.ge_initialize({"ge.exec.rankTableFile": os.environ["RANK_TABLE_FILE"], "ge.exec.rankId": str(rank), **OPTIONS})
 
-def run(graph, *feeds):
+def run(graph, *feeds, earlier_runs=0):
     with Session() as session:
         session.add_graph(0, graph)
         try:
+            for _ in range(earlier_runs):
+                session.run_graph(0, [*map(np.ones_like, feeds[:1]), *feeds[1:]])
             results.append([y.numpy() for y in session.run_graph(0, list(feeds))])
         except GeError as error:
             results.append(f"{type(error).__name__}: {error}")
@@ -55,9 +57,10 @@ def on_ranks(size, body, options=None):
     return [pickle.loads(Path(f"results{rank}").read_bytes()) for rank in range(size)]
 
 
-@pytest.mark.parametrize("size", [2, 3, 8])
-def test_every_collective_equals_numpy_as_in_simulate(size):
-    results = on_ranks(size, "for case in cases(size): run(case.graph(rank), *case.inputs[rank])")
+@pytest.mark.parametrize(("size", "earlier_runs"), [(2, 2), (3, 1), (8, 0)])
+def test_every_collective_equals_numpy_as_in_simulate(size, earlier_runs):
+    body = f"for case in cases(size): run(case.graph(rank), *case.inputs[rank], {earlier_runs=})"
+    results = on_ranks(size, body)
     for case, actual in zip(cases(size), zip(*results, strict=True), strict=True):
         assert_identical(actual, case.expected, case.name)
 
