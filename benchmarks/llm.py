@@ -24,7 +24,9 @@ from benchmarks._report import ROOT, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [(index * 7919) % 49152 for index in range(256)]
-CONTEXT, STEPS, ROUNDS = 32, 8, 7
+CONTEXT, STEPS, ROUNDS = 32, 8, 15
+ONE_THREAD = {"GE_BUILDER_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+QUIET = {"PYTHONWARNINGS": "ignore", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 Figures = dict[str, float]
 
 
@@ -54,8 +56,8 @@ def serve_transformers() -> None:
     def step(tokens: list[int], start: int) -> int:
         nonlocal cache
         with torch.inference_mode():
-            done = model(torch.tensor([tokens]), past_key_values=cache if start else None, logits_to_keep=1)
-        cache = done.past_key_values
+            done = model(torch.tensor([tokens]), cache=cache if start else None, logits_to_keep=1)
+        cache = done.cache
         return int(done.logits[0, -1].argmax())
 
     while sys.stdin.readline():
@@ -71,6 +73,7 @@ def serve_ours(dtype: str, capacity: int) -> None:
 
     from ge_builder import comm
 
+    generate.say = lambda text: None
     checkpoint = Checkpoint(MODEL)
     model = generate.Model(checkpoint, generate.DTYPES[dtype], capacity)
     graph = build(checkpoint, "decode", generate.RANK, generate.WORLD_SIZE, generate.DTYPES[dtype], capacity)
@@ -90,31 +93,34 @@ def serve_ours(dtype: str, capacity: int) -> None:
             print(json.dumps(speeds | {"compiled": compiled, "private": private, "shard": shard}), flush=True)
 
 
+def serve_stream() -> None:
+    """Only pass a vector through this rank's part of as many weights, which is all that memory allows a decoder."""
+    from ge_builder import comm
+
+    world, vector = comm.world(), np.ones(576, np.float32)
+    matrices = np.ones((152 // world.size, 576, 1536), np.float32)
+
+    def step(tokens: list[int], start: int) -> int:
+        return int(world.all_reduce((vector @ matrices)[0, 0]))
+
+    while world.broadcast(np.array(world.rank == 0 and bool(sys.stdin.readline())), root=0):
+        speeds = one_turn(step)
+        if world.rank == 0:
+            print(json.dumps(speeds), flush=True)
+
+
 def take_turns(rounds: int, **contenders: tuple[object, ...]) -> dict[str, list[Figures]]:
-    """A contender is (ranks, dtype, capacity), or (1,) for transformers. Its first turn only warms up."""
+    """A contender is its ranks and then the arguments of `serve`. Its first turn only warms up."""
     turns: dict[str, list[Figures]] = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
         jobs = {}
         for name, (ranks, *settings) in contenders.items():
-            command = [
-                "-m",
-                "ge_builder",
-                "run",
-                "-n",
-                ranks,
-                "--untagged",
-                0,
-                "-m",
-                "benchmarks.llm",
-                "serve",
-                *settings,
-            ]
-            quiet = {"GE_BUILDER_THREADS": "1", "PYTHONWARNINGS": "ignore", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+            command = ["-m", "ge_builder", "run", "-n", ranks, "--untagged", 0, "-m", "benchmarks.llm", "serve"]
             jobs[name] = stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, *map(str, command)],
+                    [sys.executable, *map(str, [*command, *settings])],
                     cwd=ROOT,
-                    env=os.environ | quiet,
+                    env=os.environ | ONE_THREAD | QUIET,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,
@@ -135,13 +141,21 @@ def ratio(figure: str, first: list[Figures], second: list[Figures]) -> float:
 
 def main(parts: list[str]) -> None:
     if "speed" in parts:
-        turns = take_turns(ROUNDS, two_ranks=(2, "float32", 256), one_rank=(1, "float32", 256), transformers=(1,))
-        for name, figures in turns.items():
+        turns = take_turns(
+            ROUNDS,
+            two_ranks=(2, "float32", 256),
+            one_rank=(1, "float32", 256),
+            transformers=(1, "transformers"),
+            two_streams=(2, "stream"),
+            one_stream=(1, "stream"),
+        )
+        two, one, theirs, two_streams, one_stream = turns.values()
+        for name, figures in list(turns.items())[:3]:
             prefill, decode = (statistics.median(turn[key] for turn in figures) for key in ("prefill", "decode"))
             print(f"{name}, tokens/s: prefill of 256 {prefill:.0f}, decode {decode:.1f}")
-        two, one, theirs = turns.values()
         report("decoding over transformers on 2 threads", ratio("decode", two, theirs), at_least=2)
         report("decoding over our 1 rank on 1 thread", ratio("decode", two, one), at_least=1.3)
+        print(f"  only reading the weights, 2 cores over 1: {ratio('decode', two_streams, one_stream):.2f}x")
         report("prefill over transformers", ratio("prefill", two, theirs), at_least=1)
     if "scaling" in parts:
         small, large = take_turns(ROUNDS, small=(2, "float32", 256), large=(2, "float32", 8192)).values()
@@ -156,8 +170,10 @@ def main(parts: list[str]) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["serve"]:
+        case ["serve", "transformers"]:
             serve_transformers()
+        case ["serve", "stream"]:
+            serve_stream()
         case ["serve", dtype_name, tokens]:
             serve_ours(dtype_name, int(tokens))
         case wanted:
