@@ -109,7 +109,12 @@ def test_a_fed_value_out_of_range_names_the_node(op, given, message):
         run(graph, *feeds)
 
 
-HALF_MASK = {"atten_mask": zeros(5, 7)}
+HALF_MASK = {"atten_mask": zeros(5, 7), "sparse_mode": 1}
+BAND = {"pre_tokens": 1, "next_tokens": 2}
+
+
+def hiding_outside(before, after):
+    return np.array([[not i - before <= j <= i + after for j in range(7)] for i in range(5)])
 
 
 @pytest.mark.parametrize(
@@ -124,6 +129,9 @@ HALF_MASK = {"atten_mask": zeros(5, 7)}
         (HALF_MASK | {"pse_shift": zeros(1, 2, 5, 7), "quant_scale2": ONE}, "pse_shift or an int8 output"),
         ({"atten_mask": zeros(5, 7, dtype=np.float32)}, "atten_mask is float32"),
         ({"atten_mask": zeros(5, 7) - 10000}, "no additive bias"),
+        ({"atten_mask": zeros(2, 5, 7)}, "visible outside pre_tokens=214748647 and next_tokens=0"),
+        (BAND | {"atten_mask": hiding_outside(2, 2)}, "pass sparse_mode=1"),
+        (BAND | {"atten_mask": hiding_outside(1, 3)}, "pass sparse_mode=1"),
         ({"atten_mask": ~CAUSAL, "sparse_mode": 2}, "strictly above the diagonal"),
         ({"quant_scale2": ONE, "quant_offset2": np.ones(16, np.float32)}, "differ in dtype or size"),
         (
@@ -138,9 +146,20 @@ def test_a_board_limit_is_one_warning(given, message):
     assert len(caught) == 1
 
 
+def test_a_decode_step_warns_of_a_float16_mask():
+    with pytest.warns(PortabilityWarning, match="does not go with a decode step"):
+        build(FIAS, {"query": zeros(2, 1, 16), "atten_mask": zeros(2, 1, 1, 7)})
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "given", [HALF_MASK, {"atten_mask": CAUSAL, "sparse_mode": 3, "quant_scale2": ONE, "quant_offset2": ONE * 0}]
+    "given",
+    [
+        HALF_MASK,
+        BAND | {"atten_mask": hiding_outside(1, 2)},
+        {"atten_mask": hiding_outside(5, 0).astype(np.float16)},
+        {"atten_mask": CAUSAL, "sparse_mode": 3, "quant_scale2": ONE, "quant_offset2": ONE * 0},
+    ],
 )
 def test_a_call_within_the_limits_is_silent(given):
     assert not run(build(PFA, given)[0])[0].any()

@@ -169,6 +169,19 @@ def test_the_way_back_from_nz_drops_the_padding(rng, shape):
     np.testing.assert_array_equal(declared, x, strict=True)
 
 
+def test_the_way_back_from_nz_takes_an_open_batch_but_refuses_open_rows(rng):
+    x = random(rng, (2, 18, 35), np.float16)
+
+    def round_trip(shape):
+        builder = GraphBuilder()
+        packed = ge.TransData(input_like(builder, 0, x, shape=shape), **PACK)
+        return run(builder.build_and_reset([ge.TransData(packed, **UNPACK)]), x)[0]
+
+    np.testing.assert_array_equal(round_trip([-1, 18, 35]), x, strict=True)
+    with pytest.raises(UnsupportedError, match="the padding to drop is known only at run time"):
+        round_trip([2, -1, 35])
+
+
 def test_the_way_back_from_nc1hwc0_drops_the_padding(rng):
     x = random(rng, (2, 19, 2, 3), np.float32)
     (y,) = compute(

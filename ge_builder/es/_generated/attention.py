@@ -85,9 +85,9 @@ def FusedInferAttentionScore(
 
     - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key
       and value, or quant_scale2 and quant_offset2, that don't match.
-    - Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1 or
-      sparse_mode 2 to 4; of a constant mask that is additive or a wrong compressed one; and of quant_offset2 when
-      some rows fall wholly outside the band.
+    - Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1,
+      sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one or leaves
+      keys visible outside the band; and of quant_offset2 when some rows fall wholly outside the band.
     - Refuses layout TND with a full mask, pse_shift, a paged cache or padding.
     - Refuses kv_padding_size with a paged cache or a list of keys.
     - `dequant_scale1`, `quant_scale1`, `dequant_scale2` are refused on the CPU: how a board quantises the steps of
@@ -96,7 +96,7 @@ def FusedInferAttentionScore(
       `value_antiquant_offset`, `key_shared_prefix`, `value_shared_prefix`, `actual_shared_prefix_len`,
       `query_rope`, `key_rope`, `key_rope_antiquant_scale`, `dequant_scale_query`, `learnable_sink`, `q_start_idx`,
       `kv_start_idx`, `antiquant_mode`, `key_antiquant_mode`, `value_antiquant_mode`, `query_quant_mode`,
-      `pse_type`, `out_dtype` are refused on the CPU: its meaning is not documented.
+      `pse_type`, `out_dtype` are refused on the CPU: the meaning is not documented.
     """
     return FusedInferAttentionScoreOutput(*_call(_prototype("FusedInferAttentionScore"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, query_padding_size, kv_padding_size, key_antiquant_scale, key_antiquant_offset, value_antiquant_scale, value_antiquant_offset, key_shared_prefix, value_shared_prefix, actual_shared_prefix_len, query_rope, key_rope, key_rope_antiquant_scale, dequant_scale_query, learnable_sink, q_start_idx, kv_start_idx), {"num_heads": num_heads, "scale": scale, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise, "block_size": block_size, "antiquant_mode": antiquant_mode, "softmax_lse_flag": softmax_lse_flag, "key_antiquant_mode": key_antiquant_mode, "value_antiquant_mode": value_antiquant_mode, "query_quant_mode": query_quant_mode, "pse_type": pse_type, "out_dtype": out_dtype}))
 
@@ -185,12 +185,14 @@ def PromptFlashAttention(
 
     A row that sees no key gives 0 (suggested, for every `inner_precise`), and softmax is always in float32. With
     `quant_scale2` the output is int8: clip(round(out * quant_scale2 + quant_offset2), -128, 127), ties to even.
+    A cache may hold anything past the lengths, but a NaN or infinity that only the mask or the band hides may reach
+    the output, as in PyTorch.
 
     - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key
       and value, or quant_scale2 and quant_offset2, that don't match.
-    - Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1 or
-      sparse_mode 2 to 4; of a constant mask that is additive or a wrong compressed one; and of quant_offset2 when
-      some rows fall wholly outside the band.
+    - Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1,
+      sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one or leaves
+      keys visible outside the band; and of quant_offset2 when some rows fall wholly outside the band.
     - Refuses layout TND with a full mask, pse_shift, a paged cache or padding.
     - `deq_scale1`, `quant_scale1`, `deq_scale2` are refused on the CPU: how a board quantises the steps of
       attention on an int8 query is not documented.

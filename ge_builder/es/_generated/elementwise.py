@@ -176,5 +176,5 @@ def Square(x: TensorHolder) -> TensorHolder:
 
 
 def Sub(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 - x2, with broadcasting, in the operands' common dtype. Integers wrap around."""
+    """y = x1 - x2, with broadcasting, in the operands' common dtype (suggested). Integers wrap around."""
     return _cast(TensorHolder, _call(_prototype("Sub"), (x1, x2), {}))

@@ -91,7 +91,7 @@ def GroupedMatmulFinalizeRouting(
 
     - 64-bit integer scales are packed hardware words whose layout is unconfirmed; they are refused on the CPU.
     - The boards need `output_bs` to be at most the number of rows of x.
-    - `bias`, `offset` are refused on the CPU: it serves int4 weights, by a formula that is not documented.
+    - `bias`, `offset` are refused on the CPU: the formula for int4 weights is not documented.
     """
     return _cast(TensorHolder, _call(_prototype("GroupedMatmulFinalizeRouting"), (x, w, scale, bias, pertoken_scale, group_list, shared_input, logit, row_index, offset), {"dtype": dtype, "shared_input_weight": shared_input_weight, "shared_input_offset": shared_input_offset, "transpose_x": transpose_x, "transpose_w": transpose_w, "output_bs": output_bs, "group_list_type": group_list_type, "tuning_config": tuning_config}))
 

@@ -161,7 +161,8 @@ def TransData(
     suggested, a FRACTAL_NZ src with under 4 axes is taken as row-major.
 
     - Layouts other than plain ones, FRACTAL_NZ and NC1HWC0 are refused on the CPU: they are not documented.
-    - `src_subformat`, `dst_subformat`, `groups` are refused on the CPU: its meaning is not documented.
+    - The way back is refused if the logical shape has -1 on a padded axis: no input carries that size.
+    - `src_subformat`, `dst_subformat`, `groups` are refused on the CPU: the meaning is not documented.
     """
     return _cast(TensorHolder, _call(_prototype("TransData"), (src,), {"src_format": src_format, "dst_format": dst_format, "src_subformat": src_subformat, "dst_subformat": dst_subformat, "groups": groups}))
 

@@ -32,9 +32,9 @@ _SIZE_NOTE = (
     "value, or quant_scale2 and quant_offset2, that don't match."
 )
 _PREFILL_NOTES = (
-    "Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1 or "
-    "sparse_mode 2 to 4; of a constant mask that is additive or a wrong compressed one; and of quant_offset2 when "
-    "some rows fall wholly outside the band.",
+    "Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1, "
+    "sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one or leaves "
+    "keys visible outside the band; and of quant_offset2 when some rows fall wholly outside the band.",
     "Refuses layout TND with a full mask, pse_shift, a paged cache or padding.",
 )
 _PADDING_NOTE = "Refuses kv_padding_size with a paged cache or a list of keys."
@@ -167,6 +167,8 @@ class PromptFlashAttention(_Attention):
 
     A row that sees no key gives 0 (suggested, for every `inner_precise`), and softmax is always in float32. With
     `quant_scale2` the output is int8: clip(round(out * quant_scale2 + quant_offset2), -128, 127), ties to even.
+    A cache may hold anything past the lengths, but a NaN or infinity that only the mask or the band hides may reach
+    the output, as in PyTorch.
     """
 
     proto = Proto(
@@ -320,6 +322,6 @@ class FusedInferAttentionScore(_Attention):
             "pse_type",
             "out_dtype",
         ),
-        "its meaning is not documented",
+        "the meaning is not documented",
     )
     notes = (_SIZE_NOTE, *_PREFILL_NOTES, _PADDING_NOTE)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeError, UnsupportedError
 from ge_builder.ir import Array, TensorType
-from ge_builder.ir.dtypes import FLOATING, INTEGRAL
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL, from_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.families.attention.call import COMPRESSED, Call, Sizes, sizes_of
 from ge_builder.ops.rules import (
@@ -263,6 +263,7 @@ def board_limits(call: Types) -> Iterator[str]:
             "pse_shift": call.pse_shift is not None and call.query.dtype is d.FLOAT16,
             f"sparse_mode {call.sparse_mode}": call.sparse_mode >= 2,
             "an int8 output": call.quant_scale is not None,
+            "a decode step": call.decodes,
         }
         if found := [name for name, applies in conflicts.items() if applies]:
             yield f"a float16 atten_mask does not go with {' or '.join(found)}; use a bool mask"
@@ -271,6 +272,21 @@ def board_limits(call: Types) -> Iterator[str]:
             yield "the compressed atten_mask must be 1 strictly above the diagonal and 0 elsewhere"
         if call.full_mask is not None and call.mask.dtype in FLOATING and (mask < 0).any():
             yield "atten_mask has negative values, but it is no additive bias: 1 hides and 0 keeps"
+        elif call.full_mask is not None and call.decodes is False and _shows_outside_band(call, mask):
+            yield (
+                f"atten_mask leaves keys visible outside pre_tokens={call.pre_tokens} and next_tokens="
+                f"{call.next_tokens}, which are hidden here and undefined on a board; pass sparse_mode=1 for the mask "
+                "alone, or hide them in it"
+            )
+
+
+def _shows_outside_band(call: Types, mask: Array) -> bool:
+    before, after, _ = call.band
+    if mask.ndim < 2 or not call.band.bounded:
+        return False
+    visible = mask < 1 if from_numpy(mask.dtype) in FLOATING else ~mask.astype(bool, copy=False)
+    is_ahead = after is not None and np.triu(visible, after + 1).any()
+    return bool(is_ahead or (before is not None and np.tril(visible, -before - 1).any()))
 
 
 def _is_causal(mask: Array) -> bool:

@@ -50,10 +50,11 @@ for _name, _formula, _dtypes, _numpy in (
     ("Sub", "x1 - x2", _ARITHMETIC | d.dtypes("UINT16"), np.subtract),
     ("Mul", "x1 * x2", _ARITHMETIC | d.dtypes("UINT16"), np.multiply),
 ):
+    _source = " (suggested)" if _name == "Sub" else ""
     define(
         _name,
         _Simple,
-        f"y = {_formula}, with broadcasting, in the operands' common dtype. Integers wrap around.",
+        f"y = {_formula}, with broadcasting, in the operands' common dtype{_source}. Integers wrap around.",
         binary_proto(_dtypes),
         numpy=_numpy,
         onnx_type=_name,

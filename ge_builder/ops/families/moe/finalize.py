@@ -56,7 +56,7 @@ class GroupedMatmulFinalizeRouting(GroupedFormula):
     )
     choices = {"group_list_type": (0, 1)}
     moves = ("x", "w")
-    refuses = dict.fromkeys(("bias", "offset"), "it serves int4 weights, by a formula that is not documented")
+    refuses = dict.fromkeys(("bias", "offset"), "the formula for int4 weights is not documented")
     notes = (PACKED_NOTE, "The boards need `output_bs` to be at most the number of rows of x.")
 
     def check_attrs(self) -> None:

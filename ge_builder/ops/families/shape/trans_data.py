@@ -75,8 +75,11 @@ class TransData(Op):
         ],
     )
     moves = ("src",)
-    refuses = dict.fromkeys(("src_subformat", "dst_subformat", "groups"), "its meaning is not documented")
-    notes = ("Layouts other than plain ones, FRACTAL_NZ and NC1HWC0 are refused on the CPU: they are not documented.",)
+    refuses = dict.fromkeys(("src_subformat", "dst_subformat", "groups"), "the meaning is not documented")
+    notes = (
+        "Layouts other than plain ones, FRACTAL_NZ and NC1HWC0 are refused on the CPU: they are not documented.",
+        "The way back is refused if the logical shape has -1 on a padded axis: no input carries that size.",
+    )
 
     def check_attrs(self) -> None:
         for name in ("src_format", "dst_format"):
