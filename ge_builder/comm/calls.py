@@ -57,9 +57,13 @@ class Call:
         self.channel: Channel | None = None
         self.algorithm: Algorithm | None = None
 
+    @property
+    def is_from_graph(self) -> bool:
+        return bool(self.signature.source)
+
     def located(self) -> Signature:
         """A direct call's line is looked up only when a message may need it."""
-        return self.signature if self.signature.source else self.signature._replace(source=str(user_source()))
+        return self.signature if self.is_from_graph else self.signature._replace(source=str(user_source()))
 
 
 def route_of(call: Signature, position: int, size: int) -> Route:

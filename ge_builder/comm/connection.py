@@ -44,7 +44,7 @@ class Connection(Membership):
             if self.refusal or self._current:
                 raise self.refusal() if self.refusal else CommError("a collective was called inside another one")
             if len(call.members) == 1:
-                return super().run(call, data, out)
+                return self._run_alone(call, data, out)
             try:
                 self._current = call
                 self._entered[call.name] = self._entered.get(call.name, 0) + 1
@@ -53,6 +53,8 @@ class Connection(Membership):
                     self.presence.end_wait()
             except BaseException as error:
                 self._fail(call, error)
+                if isinstance(error, CommError):
+                    error.with_traceback(None)  # where in the wait it was found says nothing, on every rank
                 raise
             finally:
                 self._current = self._watch = None
@@ -60,10 +62,29 @@ class Connection(Membership):
                 call.group.sequence += call.advance
             if isinstance(outcome, bool):
                 return outcome
-            # Every rank of the call has come to the same verdict in the same step, so they can go on if they wish.
+            if outcome is None:
+                # The ranks that withdrew count their next call as a new one, and the notes' counts must stay equal.
+                return self.run(call, data, out)
+            self._settle(call, outcome)
             raise outcome
 
-    def _run(self, call: Call, data: Array, out: Array) -> bool | CommError:
+    def _run_alone(self, call: Call, data: Array, out: Array) -> bool:
+        try:
+            return super().run(call, data, out)
+        except CollectiveMismatch as error:
+            self._entered.setdefault(call.name, 1)
+            self._settle(call, error)
+            raise
+
+    def _settle(self, call: Call, verdict: CommError) -> None:
+        """Every rank of the call has come to this verdict in the same step, so they can go on if they wish.
+
+        Not so in a graph: they skip the rest of the run, and a rank outside the call would pair it with their next.
+        """
+        if call.is_from_graph and len(call.members) < len(self.table):
+            self._fail(call, verdict)
+
+    def _run(self, call: Call, data: Array, out: Array) -> bool | CommError | None:
         if call.channel is None:
             if not self.presence.seat.local_ranks.issuperset(call.members):
                 return self._run_across_hosts(call, data, out)
@@ -79,17 +100,16 @@ class Connection(Membership):
         verdict = self._confer(call, channel.share)
         if isinstance(verdict, list):
             raise CommError("equal calls have different digests; run the same release of ge_builder on every rank")
-        return self._run(call, data, out) if verdict is None else verdict
+        return verdict
 
-    def _run_across_hosts(self, call: Call, data: Array, out: Array) -> bool | CommError:
+    def _run_across_hosts(self, call: Call, data: Array, out: Array) -> bool | CommError | None:
         if call.members not in self._bridges:
             from ge_builder.comm.hosts.bridge import Bridge
 
             with self._meeting():
                 self._bridges[call.members] = Bridge(self, call.name, call.members)
         bridge = self._bridges[call.members]
-        while (verdict := self._confer(call, bridge.share)) is None:
-            pass
+        verdict = self._confer(call, bridge.share)
         if isinstance(verdict, list):
             bridge.run(call.order, verdict, data, out)
             return True

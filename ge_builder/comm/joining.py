@@ -61,7 +61,21 @@ def _connect(table: RankTable, rank: int) -> Membership:
     # Registered last, so that it runs before the exit handlers of what the connection has imported.
     atexit.unregister(_leave_at_exit)
     atexit.register(_leave_at_exit)
+    if "multiprocessing" in sys.modules:
+        _leave_with_worker()
     return connection
+
+
+def _leave_with_worker() -> None:
+    """`multiprocessing` hides its workers' errors from exit handlers, or runs none: every end would seem a crash."""
+    import multiprocessing.util
+
+    def leave() -> None:
+        if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
+            _leave_at_exit()
+
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, leave, exitpriority=0)
 
 
 def _release(member: Membership) -> None:
@@ -82,8 +96,10 @@ def _leave_at_exit() -> None:
 
 
 def _disown_after_fork() -> None:
-    global _lock, _shared
+    global _lock, _shared, _world
     _lock = threading.RLock()
+    if _world and _world._member is _alone:  # the child may be given a rank, and must not then sum by itself
+        _world = None
     if _shared:
         _shared.disown()
         _shared = None

@@ -72,6 +72,10 @@ class Seat:
         room.hold(self.note.rank)
         self.publish()
 
+    @property
+    def folder(self) -> Path:
+        return self._room.path
+
     def publish(self) -> None:
         self._room.write(self.note.rank, self.note)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ge_builder.comm.notes import Note, different_tables, double_claim, signature_from
-from ge_builder.error import CommError, CommTimeout, PeerLost
-from ge_builder.exchange.signature import Signature
+from ge_builder.error import CommError, CommTimeout, Deadlock, PeerLost
+from ge_builder.exchange.signature import TRANSFERS, Signature
 from ge_builder.exchange.waits import Wait, deadlock, describe_waits, reaches_cycle
 from ge_builder.exchange.wording import name_ranks
 
@@ -58,7 +58,7 @@ class Watch:
             self._check_peers(notes, statuses, lacking)
             waits = _waits(notes)
             if self._me in waits and reaches_cycle(waits, self._me) and self._has_settled("cycle"):
-                raise deadlock(waits)
+                raise Deadlock("\n".join([str(deadlock(waits)), *_different_lists(notes, waits)]))
             self._check_time(notes, waits, lacking, now - self._since)
 
     def _check_peers(self, notes: dict[int, Note], statuses: dict[int, str], lacking: Collection[int]) -> None:
@@ -118,6 +118,11 @@ class Watch:
 
     def _remarks(self, notes: dict[int, Note], missing: list[int], unborn: list[int]) -> list[str]:
         seat = self._presence.seat
+        if self._me not in notes:
+            return [
+                f"{seat.folder} was removed, so the ranks can't see each other; "
+                "point TMPDIR, or GE_BUILDER_JOB_DIR if you set it, at a folder that nothing cleans"
+            ]
         remarks = [f"{name_ranks(unborn)} never joined the job"] if unborn else []
         remarks += [
             f"a rank {stray.rank} ({stray.process}) waits with a different rank table, {stray.table}; "
@@ -153,6 +158,17 @@ def _waits(notes: dict[int, Note]) -> dict[int, Wait]:
             if awaited := tuple(behind):
                 waits[rank] = Wait(signature_from(note.call), awaited)
     return waits
+
+
+def _different_lists(notes: dict[int, Note], waits: dict[int, Wait]) -> list[str]:
+    """Ranks that wait for each other in groups of one name have not given it the same members."""
+    groups = {rank: wait.call.group for rank, wait in waits.items() if wait.call.method not in TRANSFERS}
+    for rank, group in sorted(groups.items()):
+        for peer in waits[rank].awaited:
+            if groups.get(peer) == group and notes[peer].members != notes[rank].members:
+                sides = " and ".join(f"{name_ranks(notes[end].members)} on rank {end}" for end in (rank, peer))
+                return [f'Group "{group}" holds {sides}; give it the same list of ranks everywhere.']
+    return []
 
 
 def _are(ranks: list[int]) -> str:

@@ -80,6 +80,11 @@ def test_a_cycle_through_groups_of_different_ranks_and_a_rank_behind_it(jobs):
         assert re.search(r'ranks 2, 3 wait for rank 1 +barrier +in group "b"', text)
 
 
+def test_ranks_that_give_one_group_different_members(jobs):
+    for text in deadlocked(jobs, 3, "comm.group('a', range(3 if rank else 2)).barrier()"):
+        assert 'Group "a" holds ranks 0, 1 on rank 0 and ranks 0-2 on rank 1' in text
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_that_all_receive_first(jobs, size):
     for text in deadlocked(jobs, size, f"comm.receive(4, 'f4', (rank + 1) % {size})"):
@@ -128,6 +133,7 @@ def test_a_peer_that_is_gone(jobs, ending, words, met):
     for rank in ranks[::2]:
         rank.fails("PeerLost", "rank 1 is gone", f"pid {ranks[1].pid}", words)
         assert rank.failed_at - await_mark("gone") < 2
+        assert "watch.py" not in rank.output
 
 
 def test_a_peer_that_is_killed_in_mid_transfer(jobs):
@@ -209,6 +215,19 @@ def test_peers_that_never_start_and_a_line_every_ten_seconds(jobs):
     lines = re.findall(r"ge_builder: rank . has waited 10\.\d s for ranks 1, 3", ranks[0].output + ranks[1].output)
     assert len(lines) in (1, 2)
     assert jobs.leftovers() == []
+
+
+def test_a_timeout_says_so_if_the_meeting_place_was_cleaned_away(jobs):
+    program = jobs.program(
+        """
+        import shutil
+        comm = world()
+        shutil.rmtree("job")
+        comm.barrier()
+        """
+    )
+    rank = jobs.start(program, 0, jobs.table(2), GE_BUILDER_JOB_DIR="job", HCCL_CONNECT_TIMEOUT=0.2)
+    assert "never joined" not in rank.fails("CommTimeout", "was removed", "TMPDIR")
 
 
 def test_a_stopped_peer(jobs):

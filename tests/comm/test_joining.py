@@ -125,6 +125,28 @@ def test_a_forked_child_neither_corrupts_the_group_nor_keeps_it_alive(jobs):
         mark("over")
 
 
+def test_forked_workers_of_a_world_of_one_become_ranks_and_say_how_they_ended(jobs):
+    program = jobs.program(
+        """
+        import multiprocessing
+        table = os.environ.pop("RANK_TABLE_FILE")
+        assert world().size == 1
+
+        def work(rank):
+            os.environ.update(RANK_ID=str(rank), RANK_TABLE_FILE=table)
+            total = world().all_reduce(rank + 1)
+            if rank:
+                raise ValueError(f"the sum is {total}")
+            world().barrier()
+
+        workers = [multiprocessing.get_context("fork").Process(target=work, args=[rank]) for rank in (0, 1)]
+        for worker in workers: worker.start()
+        for worker in workers: worker.join()
+        """
+    )
+    assert "raised ValueError: the sum is 3. Rank 0 was waiting" in jobs.start(program, 0, jobs.table(2)).ends()
+
+
 def test_a_job_is_private_and_opens_no_network_port(jobs):
     deep = Path("a long name " * 15).resolve()
     deep.mkdir()
