@@ -108,10 +108,19 @@ def test_a_mismatch_names_the_operator_that_was_called():
         simulated(lambda rank, a, b: ops.MatmulAllReduce(a, b, group=WORLD), [[A, B], [A[:3], B]])
 
 
-def test_check_tells_the_fused_operator_from_the_plain_one():
+def test_check_and_a_run_tell_the_fused_operator_from_the_plain_one():
     fused = graph_of(lambda a, b: ops.MatmulAllReduce(a, b, group=WORLD), A, B)
     plain = graph_of(lambda a, b: all_reduce(ops.MatMul(a, b)), A, B)
     assert [error.kind for error in ge_builder.check([fused, plain]).errors] == ["mismatch"]
+    with pytest.raises(CollectiveMismatch, match=r"rank 0 +MatmulAllReduce .*\n +rank 1 +HcomAllReduce"):
+        ge_builder.simulate([fused, plain], [[A, B]] * 2)
+
+
+def test_check_finds_rows_that_do_not_divide_among_a_group_whose_size_was_left_open():
+    graph = graph_of(lambda a, b: ops.MatmulReduceScatter(a[:4], b, group=WORLD), A, B)
+    assert ge_builder.check([graph] * 2).findings == ()
+    (error,) = ge_builder.check([graph] * 3).errors
+    assert error.kind == "misfit" and "4 rows of x1 float16[4,256] don't divide among 3 ranks" in error.message
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ def cases(size):
     yield _ring(size, data((2, 3), np.float16))
     yield _control_flow(size, data((4,)))
     yield _merged(size, data((size, 2)), data((2 * size, 3)), rng.integers(0, 3, (2, size, size)))
+    for dtype in (np.float16, ml_dtypes.bfloat16):
+        yield _with_matmuls(size, rng, dtype)
 
 
 def _reducing(size, xs, label=""):
@@ -267,3 +269,26 @@ def _merged(size, xs, ys, matrices):
         for rank in range(size)
     ]
     return Case("every merged kind", function, [list(pair) for pair in zip(xs, ys, strict=True)], expected)
+
+
+def _with_matmuls(size, rng, dtype):
+    """Small whole numbers, so that a product is exact in any order of summation."""
+    shapes = [(2 * size, 256), (256, 5), (5,)]
+    inputs = [[rng.integers(-3, 4, shape).astype(dtype) for shape in shapes] for _ in range(size)]
+
+    def function(rank, *operands):
+        return [
+            ops.MatmulAllReduce(*operands, group=WORLD),
+            ops.MatmulReduceScatter(*operands, group=WORLD, rank_size=size),
+            *ops.AllGatherMatmul(*operands, group=WORLD, rank_size=size),
+        ]
+
+    def product(x, weight, bias):
+        return (x.astype(float) @ weight.astype(float) + bias.astype(float)).astype(dtype)
+
+    total, joined = reduced([product(*own) for own in inputs]), np.concatenate([own[0] for own in inputs])
+    expected = [
+        [total, rows, product(joined, *own[1:]), joined]
+        for rows, own in zip(np.split(total, size), inputs, strict=True)
+    ]
+    return Case(f"matmuls of {np.dtype(dtype)}", function, inputs, expected)

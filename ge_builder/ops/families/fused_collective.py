@@ -13,7 +13,7 @@ from ge_builder.ir.dtypes import INTEGRAL, dtype_name, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.expansion import Expansion
-from ge_builder.ops.families.collective.base import GROUP, Collective
+from ge_builder.ops.families.collective.base import GROUP, Collective, Place
 from ge_builder.ops.operands import as_list
 from ge_builder.ops.rules import broadcasts_to, dtype_attr, require_float, require_rank
 
@@ -201,11 +201,18 @@ class MatmulReduceScatter(_OnRows):
 
     def expand(self, parts: Expansion, x1: Value, x2: Value, bias: Value | None) -> Value:
         self.require_matrices(x1, x2)
-        rows = x1.type.shape[-1 if self.is_trans_a else 0]
-        if rows > 0 and self.rank_size and rows % self.rank_size:
-            raise ShapeError(f"the {rows} rows of x1 {x1.type} don't divide among {self.rank_size} ranks")
+        self._require_even(x1.type, self.rank_size)
         term = self.product(parts, x1, x2, bias)
         return parts.call("HcomReduceScatter", term, reduction="sum", group=self.group, rank_size=self.rank_size)
+
+    def require_fit(self, place: Place, x1: TensorType, *others: Any) -> None:
+        super().require_fit(place)
+        self._require_even(x1, place.size)
+
+    def _require_even(self, x1: TensorType, ranks: int) -> None:
+        rows = x1.shape[-1 if self.is_trans_a else 0] if x1.shape else -1
+        if rows > 0 and ranks and rows % ranks:
+            raise ShapeError(f"the {rows} rows of x1 {x1} don't divide among {ranks} ranks")
 
     def payloads(self, x1: TensorType, x2: TensorType, bias: TensorType | None) -> Sequence[TensorType]:
         y = self.node.outputs[0].type
