@@ -29,6 +29,9 @@ class Job(Protocol):
     """What lives between `ge_initialize` and `ge_finalize`."""
 
     def open_session(self, options: Mapping[str, str]) -> Engine: ...
+    def skip_run(self, error: Exception) -> None:
+        """A session that has ended refused a `run_graph` with this error."""
+
     def close(self) -> None: ...
 
 

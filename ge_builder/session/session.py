@@ -86,12 +86,18 @@ class Session(NotCopyable):
             with ApiCall("RunGraph", graph_id=number):
                 engine = self._engine(number)
         except Exception as error:
-            with contextlib.suppress(GeError):  # a session that has ended has nobody to tell
-                self._engine().skip_run(number, error)
+            self._skip_run(number, error)
             raise
         with ApiCall("RunGraph", graph_id=number):
             outputs = engine.run_graph(number, feeds, targets)
         return [Tensor.from_numpy(output) for output in outputs]
+
+    def _skip_run(self, graph_id: int | None, error: Exception) -> None:
+        try:
+            self._engine().skip_run(graph_id, error)
+        except GeError:
+            with contextlib.suppress(GeError):  # without a job there is nobody to tell
+                backend.current_job().skip_run(error)
 
     def get_variable(self, name: str) -> Array:
         """A copy of the variable's value."""

@@ -152,6 +152,43 @@ def test_a_run_that_one_rank_refuses_never_pairs_with_its_next(wrong, cause):
     assert re.match(rf"(?s)PeerLost: .*rank 1.*{cause}", waiting[3])
 
 
+def test_a_run_on_a_closed_session_never_pairs_with_the_next():
+    body = """
+    if rank:
+        session = Session()
+        session.close()
+        try:
+            session.run_graph(0, [X])
+        except GeError:
+            pass
+    run(graph_of(all_reduce, X), X)
+    """
+    for (result,) in on_ranks(2, body):
+        assert re.match("PeerLost: .*rank 1 gave up .*this Session is closed", str(result))
+
+
+def test_a_mismatch_in_a_sub_group_reaches_the_ranks_outside_it_and_their_run_pairs_with_no_later_one():
+    body = """
+    for step in (1, 2):
+        x = X[: 3 if (rank, step) == (0, 1) else 4]
+        run(graph_of(lambda x, y: [all_reduce(x, group="pair") if rank < 2 else x, all_reduce(y)], x, X), x, X * step)
+    """
+    for own in on_ranks(3, body, ge_builder.Groups({"pair": [0, 1]}).options()):
+        for result in own:
+            assert re.match(r'CollectiveMismatch: .*collective 1 of group "pair" differs', str(result))
+
+
+def test_a_rank_that_ends_is_missed_after_ranks_merged_differently():
+    body = """
+    run(graph_of(lambda x: [all_reduce(y, fusion=1 - rank) for y in (x, x + x)], X), X)
+    if rank:
+        run(graph_of(all_reduce, X), X)
+    """
+    _, ((_, doubled), error) = on_ranks(2, body)
+    assert doubled.tolist() == [2, 6, 10, 14]
+    assert error.startswith("PeerLost: rank 0 is gone")
+
+
 def table(*devices):
     RankTable.local(devices).save("table.json")
     return {"ge.exec.rankTableFile": "table.json"}

@@ -38,6 +38,9 @@ class AscendJob:
         self._boards.add(board)
         return AscendEngine(board)
 
+    def skip_run(self, error: Exception) -> None:
+        """HCCL has no way to tell the other ranks."""
+
     def close(self) -> None:
         for board in list(self._boards):  # CANN's sessions must end before GE does
             board.close()
