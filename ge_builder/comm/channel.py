@@ -34,6 +34,7 @@ _SKEW = mmap.PAGESIZE // 2
 """Slots begin in mid-page. Large NumPy arrays begin 16 bytes into one, and on AMD's Zen a copy takes twelve times as
 long when its target lies just past its source within a page."""
 _LENGTH = 8
+_MFD_CLOEXEC = 1
 _MOVE_AFTER = 2.0
 
 
@@ -47,6 +48,14 @@ class Waiter(Protocol):
     def look(self, pending: Pending, since: float) -> None: ...
 
 
+def _new_memory() -> int:
+    """A file with no name. Conda's builds of Python lack `os.memfd_create`, so the C library is asked."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"ge_builder", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"can't make shared memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 class Channel:
     def __init__(self, seat: Seat, name: str, members: Sequence[int], waiter: Waiter) -> None:
         """Blocks until the first of `members`, which makes the memory, and this rank have met."""
@@ -58,7 +67,7 @@ class Channel:
         self._waiter = waiter
         self._me, size = members.index(seat.note.rank), len(members)
         self._slots_at = -(-size * size * _LINE // mmap.PAGESIZE) * mmap.PAGESIZE + _SKEW
-        descriptor = os.memfd_create("ge_builder") if self._me == 0 else self._receive(seat, name)
+        descriptor = _new_memory() if self._me == 0 else self._receive(seat, name)
         try:
             self._map(descriptor)
             if self._me == 0:

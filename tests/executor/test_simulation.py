@@ -109,7 +109,7 @@ def test_simulate_and_check_import_nothing_that_needs_linux():
     program = """
 import os, sys, numpy
 sys.modules.update(dict.fromkeys(["fcntl", "grp", "pwd", "resource", "termios"]))
-del os.sched_getaffinity, os.memfd_create, os.pidfd_open
+del os.sched_getaffinity
 import ge_builder
 from tests.support.collectives import all_reduce, graph_of
 graphs = [graph_of(all_reduce, numpy.float32(1))] * 2
