@@ -80,6 +80,8 @@ def parse(text: bytes, descriptor: Any) -> bytes:
             else:
                 item, encoded = _close(stack, text, position)
         except (ValueError, OverflowError, struct.error) as error:
+            if value is not None and position == len(text):  # the value may have been cut in two
+                _require_end(text, position, stack)
             raise FormatError(f"line {_line(text, start)}: {error}") from None
         stack[-1].parts.append(encoded)
         if len(seen) > _CACHED_ITEMS:

@@ -76,7 +76,8 @@ def test_what_is_no_file_is_refused(path, cause):
 @pytest.mark.parametrize("file_format", ["air", *READ_TEXT])
 def test_a_truncated_file_is_refused(file_format):
     content = content_of("features/features", file_format)
-    for length in range(100, len(content) - 1000, 499):
+    # Where the cuts fall depends on the checkout's path, which the file holds; one stretch is cut at every byte.
+    for length in (*range(100, len(content) - 1000, 499), *range(1500, 2100)):
         refused(content[:length], "truncated")
 
 
