@@ -30,7 +30,7 @@ def find_mismatch(
     heading = f'collective {sequence} of group "{calls[0].group}" differs between ranks'
     agreed = _compared(calls, shapes)
     if len(set(agreed)) > 1:
-        return CollectiveMismatch(f"{heading}\n{_sides(calls, ranks, agreed)}")
+        return CollectiveMismatch(f"{heading}{_differing_count(calls, ranks)}\n{_sides(calls, ranks, agreed)}")
     if calls[0].method == "all_to_all_v":
         for sender, call in enumerate(calls):
             for receiver, sent in enumerate(call.counts or ()):
@@ -91,6 +91,18 @@ def _filled(rows: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:
     columns = (Counter(value for value in column if value is not None) for column in zip(*rows, strict=True))
     usual = [column.most_common(1)[0][0] if column else None for column in columns]
     return [tuple(usual[index] if value is None else value for index, value in enumerate(row)) for row in rows]
+
+
+def _differing_count(calls: Sequence[Signature], ranks: Sequence[int]) -> str:
+    """The first entry on which lists of counts differ: the lines show only the start of a long one."""
+    method = calls[0].method
+    lists = {call.counts: rank for rank, call in zip(ranks, calls, strict=True) if call.counts}
+    if method == "all_to_all_v" or len(lists) < 2 or any(call.method != method for call in calls):
+        return ""
+    (first, one), (second, other) = list(lists.items())[:2]
+    at = next(index for index, pair in enumerate(zip(first, second, strict=True)) if pair[0] != pair[1])
+    entry = "count_matrix[{}][{}]".format(*divmod(at, len(calls))) if method == "all_to_all_vc" else f"counts[{at}]"
+    return f": {entry} is {first[at]} on rank {one} and {second[at]} on rank {other}"
 
 
 def _sides(calls: Sequence[Signature], ranks: Sequence[int], agreed: Iterable[Hashable]) -> str:

@@ -214,3 +214,12 @@ def test_check_passes_exactly_the_jobs_that_run(events, faults):
         assert faults and not check(graphs, groups=GROUPS)
     else:
         assert check(graphs, groups=GROUPS)
+
+
+def test_a_count_that_differs_far_down_a_matrix_is_named():
+    def function(rank, x):
+        matrix = np.ones((9, 9), np.int64)
+        matrix[8, 7] += rank == 3
+        return ops.HcomAllToAllVC(x, matrix, rank=rank, group=WORLD)
+
+    assert "count_matrix[8][7] is 1 on rank 8 and 2 on rank 3" in check(ranks(9, function)).errors[0].message
