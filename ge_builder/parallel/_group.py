@@ -6,18 +6,32 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ge_builder.error import ShardingError
+from ge_builder.error import ShapeError, ShardingError
 from ge_builder.es import GraphBuilder, TensorHolder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.parallel._split import length, shard
-from ge_builder.parallel._weights import Parts, Weight, stacked, zeros
+from ge_builder.parallel._weights import Parts, Weight, numpy_dtype, stacked, zeros
 
 
 def shape_of(layer: str, x: TensorHolder) -> list[int]:
     if x.shape is None:
         raise ShardingError(f"{layer}: the rank of {x} is unknown; declare the input's shape, with -1 where it varies")
     return list(x.shape)
+
+
+def size_on(x: TensorHolder, axis: int) -> int:
+    shape = shape_of("a split", x)
+    if len(shape) < -axis:
+        raise ShardingError(f"{x} has no axis {axis} to split; sequence parallelism takes [..., tokens, hidden]")
+    return shape[axis]
+
+
+def require_inputs(layer: str, x: TensorHolder, inputs: int) -> None:
+    if x.shape and x.shape[-1] not in (-1, inputs):
+        raise ShapeError(
+            f"{layer}: x has {x.shape[-1]} features, but the weight takes {inputs}; weights are [outputs, inputs]"
+        )
 
 
 class Group:
@@ -32,15 +46,20 @@ class Group:
 
     def variable(self, name: str, weight: Weight) -> TensorHolder:
         """A variable of `weight`; a Session reads a file when it first needs it."""
-        weight = weight if self.dtype is None else weight.astype(self.dtype)
+        weight = self._converted(weight)
         self._variables += 1
         value = weight._initial_value()
         return self.builder.create_variable(
             self._variables - 1, name, shape=weight.shape, data_type=weight.dtype, value=value
         )
 
+    def _converted(self, weight: Weight) -> Weight:
+        exact = numpy_dtype(weight.dtype).kind in "biu"
+        return weight if self.dtype is None or exact else weight.astype(self.dtype)
+
     def linear(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None = None) -> TensorHolder:
         """x @ weight.T + bias. A tall weight is stored transposed: a CPU streams long rows from memory faster."""
+        require_inputs(path, x, weight.shape[1])
         as_given = weight.shape[0] < weight.shape[1]
         stored = self.variable(f"{path}.weight", weight if as_given else weight.T)
         added = None if bias is None else self.variable(f"{path}.bias", bias)
@@ -52,10 +71,12 @@ class Group:
             raise ShardingError(
                 f"{path}: its weights take {[layer.inputs for layer in layers]} inputs; they must agree"
             )
-        weight = stacked([layer.weight for layer in layers])
-        if all(layer.bias is None for layer in layers):
+        weight = stacked(f"{path}.weight", [self._converted(layer.weight) for layer in layers])
+        like = next((layer.bias for layer in layers if layer.bias is not None), None)
+        if like is None:
             return self.linear(path, x, weight)
-        return self.linear(path, x, weight, stacked([bias or zeros(own.shape[:1], own) for own, bias in layers]))
+        biases = [self._converted(layer.bias or zeros([layer.outputs], like)) for layer in layers]
+        return self.linear(path, x, weight, stacked(f"{path}.bias", biases))
 
     def causal_mask(self) -> TensorHolder:
         """The fixed matrix that attention's sparse modes ask for, whatever the sequence's length."""
@@ -70,8 +91,7 @@ class Group:
 
     def counts(self, x: TensorHolder, axis: int) -> list[int] | TensorHolder:
         """Each rank's share of an axis of the full tensor `x`; computed in the graph if its size varies."""
-        size = shape_of("a split", x)[axis]
-        if size >= 0:
+        if (size := size_on(x, axis)) >= 0:
             return self.counts_of(size)
         return (ge.Shape(x, dtype=DataType.DT_INT64)[axis] + list(range(self.size))[::-1]) / self.size
 
@@ -85,7 +105,10 @@ class Group:
         x = _swap_to_front(x, axis)
         if counts is None or _equal(counts):
             return _swap_to_front(ge.HcomAllGather(x, rank_size=self.size, group=self.name), axis)
-        return _swap_to_front(ge.HcomAllGatherV(x, self._own(counts), counts, group=self.name), axis)
+        # The operator would send only the first rows of an x that is longer than its count.
+        rows = shape_of("a collective", x)[0]
+        own = [rows] if rows >= 0 else ge.Shape(x, dtype=DataType.DT_INT64)[:1]
+        return _swap_to_front(ge.HcomAllGatherV(x, own, counts, group=self.name), axis)
 
     def reduce_scatter(self, x: TensorHolder, axis: int, counts: list[int] | TensorHolder) -> TensorHolder:
         if self.size == 1:
@@ -94,11 +117,8 @@ class Group:
         if _equal(counts):
             x = ge.HcomReduceScatter(x, reduction="sum", group=self.name, rank_size=self.size)
         else:
-            x = ge.HcomReduceScatterV(x, self._own(counts), counts, reduction="sum", group=self.name)
+            x = ge.HcomReduceScatterV(x, counts[self.rank : self.rank + 1], counts, reduction="sum", group=self.name)
         return _swap_to_front(x, axis)
-
-    def _own(self, counts: list[int] | TensorHolder) -> list[int] | TensorHolder:
-        return counts[self.rank : self.rank + 1]
 
 
 def _equal(counts: list[int] | TensorHolder) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ge_builder.error import ShardingError
+from ge_builder.error import InvalidValueError, ShardingError
 from ge_builder.es import GraphBuilder, TensorHolder, name_scope
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.parallel._attention import KvCache, attend
-from ge_builder.parallel._group import Group, matmul, shape_of
+from ge_builder.parallel._group import Group, matmul, require_inputs, shape_of, size_on
 from ge_builder.parallel._split import length, require_splittable, scaled, shard_heads
 from ge_builder.parallel._weights import Parts, Weight, linear_parts
 
@@ -24,7 +24,7 @@ class TensorParallel:
 
     A layer takes a name, its input and its full weights: arrays or `Weight`s, [outputs, inputs] as in PyTorch, each
     alone or in a `Linear` with its bias. The name becomes a `name_scope`, and the rank's part of each weight becomes
-    a variable under that scope, which graphs of one Session share. `dtype` converts every weight as it is loaded.
+    a variable under that scope, which graphs of one Session share. `dtype` converts float weights as they are loaded.
 
     Layers take and give the same full activations on every rank. With `sequence_parallel`, each rank instead holds
     its part of the tokens (axis -2) between layers: they all-gather their input and reduce-scatter their output.
@@ -67,6 +67,8 @@ class TensorParallel:
     def embedding(self, name: str, ids: TensorHolder, table: Any) -> TensorHolder:
         """table[ids], with the vocabulary split. An id outside it is an error."""
         with name_scope(name) as path:
+            if linear_parts(path, table).bias is not None:
+                raise InvalidValueError(f"{path}: an embedding has no bias; pass the table alone")
             columns, part = self._table(path, table)
             vectors_last = [*range(1, len(shape_of(path, ids)) + 1), 0]
             if self.world_size == 1:
@@ -83,11 +85,14 @@ class TensorParallel:
             return self._sum(ge.MaskedFill(vectors, elsewhere, zero))
 
     def output_head(self, name: str, x: TensorHolder, table: Any, *, gather: bool = True) -> TensorHolder:
-        """The logits x @ table.T, or without `gather` this rank's. The very `table` of an embedding is held once."""
+        """The logits x @ table.T + bias, or without `gather` this rank's. An embedding's very `table` is held once."""
         with name_scope(name) as path:
-            logits = matmul(self.gather_tokens(x), self._table(path, table)[0], None, transposed=False)
-            counts = self._group.counts_of(Weight.of(table).shape[0])
-            return self._group.all_gather(logits, -1, counts) if gather else logits
+            full = linear_parts(path, table)
+            require_inputs(path, x, full.inputs)
+            x, (columns, part) = self.gather_tokens(x), self._table(path, table)
+            bias = None if full.bias is None else self._group.variable(f"{path}.bias", full.bias[part])
+            logits = matmul(x, columns, bias, transposed=False)
+            return self._group.all_gather(logits, -1, self._group.counts_of(full.outputs)) if gather else logits
 
     def gated_mlp(
         self,
@@ -165,7 +170,15 @@ class TensorParallel:
 
     def gather_tokens(self, x: TensorHolder) -> TensorHolder:
         """With `sequence_parallel`, all the tokens, from the parts that the latest split left; otherwise `x`."""
-        return self._group.all_gather(x, _TOKENS, self._token_counts) if self._sequence_parallel else x
+        if not self._sequence_parallel:
+            return x
+        counts, own = self._token_counts, size_on(x, _TOKENS)
+        if isinstance(counts, list) and own not in (-1, counts[self.rank]):
+            raise ShardingError(
+                f"{x} has {own} tokens, but the latest split left rank {self.rank} with {counts[self.rank]} of "
+                f"{sum(counts)}; pass a full tensor through split_tokens, and give each sequence its own TensorParallel"
+            )
+        return self._group.all_gather(x, _TOKENS, counts)
 
     def _part(self, path: str, size: int, what: str) -> slice:
         require_splittable(path, size, what, self.world_size)
@@ -173,8 +186,9 @@ class TensorParallel:
 
     def _table(self, path: str, table: Any) -> tuple[TensorHolder, slice]:
         """This rank's tokens, one in each column, since an output head reads all of them at every step."""
-        weight, _ = linear_parts(path, (table, None))
-        part = self._part(path, weight.shape[0], "tokens")
+        weight, _ = linear_parts(path, table)
+        table = table[0] if isinstance(table, tuple) else table
+        part = self._part(path, weight.shape[0], "vocabulary entries")
         columns = next((columns for known, columns in self._tables if known is table), None)
         if columns is None:
             columns = self._group.variable(f"{path}.weight", weight[part].T)
@@ -186,7 +200,8 @@ class TensorParallel:
         if (width := shape_of(path, x)[-1]) not in (-1, length(columns)):
             raise ShardingError(
                 f"{path}: rank {self.rank} of {self.world_size} takes its {length(columns)} of the weight's "
-                f"{weight.shape[1]} inputs, but x has {width}; pass what column_linear gives without gather"
+                f"{weight.shape[1]} inputs, but x has {width}; pass what column_linear gives without gather, "
+                "and a weight that is [outputs, inputs]"
             )
         y = self._sum(self._group.linear(path, x, weight[:, columns]))
         return y if bias is None else y + self._group.variable(f"{path}.bias", bias)  # after the sum, so once

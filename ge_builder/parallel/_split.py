@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from ge_builder.error import ShardingError
+from numbers import Integral
+
+from ge_builder.error import ArgumentTypeError, ShardingError
 
 
 def shard(size: int, rank: int, world_size: int) -> slice:
     """This rank's part of `size` items. Parts differ by at most one, and the first ranks get the larger ones."""
+    if not (isinstance(rank, Integral) and isinstance(world_size, Integral)):
+        raise ArgumentTypeError(f"rank and world_size must be integers, not {rank!r} and {world_size!r}")
     if not 0 <= rank < world_size:
         raise ShardingError(f"rank {rank} is not one of {world_size} ranks")
     each, spare = divmod(size, world_size)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ge_builder.error import ArgumentTypeError, InvalidValueError, UnsupportedError
+from ge_builder.error import ArgumentTypeError, DTypeError, InvalidValueError, UnsupportedError
 from ge_builder.graph import DataType, Tensor
 from ge_builder.parallel._split import length, scaled
 
@@ -58,7 +58,9 @@ class Weight:
         if isinstance(source, Tensor):
             source = source.numpy()
         if not isinstance(getattr(source, "dtype", None), np.dtype):
-            raise ArgumentTypeError(f"a weight must be a NumPy array or a Weight, not {type(source).__name__}")
+            kind = f"{type(source).__module__}.{type(source).__name__}".removeprefix("builtins.")
+            hint = "; pass a parameter's .detach().numpy()" if kind.startswith("torch.") else ""
+            raise ArgumentTypeError(f"a weight must be a NumPy array or a Weight, not {kind}{hint}")
         weight = cls(source.shape, source.dtype, source.__getitem__)
         weight._in_memory = type(source) is np.ndarray and source.flags.writeable
         return weight
@@ -179,7 +181,7 @@ class Parts(NamedTuple):
 
 def linear_parts(layer: str, linear: Any) -> Parts:
     """The weight and the bias of a `Linear`, a pair, or a weight alone."""
-    weight, bias = linear if isinstance(linear, tuple) else (linear, None)
+    weight, bias = linear if isinstance(linear, tuple) and len(linear) == 2 else (linear, None)
     weight, bias = Weight.of(weight), None if bias is None else Weight.of(bias)
     if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         found = f"{weight}" + ("" if bias is None else f" and {bias}")
@@ -194,10 +196,13 @@ def zeros(shape: Sequence[int], like: Weight) -> Weight:
     return Weight(shape, like.dtype, read if like.has_data else None)
 
 
-def stacked(parts: Sequence[Weight]) -> Weight:
+def stacked(layer: str, parts: Sequence[Weight]) -> Weight:
     """`parts`, one after the other on axis 0."""
-    if len(parts) == 1:
-        return parts[0]
+    if len({part.dtype for part in parts}) > 1:
+        raise DTypeError(
+            f"{layer} is held as one tensor, but its parts are {', '.join(part.dtype.name for part in parts)}; "
+            "convert them, or give TensorParallel a dtype"
+        )
     starts = list(itertools.accumulate((part.shape[0] for part in parts), initial=0))
 
     def read(region: Region) -> NDArray[Any]:
@@ -209,4 +214,6 @@ def stacked(parts: Sequence[Weight]) -> Weight:
         return np.concatenate([piece.read() for piece in pieces if piece.shape[0]])
 
     has_data = all(part.has_data for part in parts)
-    return parts[0]._like((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read if has_data else None)
+    whole = Weight((starts[-1], *parts[0].shape[1:]), parts[0].dtype, read if has_data else None)
+    whole._in_memory = any(part._in_memory for part in parts)
+    return whole

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import ge_builder
-from ge_builder.error import OutOfRangeError, ShardingError, VariableError
+from ge_builder.error import GeError, InvalidValueError, OperatorError, OutOfRangeError, ShardingError, VariableError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
@@ -205,3 +205,52 @@ def test_shard_splits_as_numpy_does():
     for size, world_size in ((7, 3), (2, 4), (8, 4)):
         parts = [list(range(size))[shard(size, rank, world_size)] for rank in range(world_size)]
         assert parts == [part.tolist() for part in np.array_split(np.arange(size), world_size)]
+
+
+@pytest.mark.parametrize(("open_axis", "error"), [(None, ShardingError), (0, OperatorError)])
+def test_an_earlier_longer_sequence_is_refused_and_not_cut_short(normal, open_axis, error):
+    def layer(tp, longer, shorter):
+        first, _ = tp.split_tokens(longer), tp.split_tokens(shorter)
+        return tp.gather_tokens(first)
+
+    build = builder_of(layer, *(arrays := [normal(7, 2), normal(5, 2)]), open_axis=open_axis, sequence_parallel=True)
+    with pytest.raises(error, match=r"has 4 tokens.*own TensorParallel|send_count is 4"):
+        ge_builder.simulate([build(rank, 2) for rank in range(2)], [arrays] * 2)
+
+
+def test_an_output_head_takes_a_bias_and_an_embedding_refuses_one(normal):
+    head, ids = Linear(normal(7, 4), normal(7)), np.array([6, 0, 3])
+    results = on_ranks(3, lambda tp, ids: tp.output_head("head", tp.embedding("embed", ids, head.weight), head), ids)
+    assert_all_close(results, F.linear(T(head.weight[ids]), *map(T, head)))
+    with pytest.raises(InvalidValueError, match="embed: an embedding has no bias"):
+        on_ranks(1, lambda tp, ids: tp.embedding("embed", ids, head), ids)
+
+
+def test_dtype_leaves_integers_alone(normal):
+    (result,) = on_ranks(1, lambda tp, _: tp.replicated("n", np.array([4097])), normal(1), dtype=DataType.DT_FLOAT16)
+    assert result.tolist() == [4097]
+
+
+def test_an_array_packed_behind_a_lazy_weight_is_still_copied_at_the_call(normal):
+    x, gate, up, down = normal(2, HIDDEN), normal(4, HIDDEN), normal(4, HIDDEN), normal(HIDDEN, 4)
+    expected = F.linear(F.silu(T(x @ gate.T)) * T(x @ up.T), T(down))
+    gate.flags.writeable = False
+    graph = builder_of(lambda tp, x: tp.gated_mlp("mlp", x, gate, up, down), x)(0, 1)
+    up[:] = 0
+    assert_all_close(ge_builder.simulate([graph], [[x]])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda tp, x, w: tp.column_linear("c", x, w.T), "c: x has 10 features, but the weight takes 4"),
+        (lambda tp, x, w: tp.output_head("h", x, w.T), "h: x has 10 features, but the weight takes 4"),
+        (lambda tp, x, w: tp.column_linear("c", x, T(w)), r"not torch.Tensor; pass .*numpy\(\)"),
+        (lambda tp, x, w: tp.gated_mlp("m", x, w.astype(np.float16), w, w.T), "parts are DT_FLOAT16, DT_FLOAT"),
+        (lambda tp, x, w: tp.split_tokens(x[0]), "has no axis -2"),
+        (lambda tp, x, w: TensorParallel(tp.builder, "0", "2"), "must be integers, not '0' and '2'"),
+    ],
+)
+def test_a_slip_is_named(normal, layer, message):
+    with pytest.raises((GeError, TypeError), match=message):
+        on_ranks(2, lambda tp, x: layer(tp, x, normal(4, HIDDEN)), normal(2, HIDDEN), sequence_parallel=True)

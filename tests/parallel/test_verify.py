@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ge_builder.error import ShardingError
+from ge_builder.error import GeError, ShardingError
 from ge_builder.es import GraphBuilder, name_scope
 from ge_builder.es import all as ge
 from ge_builder.parallel import shard, verify
@@ -10,6 +10,7 @@ from tests.support.operators import FLOATS
 
 normal = np.random.default_rng(0).standard_normal
 X, UP, DOWN, BIAS = normal((4, 8)), normal((3, 8, 8)) / 3, normal((3, 8, 8)) / 3, normal((3, 8)) / 2
+X32 = X.astype(np.float32)
 
 
 def mlp(mistake, dtype=np.float32):
@@ -72,3 +73,61 @@ def test_a_nan_on_one_rank_is_a_departure():
 
     with pytest.raises(ShardingError, match="output 0 of rank 1"):
         verify(build, lambda rank, _: [np.float32([1, np.nan if rank else 1])], 2)
+
+
+def of_x(body):
+    def build(rank, world_size):
+        builder = GraphBuilder()
+        return builder.build_and_reset([body(input_like(builder, 0, X32), rank, world_size)])
+
+    return build
+
+
+def summed(x, group="hccl_world_group"):
+    return ge.HcomAllReduce(x, reduction="sum", group=group)
+
+
+def test_a_result_that_is_each_ranks_own_is_not_blamed_for_a_later_mistake():
+    def body(x, rank, world_size):
+        with name_scope("own"):
+            own = x + float(rank)
+        with name_scope("right"):
+            x = summed(own - float(rank)) / float(world_size)
+        with name_scope("partial"):
+            partial = x / float(world_size)
+        with name_scope("wrong"):
+            return summed(partial * 0.5 + 1.0)
+
+    with pytest.raises(ShardingError, match='first scope that departs is "wrong"'):
+        verify(of_x(body), [X32], 2)
+
+
+def test_integers_that_differ_are_worded_as_such():
+    def body(x, rank, _):
+        with name_scope("layer"):
+            x = ge.Relu(x)
+        return ge.ArgMaxV2(x, -1) + rank
+
+    with pytest.raises(ShardingError, match=r"rank 1 .* in its integers.*\n  none of the 1 scopes"):
+        verify(of_x(body), [X32], 2)
+
+
+def test_a_sub_group():
+    def body(x, rank, world_size):
+        return summed(x, f"tp{rank // 2}") / float(min(world_size, 2))
+
+    assert verify(of_x(body), [X32], 4, groups={"tp0": [0, 1], "tp1": [2, 3]}) == 0
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([X32 * np.nan], {}, "output 0 has no finite value even on one rank"),
+        (X32, {}, r"such as \[x\], not ndarray"),
+        ([X32.tolist()], {}, "not list"),
+        ([X32], {"sharded": [0]}, "sharded must be a dict"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(inputs, options, message):
+    with pytest.raises((GeError, TypeError), match=message):
+        verify(of_x(lambda x, *_: summed(x)), inputs, 2, **options)
