@@ -1,42 +1,41 @@
-"""A model's files, from the Hugging Face hub or a folder: its configuration, weights and tokenizer."""
+"""A model's files, from the Hugging Face hub or a folder: its configuration and weights."""
 
 from __future__ import annotations
 
-import datetime
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
-from huggingface_hub import snapshot_download
+import numpy as np
+from huggingface_hub import hf_hub_download, snapshot_download
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from tokenizers import Tokenizer
+from settings import ModelError, understood
 
+from ge_builder.error import UnsupportedError
 from ge_builder.graph import DataType
 from ge_builder.parallel import Linear, Weight
 
-_FILES = ["*config.json", "model*.safetensors", "model.safetensors.index.json", "tokenizer.json", "chat_template.jinja"]
-
-
-class ModelError(Exception):
-    """The model or the request can't be used; the text says why."""
+_FILES = ["*config.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES += ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
 
 
 class Checkpoint:
     def __init__(self, model: str, with_weights: bool = True) -> None:
-        self.folder = _find(model, _FILES if with_weights else ["config.json"])
-        self.config = self._json("config.json")
-        if not self.config:
+        self.folder = _find(model, whole=False)
+        if not (self.folder / "config.json").exists():
             raise ModelError(f"{self.folder} has no config.json")
+        self.config = understood(self.json("config.json"))
+        if with_weights:  # only now, so that a model that is refused is not downloaded
+            self.folder = _find(model, whole=True)
         self.on_read: Callable[[float], None] = lambda share: None
         """Told the share of the weights that loading has reached."""
         self._files = self._index() if with_weights else None
         self._weights: dict[str, Weight] = {}
         self._reached: set[str] = set()
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.exists() else {}
@@ -47,7 +46,7 @@ class Checkpoint:
         return content
 
     def _index(self) -> dict[str, Path]:
-        listed = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
+        listed = set(self.json("model.safetensors.index.json").get("weight_map", {}).values())
         paths = [self.folder / Path(name).name for name in listed] or list(self.folder.glob("*.safetensors"))
         if not paths:
             raise ModelError(f"{self.folder} has no .safetensors file; --no-weights builds from config.json alone")
@@ -60,10 +59,19 @@ class Checkpoint:
                 raise ModelError(f"can't read {path}: {error}") from None
         return files
 
-    def setting(self, key: str) -> Any:
-        if self.config.get(key) is None:
-            raise ModelError(f'{self.folder / "config.json"} does not give "{key}"')
-        return self.config[key]
+    def size(self, key: str, default: int | None = None) -> int:
+        size = default if self.config.get(key) is None else self.config[key]
+        if not isinstance(size, int) or size < 1:
+            raise ModelError(f'{self.folder / "config.json"} must give "{key}" as a positive integer, not {size!r}')
+        return size
+
+    def number(self, key: str) -> float:
+        if not isinstance(number := self.config[key], int | float):
+            raise ModelError(f'{self.folder / "config.json"} must give "{key}" as a number, not {number!r}')
+        return number
+
+    def positions(self, default: int) -> int:
+        return self.size("n_positions" if self.config["model_type"] == "gpt2" else "max_position_embeddings", default)
 
     def weight(self, name: str, *shape: int) -> Weight:
         """The weight `name`, which the configuration says has this shape. Nothing is read yet."""
@@ -71,14 +79,32 @@ class Checkpoint:
             self._weights[name] = Weight(shape, DataType.DT_FLOAT) if self._files is None else self._open(name, shape)
         return self._weights[name]
 
-    def _open(self, name: str, shape: tuple[int, ...]) -> Weight:
-        assert self._files is not None
-        key = next((key for key in (name, f"model.{name}", f"transformer.{name}") if key in self._files), None)
-        if key is None:
+    def tables(self, embedding: str, *shape: int) -> tuple[Weight, Weight]:
+        """The embedding's table and the output head's: one object if they are tied."""
+        names = [embedding, "lm_head.weight"]
+        if self.config["tie_word_embeddings"]:
+            names = [name for name in names if self._key(name)] or names[:1]
+            # As in transformers, a file with two different tables overrules the configuration.
+            if len(names) == 2 and _equal(*(self._stored(name, shape) for name in names)):
+                names.pop()
+        return self.weight(names[0], *shape), self.weight(names[-1], *shape)
+
+    def _key(self, name: str) -> str | None:
+        return next((key for key in (name, f"model.{name}", f"transformer.{name}") if key in (self._files or ())), None)
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if self._files is None or (key := self._key(name)) is None:
             raise ModelError(f'the checkpoint in {self.folder} has no weight "{name}"')
-        stored = Weight.from_safetensors(self._files[key], key)
+        try:
+            stored = Weight.from_safetensors(self._files[key], key)
+        except UnsupportedError as error:
+            raise ModelError(error) from None
         if stored.shape != shape:
             raise ModelError(f'"{key}" has shape {list(stored.shape)}, but config.json makes it {list(shape)}')
+        return stored
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Weight:
+        stored = self._stored(name, shape)
 
         def read(region: tuple[slice, ...]) -> NDArray[Any]:
             self._reached.add(name)
@@ -93,47 +119,24 @@ class Checkpoint:
         )
 
     def end_tokens(self) -> set[int]:
-        ends = self._json("generation_config.json").get("eos_token_id", self.config.get("eos_token_id"))
+        ends = self.json("generation_config.json").get("eos_token_id", self.config.get("eos_token_id"))
         return set() if ends is None else set(ends) if isinstance(ends, list) else {ends}
 
-    def tokenizer(self) -> Tokenizer:
-        try:
-            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise ModelError(f"can't read {self.folder / 'tokenizer.json'}: {error}") from None
 
-    def chat_prompt(self, text: str) -> str:
-        """`text` as a user's turn, in the model's own template."""
-        settings, path = self._json("tokenizer_config.json"), self.folder / "chat_template.jinja"
-        template = path.read_text(encoding="utf-8") if path.exists() else settings.get("chat_template")
-        if not isinstance(template, str):
-            raise ModelError("--chat needs a chat template, and this model has none; leave the option out")
-        tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        return jinja.from_string(template).render(
-            messages=[{"role": "user", "content": text}],
-            add_generation_prompt=True,
-            raise_exception=_refuse,
-            strftime_now=datetime.datetime.now().strftime,
-            **tokens,
-        )
+def _equal(a: Weight, b: Weight) -> bool:
+    blocks = (slice(start, start + 1024) for start in range(0, a.shape[0], 1024))
+    return all(np.array_equal(a[rows].read(), b[rows].read()) for rows in blocks)
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ModelError(f"the chat template refuses the prompt: {message}")
-
-
-def _find(model: str, files: list[str]) -> Path:
+def _find(model: str, *, whole: bool) -> Path:
     if Path(model).is_dir():
         return Path(model)
+    if Path(model).exists():
+        raise ModelError(f"{model} is a file; give --model the folder that has config.json")
     try:
-        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=["*/*"]))
+        if not whole:
+            return Path(hf_hub_download(model, "config.json")).parent
+        return Path(snapshot_download(model, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's errors share no narrower base
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f'"{model}" is not a folder, and the Hugging Face hub did not give it: {reason}') from None

@@ -6,6 +6,7 @@ ge-builder run -n 2 samples/llm_tp/generate.py --model HuggingFaceTB/SmolLM2-135
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -15,11 +16,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from checkpoint import Checkpoint, ModelError
+from checkpoint import Checkpoint
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from models import build, refuse_other_maths
+from models import build
 from numpy.typing import NDArray
-from tokenizers.decoders import DecodeStream
+from settings import ModelError
+from text import Text
 
 import ge_builder
 from ge_builder.cluster import RankTable, untag_stdout
@@ -70,48 +72,45 @@ class Model:
 
 def generate(args: argparse.Namespace) -> dict[str, Any]:
     checkpoint = Checkpoint(args.model)
-    refuse_other_maths(checkpoint)
-    tokenizer, ends = checkpoint.tokenizer(), checkpoint.end_tokens()
-    text = checkpoint.chat_prompt(args.prompt) if args.chat else args.prompt
-    prompt = tokenizer.encode(text, add_special_tokens=not args.chat).ids
+    text, ends = Text(checkpoint), checkpoint.end_tokens()
+    prompt = text.encode(args.prompt, args.chat)
     capacity = len(prompt) + args.max_new_tokens - 1  # the last token is not fed back
-    limit = checkpoint.config.get("max_position_embeddings") or checkpoint.config.get("n_positions") or capacity
-    if not prompt:
-        raise ModelError("the prompt has no tokens; give some text with --prompt")
-    if capacity > limit:
+    if capacity > (limit := checkpoint.positions(capacity)):
         raise ModelError(
-            f"{len(prompt)} prompt tokens and {args.max_new_tokens} new ones pass the model's {limit} positions"
+            f"{len(prompt)} prompt tokens and {args.max_new_tokens} new ones pass the model's {limit} positions; "
+            "shorten the prompt or lower --max-new-tokens"
         )
     model = Model(checkpoint, DTYPES[args.dtype], capacity, args.dump)
 
     new: list[int] = []
     seconds: list[float] = []
-    stream = DecodeStream(skip_special_tokens=True)
-    while len(new) < args.max_new_tokens and ends.isdisjoint(new[-1:]):
+    done = False
+    while not done:
         started = time.perf_counter()
         logits = model.logits(new[-1:], len(prompt) + len(new) - 1) if new else model.logits(prompt, 0)
         if not np.isfinite(logits).all():
             raise ModelError(f"the logits are not finite in {args.dtype}; GE_BUILDER_CHECK_NUMERICS=1 finds the node")
         new.append(int(logits.argmax()))  # every rank has the same logits, so they all pick the same token
         seconds.append(time.perf_counter() - started)
+        done = len(new) == args.max_new_tokens or new[-1] in ends
         if RANK == 0:
-            print(stream.step(tokenizer, new[-1]) or "", end="", flush=True)
+            print(text.step(new[-1], done), end="\n" if done else "", flush=True)
     GeApi.ge_finalize()
 
     prefill, decode = len(prompt) / seconds[0], (len(new) - 1) / sum(seconds[1:]) if len(new) > 1 else 0.0
-    if RANK == 0:
-        print(flush=True)
     where = "the boards" if os.environ.get("GE_BUILDER_BACKEND") == "ascend" else "the CPU"
-    say(f"{WORLD_SIZE} rank(s) on {where}, {args.dtype}: prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s")
+    speeds = f"prefill {prefill:.1f} tokens/s" + (f", decode {decode:.1f} tokens/s" if decode else "")
+    say(f"{WORLD_SIZE} rank{'s' * (WORLD_SIZE > 1)} on {where}, {args.dtype}: {speeds}")
     return {"token_ids": new, "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
 
 
 def check_without_weights(args: argparse.Namespace) -> dict[str, Any]:
     """Each rank dumps its own graphs, and rank 0 checks those of all ranks against each other."""
     checkpoint = Checkpoint(args.model, with_weights=False)
+    capacity = min(2048, checkpoint.positions(2048))
     for name in GRAPHS:
         ranks = range(WORLD_SIZE) if RANK == 0 else [RANK]
-        graphs = [build(checkpoint, name, rank, WORLD_SIZE, DTYPES[args.dtype], 2048) for rank in ranks]
+        graphs = [build(checkpoint, name, rank, WORLD_SIZE, DTYPES[args.dtype], capacity) for rank in ranks]
         say(f"dumped {graphs[0].dump_to_file(DumpFormat.kOnnx, name)}")
         if RANK == 0:
             report = ge_builder.check(graphs)
@@ -136,6 +135,8 @@ def main() -> None:
         parser.error("--max-new-tokens must be 1 or more")
     if RANK == 0:
         untag_stdout()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # the model can write characters that the locale lacks
     else:
         disable_progress_bars()
         warnings.filterwarnings("ignore", ".*float32", ge_builder.PortabilityWarning)  # rank 0 tells of these

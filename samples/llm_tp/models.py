@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from checkpoint import Checkpoint, ModelError
+from checkpoint import Checkpoint
 
 from ge_builder.es import GraphBuilder, TensorHolder, name_scope
 from ge_builder.es.all import AddRmsNorm, GatherV2, Gelu, GeluV2, LayerNorm, Relu, RmsNorm
@@ -16,24 +15,23 @@ from ge_builder.parallel import KvCache, Linear, TensorParallel
 
 def llama(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHolder, cache: KvCache) -> TensorHolder:
     config = model.config
-    vocabulary, hidden, width = map(model.setting, ("vocab_size", "hidden_size", "intermediate_size"))
-    heads = model.setting("num_attention_heads")
-    kv_heads, size = config.get("num_key_value_heads") or heads, config.get("head_dim") or hidden // heads
-    epsilon = config.get("rms_norm_eps", 1e-6)
+    vocabulary, hidden, width = map(model.size, ("vocab_size", "hidden_size", "intermediate_size"))
+    heads = model.size("num_attention_heads")
+    kv_heads, size = model.size("num_key_value_heads", heads), model.size("head_dim", hidden // heads)
+    epsilon, theta = model.number("rms_norm_eps"), model.number("rope_theta")
     output_bias, mlp_bias = bool(config.get("attention_bias")), bool(config.get("mlp_bias"))
     qkv_bias = output_bias or config["model_type"] == "qwen2"
 
     def gamma(name: str) -> TensorHolder:
         return tp.replicated(name.rpartition(".")[2], model.weight(f"{name}.weight", hidden))
 
-    theta = (config.get("rope_parameters") or {}).get("rope_theta", config.get("rope_theta", 10000.0))
     angles = np.outer(np.arange(cache.capacity), theta ** (-np.arange(0, size, 2) / size))
     angles = np.tile(angles, 2)[None, None]
     rotary = [GatherV2(tp.replicated(f"rotary.{f.__name__}", f(angles)), at, 2) for f in (np.cos, np.sin)]
 
-    table = model.weight("embed_tokens.weight", vocabulary, hidden)
+    table, head = model.tables("embed_tokens.weight", vocabulary, hidden)
     x, update = tp.embedding("embed", ids, table), None
-    for index in range(model.setting("num_hidden_layers")):
+    for index in range(model.size("num_hidden_layers")):
         with name_scope(f"layers.{index}") as layer:
             scale = gamma(f"{layer}.input_layernorm")
             if update is None:
@@ -55,7 +53,6 @@ def llama(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHo
             update = tp.gated_mlp("mlp", h, gate, up, down)
 
     last = RmsNorm((x if update is None else x + update)[:, -1], gamma("norm"), epsilon=epsilon).y
-    head = table if config.get("tie_word_embeddings") else model.weight("lm_head.weight", vocabulary, hidden)
     return tp.output_head("head", last, head)
 
 
@@ -68,10 +65,9 @@ _GPT2_ACTIVATIONS: dict[str, Callable[[TensorHolder], TensorHolder]] = {
 
 
 def gpt2(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHolder, cache: KvCache) -> TensorHolder:
-    config = model.config
-    vocabulary, hidden, heads = map(model.setting, ("vocab_size", "n_embd", "n_head"))
-    width, epsilon = config.get("n_inner") or 4 * hidden, config.get("layer_norm_epsilon", 1e-5)
-    activation = _GPT2_ACTIVATIONS[config.get("activation_function", "gelu_new")]
+    vocabulary, hidden, heads = map(model.size, ("vocab_size", "n_embd", "n_head"))
+    width, epsilon = model.size("n_inner", 4 * hidden), model.number("layer_norm_epsilon")
+    activation = _GPT2_ACTIVATIONS[model.config["activation_function"]]
 
     def norm(x: TensorHolder, name: str) -> TensorHolder:
         with name_scope(name.rpartition(".")[2]):
@@ -81,10 +77,10 @@ def gpt2(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHol
     def linear(name: str, inputs: int, outputs: int) -> Linear:  # GPT-2 stores [inputs, outputs]
         return Linear(model.weight(f"{name}.weight", inputs, outputs).T, model.weight(f"{name}.bias", outputs))
 
-    table = model.weight("wte.weight", vocabulary, hidden)
-    places = tp.replicated("wpe", model.weight("wpe.weight", model.setting("n_positions"), hidden))
+    table, head = model.tables("wte.weight", vocabulary, hidden)
+    places = tp.replicated("wpe", model.weight("wpe.weight", model.size("n_positions"), hidden))
     x = tp.embedding("wte", ids, table) + GatherV2(places, at, 0)
-    for index in range(model.setting("n_layer")):
+    for index in range(model.size("n_layer")):
         with name_scope(f"h.{index}") as layer:
             weight, bias = linear(f"{layer}.attn.c_attn", hidden, 3 * hidden)
             thirds = [slice(start, start + hidden) for start in (0, hidden, 2 * hidden)]
@@ -95,44 +91,14 @@ def gpt2(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHol
             h = tp.column_linear("mlp.up", norm(x, f"{layer}.ln_2"), linear(f"{layer}.mlp.c_fc", hidden, width))
             x += tp.row_linear("mlp.down", activation(h), linear(f"{layer}.mlp.c_proj", width, hidden))
 
-    head = table if config.get("tie_word_embeddings", True) else model.weight("lm_head.weight", vocabulary, hidden)
     return tp.output_head("head", norm(x[:, -1], "ln_f"), head)
 
 
 MODELS = {"llama": llama, "mistral": llama, "qwen2": llama, "gpt2": gpt2}
-_HONOURED: dict[str, tuple[Any, ...]] = {
-    "model_type": tuple(MODELS),
-    "rope_scaling": (None,),
-    "rope_parameters.rope_type": ("default",),
-    "rope_parameters.partial_rotary_factor": (1,),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "sliding_window": (None,),
-    "quantization_config": (None,),
-    "hidden_act": ("silu", "swish"),
-    "activation_function": tuple(_GPT2_ACTIVATIONS),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-}
-"""The settings that change the maths, each with the values that the graphs above follow."""
-
-
-def refuse_other_maths(model: Checkpoint) -> None:
-    settings: dict[str, Any] = {
-        "sliding_window": 4096 if model.setting("model_type") == "mistral" else None
-    } | model.config
-    settings |= {f"rope_parameters.{key}": value for key, value in (settings.get("rope_parameters") or {}).items()}
-    if settings["model_type"] == "qwen2" and not settings.get("use_sliding_window"):
-        settings["sliding_window"] = None
-    for key, honoured in _HONOURED.items():
-        if settings.get(key) is not None and settings[key] not in honoured:
-            raise ModelError(f"config.json has {key} = {settings[key]!r}, and this sample follows only {honoured}")
 
 
 def build(model: Checkpoint, name: str, rank: int, world_size: int, dtype: DataType, capacity: int) -> Graph:
     """The graph "prefill" takes any number of tokens, and "decode" one. They share every variable."""
-    refuse_other_maths(model)
     builder = GraphBuilder(name)
     tokens = 1 if name == "decode" else -1
     ids = builder.create_input(0, name="ids", data_type=DataType.DT_INT64, shape=[1, tokens])

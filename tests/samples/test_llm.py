@@ -1,7 +1,9 @@
 """The LLM sample against transformers: tiny random models, and one real model."""
 
+import importlib
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,10 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import ge_builder
 from tests.support.environment import ROOT, require
 from tests.support.processes import cli, script
 
@@ -157,20 +161,10 @@ def test_half_precision_raises_no_warning(kind, dtype):
     assert "Warning" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("setting", "named"),
-    [
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ({"model_type": "mistral", "sliding_window": 8}, "sliding_window"),
-        ({"model_type": "gemma"}, "gemma"),
-    ],
-)
-def test_other_maths_is_refused_by_name(setting, named):
-    Path("model").mkdir()
-    Path("model/config.json").write_text(json.dumps({"model_type": "llama", **LLAMA, **setting}))
-    errors = generate("--no-weights", ranks=1, status=1).stderr
-    assert named in errors
+def test_a_refusal_has_no_traceback():
+    write_config(rope_scaling={"rope_type": "llama3"})
+    errors = generate(ranks=1, status=1).stderr
+    assert "rope_scaling" in errors
     assert "Traceback" not in errors
 
 
@@ -184,3 +178,109 @@ def test_a_70b_model_is_built_checked_and_dumped_from_its_configuration():
     dumps = sorted(Path().glob("ge_onnx_*decode*.pbtxt"))
     assert len(dumps) == 8
     assert dumps[-1].read_text().count('op_type: "ge:HcomAllReduce"') == 2 * 80 + 1
+
+
+@pytest.fixture
+def sample(monkeypatch):
+    """The script as a module of this process, which is quicker than a job."""
+    monkeypatch.syspath_prepend(SAMPLE)
+    yield importlib.import_module("generate")
+    for path in SAMPLE.glob("*.py"):
+        del sys.modules[path.stem]
+
+
+def write_config(**settings):
+    Path("model").mkdir(exist_ok=True)
+    path = Path("model/config.json")
+    before = json.loads(path.read_text()) if path.exists() else {"model_type": "llama", **LLAMA}
+    path.write_text(json.dumps(before | settings))
+
+
+@pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
+@pytest.mark.parametrize(
+    ("kind", "settings", "copies", "tables"),
+    [
+        ("llama", {"tie_word_embeddings": True}, [], 2),
+        ("qwen2", {}, ["lm_head.weight"], 1),
+        ("qwen2", {}, ["lm_head.weight", "model.embed_tokens.weight"], 1),
+        ("qwen2", {"attention_bias": True, "rope_scaling": {"rope_type": "default", "rope_theta": 50.0}}, [], 1),
+    ],
+)
+def test_an_unusual_checkpoint_means_what_it_does_to_transformers(sample, kind, settings, copies, tables):
+    tiny_model(kind)
+    write_config(**settings)
+    if copies:
+        weights = {name: weight.clone() for name, weight in load_file("model/model.safetensors").items()}
+        table = weights.pop("model.embed_tokens.weight")
+        save_file(weights | {name: table.clone() for name in copies}, "model/model.safetensors")
+    expected = greedy(transformers.AutoModelForCausalLM.from_pretrained("model"), PROMPT_IDS, 1)[0]
+    graph = sample.build(sample.Checkpoint("model"), "prefill", 0, 1, sample.DTYPES["float32"], 5)
+    ((logits,),) = ge_builder.simulate([graph], [[np.array([PROMPT_IDS]), np.arange(5)]])
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+    assert sum(node.name in ("embed.weight", "head.weight") for node in graph.get_all_nodes()) == tables
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"rope_parameters": {"type": "linear", "factor": 4}}, "rope_parameters.*linear"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"model_type": "mistral", "sliding_window": 8}, "sliding_window = 8"),
+        ({"model_type": "gemma"}, "gemma"),
+        ({"is_causal": False}, "is_causal = false"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding_window = 4096"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"hidden_size": "36"}, '"hidden_size" as a positive integer'),
+        ({"rms_norm_eps": None}, '"rms_norm_eps" as a number'),
+    ],
+)
+def test_a_setting_is_refused_by_name(sample, settings, named):
+    write_config(**settings)
+    with pytest.raises(sample.ModelError, match=named):
+        sample.build(sample.Checkpoint("model", with_weights=False), "decode", 0, 1, sample.DTYPES["float16"], 5)
+
+
+@pytest.fixture
+def byte_tokenizer():
+    """As Llama 2's, it spells what it has no token for in bytes."""
+    write_config(vocab_size=257)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def text_of(sample, tokenizer):
+    tokenizer.save("model/tokenizer.json")
+    return sample.Text(sample.Checkpoint("model", with_weights=False))
+
+
+def test_streaming_joins_bytes_and_outlives_a_bad_one(sample, byte_tokenizer):
+    text, ids = text_of(sample, byte_tokenizer), [256, *"😀你".encode(), 0xE4, 256, 256, 0xE4]
+    pieces = [text.step(token, last=count == len(ids)) for count, token in enumerate(ids, 1)]
+    assert list(filter(None, pieces)) == ["a", "😀", "你", "\ufffd a", " a", "\ufffd"]
+
+
+def test_the_prompt_is_neither_cut_nor_padded_and_a_bad_one_is_refused(sample, byte_tokenizer):
+    byte_tokenizer.enable_truncation(2)
+    byte_tokenizer.enable_padding(length=9)
+    byte_tokenizer.add_tokens(["extra"])
+    text = text_of(sample, byte_tokenizer)
+    assert text.encode("你好", chat=False) == list("你好".encode())
+    for prompt, message in (("extra", "'extra' has id 257, but the model has 257"), ("\udcff", "UTF-8")):
+        with pytest.raises(sample.ModelError, match=message):
+            text.encode(prompt, chat=False)
+
+
+def test_older_and_richer_chat_templates(sample, byte_tokenizer):
+    template = "{{ bos_token }}{% if tools is not none %}T{% endif %}"
+    template += "{%- generation %}{{ messages[0].content }}{% endgeneration -%}"
+    named = [{"name": "tool_use", "template": "?"}, {"name": "default", "template": template}]
+    Path("model/tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    Path("model/special_tokens_map.json").write_text(json.dumps({"bos_token": {"content": "^"}}))
+    text = text_of(sample, byte_tokenizer)
+    assert text.encode("hi", chat=True) == list(b"^hi")
+    Path("model/chat_template.jinja").write_text("{{ messages }")
+    with pytest.raises(sample.ModelError, match="chat template fails"):
+        text.encode("hi", chat=True)
