@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -14,12 +15,12 @@ COMPUTE, TRANSFER, WAITING, PREPARE = "compute", "transfer", "waiting", "prepare
 now = time.monotonic_ns  # one clock for all the processes of a host
 
 
-class Recorder:
-    """Appends a line of JSON per run, so a rank that is killed keeps the runs it finished."""
+class Recorder(threading.local):
+    """Appends a line of JSON per run, so a rank that is killed keeps the runs it finished. Each thread has a file."""
 
     def __init__(self, folder: str, rank: int, waited_ns: Callable[[], int]) -> None:
         """`waited_ns` is the running total of this process's waits for other ranks."""
-        self._path = os.path.join(folder, f"{rank}.{os.getpid()}.{now()}.jsonl")
+        self._path = os.path.join(folder, f"{rank}.{threading.get_native_id()}.{now()}.jsonl")
         self._waited_ns = waited_ns
         self._events: list[tuple[str, int, int, int]] = []
         self._labels: dict[object, int] = {}
@@ -27,15 +28,16 @@ class Recorder:
 
     @classmethod
     def if_asked(cls, rank: int, waited_ns: Callable[[], int]) -> Recorder | None:
-        folder = os.environ.get(FOLDER_VARIABLE)
-        return cls(folder, rank, waited_ns) if folder else None
+        folder, launched_as = os.environ.get(FOLDER_VARIABLE), os.environ.get("RANK_ID", "")
+        # Every process that initialises with no rank table takes itself for rank 0.
+        return cls(folder, int(launched_as) if launched_as.isdecimal() else rank, waited_ns) if folder else None
 
     def start(self) -> tuple[int, int]:
         return now(), self._waited_ns()
 
     def record(self, kind: str, what: str | Sequence[Node], start: tuple[int, int]) -> None:
         """Note a span from `start` until now. What it spent waiting is drawn first, since the waits are only summed."""
-        ended, waited = now(), self._waited_ns() - start[1]
+        ended, waited = now(), self._waited_ns() - start[1] if kind == TRANSFER else 0
         key = what if isinstance(what, str) else what[0]
         if key not in self._labels:
             self._labels[key] = len(self._labels)

@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 from tests.support.processes import cli, script
@@ -49,3 +50,56 @@ def test_a_failed_job_keeps_its_trace_and_a_bad_path_starts_nothing():
     assert len(spans(cat="compute")) == 2
     done = cli("run", "--trace", "trace.json/inside", script("print('ran')"), status=1)
     assert (done.stdout, "trace.json" in done.stderr) == ("", True)
+
+
+def test_waiting_for_a_rank_that_loads_its_weights_is_preparation():
+    job = """
+        import os, time
+        import numpy as np
+        from ge.es.all import *
+        from ge.ge_global import GeApi
+        from ge.session import Session
+
+        def load():
+            time.sleep(0.6 * int(os.environ["RANK_ID"]))
+            return np.ones(4, np.float32)
+
+        builder = GraphBuilder()
+        weight = builder.create_variable(0, "w", shape=[4], data_type=DataType.DT_FLOAT, value=load)
+        total = HcomAllReduce(weight, reduction="sum", group="hccl_world_group")
+        env = os.environ
+        GeApi.ge_initialize({"ge.exec.rankTableFile": env["RANK_TABLE_FILE"], "ge.exec.rankId": env["RANK_ID"]})
+        session = Session()
+        session.add_graph(0, builder.build_and_reset([total]))
+        session.run_graph(0, [])
+    """
+    cli("run", "-n", 2, "--trace", "trace.json", script(job))
+    (loading,) = spans(pid=1, name="load variables")
+    middle = loading["ts"] + loading["dur"] / 2
+    assert not [span for span in spans(pid=0, cat="waiting") if span["ts"] < middle < span["ts"] + span["dur"]]
+    assert spans(pid=0, cat="prepare", name="waiting for a rank to prepare: HcomAllReduce_0")
+
+
+def test_each_thread_of_each_process_has_a_whole_track_even_with_no_rank_table():
+    job = """
+        import threading
+        import numpy as np
+        from ge.es.all import *
+        from ge.ge_global import GeApi
+        from ge.session import Session
+
+        def work():
+            builder, session = GraphBuilder(), Session()
+            session.add_graph(0, builder.build_and_reset([Relu(builder.create_input(0))]))
+            for _ in range(50):
+                session.run_graph(0, [np.ones(4, np.float32)])
+
+        GeApi.ge_initialize({"ge.exec.deviceId": "0"})
+        thread = threading.Thread(target=work)
+        thread.start()
+        work()
+        thread.join()
+    """
+    cli("run", "-n", 2, "--trace", "trace.json", script(job))
+    tracks = Counter((span["pid"], span["tid"]) for span in spans(cat="compute"))
+    assert sorted((rank, count) for (rank, _), count in tracks.items()) == [(0, 50), (0, 50), (1, 50), (1, 50)]
