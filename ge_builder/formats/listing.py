@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ge_builder.error import GeError
 from ge_builder.formats.conventions import CONST_TYPES, members, subgraph_roles
-from ge_builder.formats.readable import value_text
+from ge_builder.formats.readable import elements_text, value_text
 from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
@@ -50,6 +50,8 @@ def _node_line(node: Node) -> str:
 def _attr_text(value: object) -> str:
     if isinstance(value, TensorData) and not value.present:
         return "<not dumped>"
+    if isinstance(value, TensorData) and value.array is not None:
+        return elements_text(value.array)
     return f"{value:g}" if isinstance(value, float) else value_text(value)
 
 

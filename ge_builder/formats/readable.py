@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ge_builder.formats.conventions import Opaque, ir_attr_names, subgraph_roles
-from ge_builder.ir import DataType, Graph, Node, TensorData, Value
+from ge_builder.ir import Array, DataType, Graph, Node, TensorData, Value
 from ge_builder.ir.graph import NET_OUTPUT
 
 
@@ -72,5 +72,9 @@ def _tensor_text(data: TensorData) -> str:
         return "<empty>"
     if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:  # 2: bfloat16 and the like
         return "<not_supported>"
+    return elements_text(array)
+
+
+def elements_text(array: Array) -> str:
     ends = [array.flat[:]] if array.size <= 6 else [array.flat[:3], array.flat[array.size - 3 :]]
     return f"[{' ... '.join(' '.join(map(value_text, end.tolist())) for end in ends)}]"

@@ -144,6 +144,8 @@ def main() -> None:
         result = check_without_weights(args) if args.no_weights else generate(args)
     except (ModelError, ShardingError) as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os._exit(141)
     if args.json and RANK == 0:
         print(json.dumps(result))
 

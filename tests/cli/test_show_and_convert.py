@@ -30,6 +30,12 @@ def test_show_prints_shapes_and_a_summary():
     assert 'HcomAllReduce_2 HcomAllReduce sum group "hccl_world_group" float32[2,4] 32 bytes' in output
 
 
+def test_show_prints_the_elements_that_a_readable_dump_does_not():
+    builder = GraphBuilder()
+    builder.build_and_reset([builder.create_const(np.float32([1.5, -2]), DataType.DT_BF16)]).save_to_air("g.air")
+    assert "value=[1.500000 -2.000000]" in invoke("show", "g.air")
+
+
 def test_show_says_what_a_dump_left_out():
     output = invoke("show", shared("fixtures/ge/allreduce/ge_onnx_00000000_graph_0_allreduce.pbtxt"))
     assert "group not dumped ?[...] ? bytes" in output and "not run: its ge_onnx dump" in output

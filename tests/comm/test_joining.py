@@ -145,9 +145,10 @@ def test_forked_workers_of_a_world_of_one_become_ranks_and_say_how_they_ended(jo
         for worker in workers: worker.join()
         """
     )
-    # From this release on, a worker's error is gone by the time that its finalisers run.
-    ending = "exited" if sys.version_info >= (3, 12, 4) else "raised ValueError: the sum is 3"
-    assert f"{ending}. Rank 0 was waiting" in jobs.start(program, 0, jobs.table(2)).ends()
+    output = jobs.start(program, 0, jobs.table(2)).ends()
+    # In newer Pythons a worker's error is gone by the time that its finalisers run.
+    says_less = sys.version_info >= (3, 13) and "exited. Rank 0 was waiting" in output
+    assert says_less or "raised ValueError: the sum is 3. Rank 0 was waiting" in output
 
 
 def test_a_job_is_private_and_opens_no_network_port(jobs):

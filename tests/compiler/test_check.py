@@ -141,6 +141,7 @@ def test_unknown_sizes_are_named_and_the_known_ones_compared():
     report = check([graph(shape=[-1, 64]), graph(), graph(shape=None, data_type=None)])
     assert report and kinds(report) == ["not_compared"] * 2
     assert "rank 2: HcomAllReduce" in str(report) and "an unknown dtype and an unknown shape" in str(report)
+    assert "sizes that vary" in str(report)
     assert not check([graph(shape=[-1, 64]), graph(shape=[-1, 32])])
 
 

@@ -115,7 +115,8 @@ def _fusion_of(op: Collective) -> str:
 def _gaps(call: Signature) -> str:
     unknown = {
         "an unknown dtype": call.dtype is None,
-        "an unknown shape": call.count is None,
+        "an unknown shape": call.shape is None,
+        "sizes that vary (-1; the others were compared)": call.count is None and call.shape is not None,
         "unknown counts": call.counts is None or call.recv_counts is None,
     }
     return " and ".join(name for name, missing in unknown.items() if missing)
