@@ -130,11 +130,18 @@ def test_a_loss_is_named_on_every_host(spread, servers, victim, words):
     )
     for rank in ranks[:victim] + ranks[victim + 1 :]:
         rank.fails("PeerLost", words)
+        assert "LinkError" not in rank.ends(1)
 
 
 def test_a_cut_link_is_named_on_every_host(spread, network):
     require(network.is_real, "network namespaces can't be made")
-    program = "world().barrier()\nmark(f'met{rank}'), await_mark('cut')\nwith timed(): world().barrier()"
+    program = """
+        from ge_builder.comm.hosts import gloo
+        gloo._STORE_TIMEOUT /= 4  # so that the cut outlasts it
+        world().barrier()
+        mark(f"met{rank}"), await_mark("cut")
+        with timed(): world().barrier()
+        """
     ranks = spread(program, "ab", HCCL_EXEC_TIMEOUT=4)
     await_mark("met0"), await_mark("met1")
     network.cut()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 _FRAME = 2048
 """Bytes that every host sends first in `share`. gloo aborts the process if its ends expect different sizes."""
 _EXPLAINED_WITHIN = 1.0
+_T = TypeVar("_T")
 
 
 class Border:
@@ -38,14 +38,13 @@ class Border:
             if courier.store_is_gone:
                 raise PeerLost("rank 0 is gone, and hosts need it to meet for the first call of a group")
             time.sleep(SLICE / 5 if time.monotonic() - since < 1 else SLICE)
-        assert courier.address is not None
-        with self._explained(opening=True):
-            prefix, host = f"{courier.prefix}/{name}", speakers.index(connection.rank)
-            self._link = Link(courier.master, prefix, courier.address, host, self._hosts, self._look)
+        master, prefix, address = courier.master, f"{courier.prefix}/{name}", courier.address
+        assert address is not None
+        host = speakers.index(connection.rank)
+        self._link = self._explained(lambda: Link(master, prefix, address, host, self._hosts, self._look), opening=True)
 
     def exchange(self, blocks: Sequence[Array], counts: Sequence[int]) -> list[Array]:
-        with self._explained():
-            return self._link.exchange(blocks, counts, self._look)
+        return self._explained(lambda: self._link.exchange(blocks, counts, self._look))
 
     def share(self, message: bytes) -> list[bytes]:
         """Every host's message, of any length."""
@@ -63,15 +62,12 @@ class Border:
     def _look(self, since: float) -> None:
         self._connection.look(self._others.copy, since)
 
-    @contextlib.contextmanager
-    def _explained(self, opening: bool = False) -> Iterator[None]:
+    def _explained(self, step: Callable[[], _T], opening: bool = False) -> _T:
         """gloo says only that a connection broke. The notes may say why, a moment later."""
         try:
-            yield
+            return step()
         except LinkError as error:
             failure = str(error)
-        else:
-            return
         since = time.monotonic()
         while time.monotonic() - since < _EXPLAINED_WITHIN:
             self._look(since)

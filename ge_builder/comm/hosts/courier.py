@@ -7,6 +7,7 @@ still shows that its host is alive and reports the end of a rank beside it.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
 import json
 import os
@@ -18,7 +19,8 @@ from typing import Any
 
 from ge_builder.cluster import RankTable
 from ge_builder.comm.hosts import addresses
-from ge_builder.comm.notes import Note, different_tables, double_claim
+from ge_builder.comm.hosts.roster import Roster, entry, key_of
+from ge_builder.comm.notes import Note
 from ge_builder.comm.seat import Seat
 from ge_builder.comm.timeouts import Timeout
 from ge_builder.error import CommError, PeerLost
@@ -41,7 +43,7 @@ class Courier:
 
         self._gloo, self._table, self._seat, self._timeout = gloo, table, seat, timeout
         self.prefix = f"ge_builder/{next(_meetings)}"
-        self._identity = self._posted = seat.note.encode()
+        self._entry, self._posted = entry(seat.note, len(table)), seat.note.encode()
         self._notes: dict[int, Note] = {}
         self._statuses: dict[int, str] = {}
         self._beats: dict[int, tuple[int, float]] = {}
@@ -49,7 +51,7 @@ class Courier:
         self._trouble = _NO_ANSWER
         """Why the store has not been reached, until it is."""
         self.store_is_gone = False
-        self._asked_at = self._asking_since = -_SILENT_AFTER
+        self._asked_at = self._asking_since = self._answered_at = -_SILENT_AFTER
         self._stopping, self._failed = False, False
         self._wake = threading.Event()
         if seat.note.rank == 0:
@@ -104,22 +106,31 @@ class Courier:
         self._thread.join(_FAREWELL)
 
     def _silent(self, ranks: Collection[int], seconds: float) -> list[str]:
-        found = []
-        servers = {self._table.rank(rank).server_id for rank in ranks} - {self._seat.note.server}
-        for server in [] if self.store_is_gone else sorted(servers):
-            there = self._ranks_on(server)
-            heard = [self._beats[rank][1] for rank in there if rank in self._beats and not self._notes[rank].left]
-            if heard and (silence := time.monotonic() - max(self._asking_since, *heard)) >= seconds:
-                found.append(
-                    f"{self.name_hosts(there)} has been silent for {silence:.1f} s: "
-                    "it is down or stopped, or the link to it is cut"
-                )
-        return found
+        now, own = time.monotonic(), self._seat.note.server
+        servers = {self._table.rank(rank).server_id for rank in ranks} - {own}
+        if self.store_is_gone or not (servers and self._beats):
+            return []
+        if now - max(self._asking_since, self._answered_at) >= 1:
+            # All news comes through the store, so nothing is known of the hosts behind it.
+            heard = {server: [self._answered_at] for server in self._table.servers[:1] if server != own}
+        else:
+            heard = {server: self._heard_from(server) for server in sorted(servers)}
+        return [
+            f"{self.name_hosts(self._ranks_on(server))} has been silent for {silence:.1f} s: "
+            "it is down or stopped, or the link to it is cut"
+            for server, times in heard.items()
+            if times and (silence := now - max(self._asking_since, *times)) >= seconds
+        ]
+
+    def _heard_from(self, server: str) -> list[float]:
+        there = (rank for rank in self._ranks_on(server) if rank in self._beats)
+        return [self._beats[rank][1] for rank in there if not self._notes[rank].left]
 
     def _work(self) -> None:
         while not (self._stopping or self.store_is_gone):
             try:
-                self._deliver(self._enrol())
+                if (store := self._enrol()) is not None:
+                    self._deliver(store)
             except (OSError, RuntimeError) as error:
                 # Until rank 0 has been seen, the store may be one that the program made and destroyed.
                 if 0 in self._notes:
@@ -130,15 +141,26 @@ class Courier:
                     time.sleep(_TICK / 2)
 
     def _enrol(self) -> Any:
+        """The store, or None after waiting for another job to give up the port."""
         # PyTorch's own retries are slow and loud, so it is asked only once somebody listens.
         with socket.create_connection(self.master, timeout=_FAREWELL / 2) as probe:
             self.address = self.address or probe.getsockname()[0]
-        self._trouble = _NO_ANSWER
-        store = self._gloo.connect(self.master, self.prefix)
-        self._send(store, 0)
-        store.append("roster", self._identity + b"\n")
-        self._trouble = ""
-        return store
+            self._trouble = _NO_ANSWER
+            store = self._gloo.connect(self.master, self.prefix, patient=True)
+            self._send(store, 0)
+            store.append("roster", self._entry)
+            if (other := Roster(store.get("roster"), self._seat.note).other_job) is None:
+                self._trouble = ""
+                return store
+            self._trouble = (
+                f"a job that has all its ranks holds that port ({other.process}, with {other.table}); "
+                "wait for its end, or choose another with --master-port"
+            )
+            while not self._stopping:
+                with contextlib.suppress(TimeoutError):
+                    if not probe.recv(1):
+                        break
+        return None
 
     def _deliver(self, store: Any) -> None:
         for beat in itertools.count(1):
@@ -154,18 +176,15 @@ class Courier:
     def _send(self, store: Any, beat: int) -> None:
         ended = [vars(note) for note in self._seat.notes().values() if note.vanished or note.left]
         letter = [beat, json.loads(self._posted), ended, list(self._seat.exit_statuses().items())]
-        store.set(f"note/{self._seat.note.rank}", json.dumps(letter))
+        store.set(key_of(self._seat.note), json.dumps(letter))
 
     def _fetch(self, store: Any) -> None:
-        roster: dict[int, Note] = {}
-        for line in dict.fromkeys(store.get("roster").splitlines()):
-            note = Note.decode(line)
-            if note.fingerprint != self._table.fingerprint:
-                self._fault = different_tables(note, self._seat.note)
-            elif roster.setdefault(note.rank, note) is not note:
-                self._fault = double_claim(roster[note.rank], note)
+        roster = Roster(store.get("roster"), self._seat.note)
+        self._fault = roster.fault
+        letters = store.multi_get([key_of(note) for note in roster.members.values()])
+        self._answered_at = time.monotonic()
         notes, ended, statuses, beats = {}, {}, {}, {}
-        for rank, letter in zip(roster, store.multi_get([f"note/{rank}" for rank in roster]), strict=True):
+        for rank, letter in zip(roster.members, letters, strict=True):
             beat, own, others, exits = json.loads(letter)
             notes[rank] = Note(**own)
             ended.update({other["rank"]: Note(**other) for other in others})

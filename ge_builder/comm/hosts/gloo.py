@@ -59,10 +59,12 @@ def serve(master: Master) -> None:
     _served.add(master.port)
 
 
-def connect(master: Master, prefix: str) -> Any:
-    return distributed.PrefixStore(
-        prefix, distributed.TCPStore(master.host, master.port, None, False, _STORE_TIMEOUT, False)
-    )
+def connect(master: Master, prefix: str, patient: bool = False) -> Any:
+    """Once connected, a `patient` client waits out a cut link, so that its errors mean that the store has ended."""
+    store = distributed.TCPStore(master.host, master.port, None, False, _STORE_TIMEOUT, False)
+    if patient:
+        store.set_timeout(_NO_TIMEOUT)
+    return distributed.PrefixStore(prefix, store)
 
 
 def keep(value: object) -> None:

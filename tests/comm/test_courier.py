@@ -1,0 +1,86 @@
+"""Couriers in one process, around a real store on loopback."""
+
+import itertools
+import threading
+from types import SimpleNamespace
+
+import pytest
+from torch.distributed import TCPStore
+
+from ge_builder.cluster import Rank, RankTable
+from ge_builder.comm.hosts import courier
+from ge_builder.comm.notes import Note
+from ge_builder.comm.timeouts import Timeout
+from ge_builder.error import CommError
+from tests.support.jobs import unused_port, wait_until
+
+
+class Hosts:
+    def __init__(self, monkeypatch):
+        self._monkeypatch, self._port, self.couriers = monkeypatch, unused_port(), []
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(courier, "atexit", SimpleNamespace(register=lambda *_: None))
+        self.new_store()
+
+    def new_store(self):
+        self.store = None
+        self.store = TCPStore("127.0.0.1", self._port, None, True, wait_for_workers=False)
+
+    def start(self, servers, rank):
+        """A rank of a job that has one on each of `servers`, as a new process would join."""
+        table = RankTable(Rank(rank, server, 0) for rank, server in enumerate(servers))
+        seat = SimpleNamespace(
+            note=Note.of_this_process(table, rank), local_ranks={rank}, notes=dict, exit_statuses=dict
+        )
+        self._monkeypatch.setattr(courier, "_meetings", itertools.count())
+        self.couriers.append(courier.Courier(table, seat, Timeout("HCCL_CONNECT_TIMEOUT", 120)))
+        return self.couriers[-1]
+
+    def job(self, servers):
+        ranks = [self.start(servers, rank) for rank in range(len(servers))]
+        wait_until(lambda: {len(rank.notes()) for rank in ranks} == {len(servers) - 1})
+        return ranks
+
+
+@pytest.fixture
+def hosts(monkeypatch):
+    hosts = Hosts(monkeypatch)
+    yield hosts
+    for one in hosts.couriers:
+        one.stop(failed=False)
+
+
+@pytest.mark.parametrize("servers", ["ab", "xyz"], ids=["the same table", "another table"])
+def test_a_later_job_leaves_a_running_one_alone_and_waits_for_its_port(hosts, servers):
+    first, second = hosts.job("ab")
+    late = hosts.start(servers, 1)
+    wait_until(lambda: "holds that port" in str(late.remarks([0])))
+    second.post(Note(**vars(second._seat.note) | {"left": "exited"}))
+    wait_until(lambda: first.notes()[1].left)
+    first.check([1])
+    assert late.notes() == {}
+
+    first.stop(failed=False), second.stop(failed=False)
+    hosts.new_store()
+    master = hosts.start(servers, 0)
+    wait_until(lambda: 0 in late.notes() and 1 in master.notes())
+    late.check([0])
+
+
+def test_two_hosts_that_claim_one_node_are_told_the_option(hosts):
+    one, _ = hosts.start("ab", 1), hosts.start("ab", 1)
+    with pytest.raises(CommError, match=r"(?s)two processes claim rank 1.*--node-rank"):
+        wait_until(lambda: one.check([0]))
+
+
+def test_a_host_that_is_cut_off_from_the_master_does_not_blame_a_third(hosts):
+    _, cut_off, _ = hosts.job("abc")
+    mended = threading.Event()
+    cut_off._send = lambda *_: mended.wait(60)
+    try:
+        remarks = wait_until(lambda: cut_off.notes() and "host a" in str(found := cut_off.remarks([0, 2])) and found)
+    finally:
+        mended.set()
+    assert "host c" not in str(remarks)
