@@ -73,6 +73,8 @@ lock_build_folder() {
   "$python" -c 'import os, sys; os.makedirs(sys.argv[1], exist_ok=True)' "$build" 2>/dev/null && [[ -w $build ]] ||
     fail "can't write to $build"
   exec 9>"$build/.lock"
+  "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX | fcntl.LOCK_NB)' 2>/dev/null && return
+  info "waiting for another run, which is using $build"
   "$python" -c 'import fcntl, signal; signal.alarm(1800); fcntl.flock(9, fcntl.LOCK_EX)' ||
     fail "another run has held $build for 30 minutes"
 }
@@ -86,6 +88,7 @@ has_cmake() {
 
 install() {
   info "installing $1 into $venv"
+  "$python" -c 'import os, sys; os.mkdir(sys.argv[1])' "$unfinished"
   if ! "$venv/bin/python" -m pip --version &>/dev/null; then
     "$python" -m venv --clear "$venv" ||
       fail "can't make a virtual environment; on Debian and Ubuntu, install the package python3-venv"
@@ -93,20 +96,34 @@ install() {
   # What only PYTHONPATH provides would count as installed, and be missing on a later run.
   PYTHONPATH='' "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "${@:2}" ||
     fail "pip could not install $1; check the network or your pip configuration, and run this again"
+  remove "$unfinished"
+}
+
+# Replaces the .pth file that pip wrote with one in ASCII: Python reads these in the locale's encoding, and under
+# LC_ALL=C can't even start if one holds a Chinese path.
+add_to_venv_path() {
+  "$python" -c '
+import os, pathlib, sys
+folders = [os.fsencode(folder) for folder in sys.argv[2:] if folder]
+for packages in pathlib.Path(sys.argv[1]).glob("lib/*/site-packages"):
+    for file in packages.glob("*ge_builder.pth"):
+        file.unlink()
+    (packages / "run_sample.pth").write_text(f"import os, sys; sys.path += map(os.fsdecode, {folders})")
+' "$venv" "$@"
 }
 
 set_up_environment() {
-  local venv=$build/venv
+  local venv=$build/venv unfinished=$build/.installing
+  # pip takes a package that it was stopped in the middle of for installed.
+  [[ ! -e $unfinished ]] || { remove "$venv"; remove "$unfinished"; }
   if ! has_package "$python"; then
     if [[ $root/pyproject.toml -nt $venv/installed ]] || ! has_package "$venv/bin/python"; then
       install "ge_builder and its dependencies" --editable "$root"
       : >"$venv/installed"
     fi
-    python=$venv/bin/python
     # CANN may be installed in the first interpreter's own site-packages, which the new one does not see.
-    "$python" -c '
-import pathlib, sys, sysconfig
-pathlib.Path(sysconfig.get_path("purelib"), "cann.pth").write_text(sys.argv[1])' "$cann_folder"
+    add_to_venv_path "$root" "$cann_folder"
+    python=$venv/bin/python
   fi
   if ! has_cmake; then
     PATH=$venv/bin:$PATH

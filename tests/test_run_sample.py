@@ -42,7 +42,7 @@ def test_a_fresh_clone_needs_only_python_and_bash(clone):
     reachable = execute(sys.executable, "-m", "pip", "download", "--no-deps", "--retries", 0, "click", status=None)
     require(reachable.returncode == 0, "pip can't reach a package index")
     venv.create("bare", symlinks=True)
-    bare = {"PATH": os.path.abspath("bare/bin"), "PYTHONPATH": "", "timeout": 700}
+    bare = {"PATH": os.path.abspath("bare/bin"), "PYTHONPATH": "", "LC_ALL": "C", "timeout": 700}
     first = run_sample(clone, "-t", "sample_and_run_python", **bare)
     assert "installing ge_builder" in first.stdout
     assert "installing CMake" in first.stdout
@@ -53,6 +53,19 @@ def test_a_fresh_clone_needs_only_python_and_bash(clone):
     assert "HcomAllReduce" in named_dump(first).read_text()
     assert "def HcomAllReduce(" in "".join(path.read_text() for path in (clone / "build/sample").rglob("*.py"))
     assert "installing" not in run_sample(clone, **bare, PIP_NO_INDEX=1).stdout
+
+
+def test_an_install_that_was_cut_short_is_not_built_upon(clone):
+    venv.create("bare", symlinks=True)
+    python = clone / "build/venv/bin/python"
+    python.parent.mkdir(parents=True)
+    python.write_text('#!/bin/sh\ncase "$*" in *--version) ;; *) exit 1;; esac')  # its pip starts, and then fails
+    python.chmod(0o755)
+    bare = {"PATH": os.path.abspath("bare/bin"), "PYTHONPATH": ""}
+    assert "pip could not install" in run_sample(clone, status=1, **bare).stderr
+    (clone / "venv.py").write_text("raise SystemExit(1)")
+    assert "python3-venv" in run_sample(clone, status=1, **bare | {"PYTHONPATH": clone}).stderr
+    assert not python.exists()
 
 
 def test_an_a2_runs_through_cann_on_the_tables_devices(clone):
