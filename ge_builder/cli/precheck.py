@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ge_builder._text import printable
 from ge_builder.cluster import Finding, Rank, RankTable
 from ge_builder.cluster.placement import MAX_LOCAL_RANKS, Placement, node_rank_of, place
 from ge_builder.cluster.sources.hccn import DEFAULT_CONF
@@ -39,6 +41,12 @@ def _size(flag: str, name: str) -> Callable[[Callable[..., None]], Callable[...,
     return _option(flag, name, type=click.IntRange(1), default=1, metavar="N", help=text)
 
 
+def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):  # no speed would ever be slow against it
+        raise click.BadParameter(f"{value} is not a finite number")
+    return value
+
+
 @click.command()
 @click.argument("subject", required=False, type=click.Choice(["env"]), expose_value=False, metavar="[env]")
 @_option(
@@ -62,15 +70,25 @@ def _size(flag: str, name: str) -> Callable[[Callable[..., None]], Callable[...,
 @_option(
     "--slow-ratio",
     type=click.FloatRange(1, min_open=True),
+    callback=_finite,
     default=1.5,
     show_default=True,
     metavar="X",
     help="A rank X times slower than the median is slow, and so is a link 2X times slower than those like it.",
 )
-@_option("--min-bandwidth", type=float, default=25, show_default=True, metavar="MB/S", help="Any link below is slow.")
+@_option(
+    "--min-bandwidth",
+    type=float,
+    callback=_finite,
+    default=25,
+    show_default=True,
+    metavar="MB/S",
+    help="Any link below is slow.",
+)
 @_option(
     "--timeout",
     type=click.FloatRange(0, 86400, min_open=True),
+    callback=_finite,
     metavar="SECONDS",
     help="The longest wait for the table, a host or an NPU.  [default: HCCL_CONNECT_TIMEOUT, else 120]",
 )
@@ -84,11 +102,9 @@ def command(**options: Any) -> None:
     checks = _checks(options["check_type"])
     timeout = options["timeout"] or _connect_timeout()
     table, faults = _table(options["rank_table"], options["nproc_per_node"], options["nnodes"], timeout)
-    placed: Placement | CommError
-    try:
-        placed = place(table, **{key: options[key] for key in ("node_rank", "server_id", "master_addr", "master_port")})
-    except CommError as busy_port:
-        placed = busy_port
+    placed, port_fault = _place(table, options), None
+    if isinstance(placed, CommError) and len(table.servers) == 1 and "env_variable" in checks:
+        placed, port_fault = Placement(table, 0, "127.0.0.1", 0), str(placed)
     job = Job(
         table,
         node_rank_of(table, options["node_rank"], options["server_id"]) or 0,
@@ -102,6 +118,7 @@ def command(**options: Any) -> None:
         shared_storage=not options["no_shared_storage"],
         requirements=options["requirements"],
         table_faults=faults,
+        port_fault=port_fault,
     )
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch files are removed
     with _progress() as progress:
@@ -117,6 +134,19 @@ def _checks(text: str) -> tuple[str, ...]:
         problem = f"{text!r} is not a list of checks; join any of all, {', '.join(CHECKS)} with |"
         raise click.BadParameter(problem, param_hint="--check-type")
     return tuple(name for name in CHECKS if names & {name, "all"})
+
+
+def _place(table: RankTable, options: dict[str, Any]) -> Placement | CommError:
+    """The error, if the master port is busy. A bad MASTER_PORT stops only a job of several hosts, which needs it."""
+    from ge_builder.precheck.checks.env_variable import bad_values
+    from ge_builder.precheck.run import without
+
+    where = {key: options[key] for key in ("node_rank", "server_id", "master_addr", "master_port")}
+    with without(*bad_values() if len(table.servers) == 1 else ()):
+        try:
+            return place(table, **where)
+        except CommError as busy_port:
+            return busy_port
 
 
 def _connect_timeout() -> float:
@@ -171,11 +201,12 @@ def _finish(job: Job, results: dict[str, Result]) -> None:
         console.width = 10_000
     with console.capture() as captured:
         console.print(report.table(job, results))
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
     try:
-        path = report.write(job, results)
+        path = report.write(job, results)  # first, since whoever reads the table may have gone
     except OSError as error:
         raise click.ClickException(f"can't write the report in {job.output}: {error.strerror}") from error
+    finally:
+        click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
     status = report.overall(results)
-    click.echo(f"\nprecheck: {status}; the report is {path}")
+    click.echo(f"\nprecheck: {status}; the report is {printable(str(path))}")
     raise click.exceptions.Exit(1 if status == "failed" else 0)

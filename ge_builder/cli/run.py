@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from ge_builder import _alias
+from ge_builder._text import printable
 from ge_builder.cli._timeline import tracing
 from ge_builder.cluster import RankTable, logical_device_id
 from ge_builder.cluster.launcher import launch, rank_command
@@ -38,7 +39,7 @@ from ge_builder.executor import choice
 )
 @click.option(
     "--wait",
-    type=click.FloatRange(0, 86400),
+    type=click.FloatRange(0),
     default=120,
     envvar="HCCL_CONNECT_TIMEOUT",
     show_envvar=True,
@@ -118,7 +119,7 @@ def _show(table: RankTable, node_rank: int | None, words: list[str]) -> None:
         if node_rank is None or rank.server_id == table.servers[node_rank]:
             device_id = logical_device_id(rank.device_id)
             logical, line = str(device_id), _command_line(words, rank.rank_id, device_id)
-        rows.append((str(rank.rank_id), rank.server_id, str(rank.device_id), logical, line))
+        rows.append((str(rank.rank_id), printable(rank.server_id), str(rank.device_id), logical, printable(line)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

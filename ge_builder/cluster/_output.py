@@ -112,18 +112,18 @@ class Relay(threading.Thread):
             else:
                 stream.target, stream.live = STDERR, os.isatty(STDERR)
 
-    def _write(self, fd: int, data: bytes) -> None:
+    def _write(self, fd: int, data: bytes, file: str | None = None) -> None:
         if self.error is None:
             try:
                 _write_all(fd, data)
             except OSError as error:
-                self.error = error
+                self.error, error.filename = error, file
                 self._on_error()
 
     def _take(self, stream: Stream, data: bytes) -> None:
         stream.tail = (stream.tail + data)[-_TAIL_BYTES:]
         if stream.log is not None:
-            self._write(stream.log.fileno(), data)
+            self._write(stream.log.fileno(), data, stream.log.name)
         if not stream.tag:
             self._give_way(stream)
             self._write(stream.target, data)

@@ -44,6 +44,10 @@ class RankProcess:
         return _TRACEBACK in self._last_output
 
     @property
+    def timed_out(self) -> bool:
+        return b"CommTimeout: " in self._last_output
+
+    @property
     def ending(self) -> str:
         if self.stopped or self.status is None:
             return "had raised an exception, and was still running when the job was stopped"
@@ -73,6 +77,8 @@ def summarize(ranks: list[RankProcess], world_size: int) -> tuple[int, str]:
         lines += _others([rank for rank in ranks if rank is not first])
         if not causes and len(ranks) < world_size:
             lines.append("  the ranks here only lost a peer; look for the cause on the other hosts too")
+        elif first.timed_out and len(ranks) < world_size:
+            lines.append("  it gave up waiting for other ranks; look for the cause on the other hosts too")
     if first.log:
         lines.append(f"  its whole output is in {first.log}")
     return (status if status > 0 else 128 - status), "\n".join(lines)

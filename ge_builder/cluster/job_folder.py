@@ -8,6 +8,7 @@ untagged        its first line names the rank that has stdout to itself
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -15,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ge_builder.error import InvalidValueError
+from ge_builder.error import GeError, InvalidValueError
 
 JOB_DIR = "GE_BUILDER_JOB_DIR"
 UNTAGGED = "untagged"
@@ -45,5 +46,9 @@ def new_job_folder() -> Iterator[Path]:
     folder = tempfile.mkdtemp(prefix="ge-job-", dir=parent)
     try:
         yield Path(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not str(error.filename or folder).startswith(folder):
+            raise
+        raise GeError(f"can't write in {parent}: {error.strerror}; free some space there, or set TMPDIR") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)  # the keeper has done it, unless it never ran or was killed

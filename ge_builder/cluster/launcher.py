@@ -149,9 +149,9 @@ def _outcome(supervisor: Supervisor, processes: list[RankProcess], world_size: i
         notes.append(f"stopped the job on {signal_name(supervisor.signal)}")
     elif isinstance(supervisor.relay.error, BrokenPipeError):
         status = status or 128 + signal.SIGPIPE
-    elif supervisor.relay.error is not None:
+    elif (error := supervisor.relay.error) is not None:
         status = status or 1
-        notes.append(f"stopped the job, because its output can't be written: {supervisor.relay.error.strerror}")
+        notes.append(f"stopped the job, because {error.filename or 'its output'} can't be written: {error.strerror}")
     if supervisor.survivors is None:
         status = status or 1
         notes.append("the process that watched over the ranks died, and they were killed with it")

@@ -62,6 +62,8 @@ class Job:
     shared_storage: bool = True
     requirements: Path | None = None
     table_faults: tuple[Finding, ...] = ()
+    port_fault: str | None = None
+    """Why the master port of a job of one host can't be had. The precheck's own ranks then do without it."""
 
     @property
     def local_ranks(self) -> tuple[Rank, ...]:

@@ -39,14 +39,24 @@ def _run(job: Job, view: Facts, folder: Path) -> None:
     peers.world.barrier()
 
 
+def _in_our_terms(error: GeError, job: Job, have_met: bool) -> str:
+    """The calls, the timeouts and a table made from the counts are the precheck's own, and not the user's."""
+    if job.table.path is None and "different rank tables" in str(error):
+        mine = f"--nnodes {len(job.table.servers)} --nproc_per_node {len(job.local_ranks)}"
+        return f"the hosts were told of different jobs, this one of {mine}; give each the same counts or the same table"
+    message = re.sub(f"( at| +) {NO_SOURCE}", "", str(error))
+    message = re.sub(r"\(HCCL_\w+_TIMEOUT is [^)]*\)", f"(--timeout is {job.timeout:g} s)", message)
+    if isinstance(error, CommTimeout) and len(job.table.servers) > 1 and not have_met:
+        message += "\nstart the precheck on every host, each with its own --node_rank and the same master"
+    return message
+
+
 def main(folder: Path) -> int:
     job, view = pickle.loads((folder / ORDERS).read_bytes())
     try:
         _run(job, view, folder)
     except GeError as error:
-        message = re.sub(f"( at| +) {NO_SOURCE}", "", str(error))  # no line of the user's made these calls
-        if isinstance(error, CommTimeout) and len(job.table.servers) > 1 and not (folder / STATE).exists():
-            message += "\nstart the precheck on every host, each with its own --node_rank and the same master"
+        message = _in_our_terms(error, job, have_met=(folder / STATE).exists())
         file = folder / (CONSEQUENCE if isinstance(error, PeerLost) else CAUSE)
         if not file.exists():
             write_atomically(file, message.encode(errors="replace"))

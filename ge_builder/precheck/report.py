@@ -65,7 +65,7 @@ def table(job: Job, results: Mapping[str, Result]) -> Table:
     grid.add_column("details", overflow="fold")
     for name, result in results.items():
         notes = sorted(result.notes, key=lambda note: note.status != "failed")
-        lines = [Text(result.summary), *(_line(job, note) for note in notes[:_MOST_NOTES])]
+        lines = [Text(printable_lines(result.summary)), *(_line(job, note) for note in notes[:_MOST_NOTES])]
         if len(notes) > _MOST_NOTES:
             lines.append(Text(f"and {len(notes) - _MOST_NOTES} more in the report"))
         grid.add_row(name, Text(result.status, _COLOURS[result.status]), Text("\n").join(lines))

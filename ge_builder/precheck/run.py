@@ -7,7 +7,6 @@ import dataclasses
 import json
 import os
 import pickle
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 
 from ge_builder.cluster import visible_devices
 from ge_builder.cluster.devices import VISIBLE_DEVICES
+from ge_builder.cluster.job_folder import new_job_folder
 from ge_builder.cluster.launcher import launch
 from ge_builder.cluster.placement import Placement
 from ge_builder.error import CommError, GeError, GeWarning
@@ -74,18 +74,18 @@ def _run_ranks(job: Job, placement: Placement, view: Facts, progress: Progress) 
         "HCCL_CONNECT_TIMEOUT": str(job.timeout),
         "HCCL_EXEC_TIMEOUT": str(job.timeout + 30),  # longer than the wait for an NPU, which names its own fault
         **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+        "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR"),  # else each rank warns of reverse DNS
     }
     with contextlib.suppress(GeError):
         if visible_devices() is not None:
             environment[VISIBLE_DEVICES] = os.environ[VISIBLE_DEVICES]
-    with tempfile.TemporaryDirectory(prefix="ge-precheck-") as name:
-        folder = Path(name)
+    with new_job_folder() as folder:
         (folder / ORDERS).write_bytes(pickle.dumps((job, view)))
         progress(f"starting {len(job.local_ranks)} of {len(job.table)} ranks")
         # Bad values are already reported, and must not keep the other checks from running.
-        with _without(VISIBLE_DEVICES, *env_variable.bad_values()), _following(job, folder, progress):
+        with without(VISIBLE_DEVICES, *env_variable.bad_values()), _following(job, folder, progress):
             try:
-                outcome = launch(python_command(f"{__package__}.rank", name), placement, environment=environment)
+                outcome = launch(python_command(f"{__package__}.rank", str(folder)), placement, environment=environment)
             except GeError as error:
                 return {}, str(error)
         if outcome.interrupted:
@@ -99,7 +99,7 @@ def _state(folder: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _without(*names: str) -> Iterator[None]:
+def without(*names: str) -> Iterator[None]:
     saved: Mapping[str, str] = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield

@@ -37,7 +37,7 @@ def hooked(code, path=str(ROOT)):
 
 def test_a_bad_variable_is_named_and_the_other_checks_still_run():
     sizes = ("--nproc_per_node", 4, "--tensor-model-parallel-size", 2)
-    faults = {"ASCEND_RT_VISIBLE_DEVICES": "1,0", "HCCL_EXEC_TIMEOUT": "soon"}
+    faults = {"ASCEND_RT_VISIBLE_DEVICES": "1,0", "HCCL_EXEC_TIMEOUT": "soon", "MASTER_PORT": "any"}
     done = cli("precheck", *sizes, *WIDE, status=1, PATH=machine_with(), **faults)
     checks = report()
     assert statuses(checks) == {
@@ -57,8 +57,9 @@ def test_a_bad_variable_is_named_and_the_other_checks_still_run():
 
 
 def test_with_no_npu_that_check_is_skipped_and_nothing_passes():
-    cli("precheck", "--check-type", "npu", "--output", "a/b", PATH=machine_with())
-    document = json.loads(Path("a/b/precheck_report.json").read_text())
+    folder = os.fsdecode("a/结果".encode("gbk"))
+    cli("precheck", "--check-type", "npu", "--output", folder, PATH=machine_with(), PYTHONIOENCODING="utf-8")
+    document = json.loads(Path(folder, "precheck_report.json").read_text())
     assert (document["version"], document["status"]) == (1, "skipped")
 
 
@@ -160,6 +161,16 @@ def test_a_host_that_never_comes_is_named():
     cli("precheck", *job, "--check-type", "cpu", "--timeout", 1, status=1)
     (finding,) = report()["launch"]["findings"]
     assert "rank 1" in finding["message"] and "on every host" in finding["message"]
+    assert "--timeout is 1 s" in finding["message"]
+
+
+def test_a_busy_master_port_on_one_host_is_a_finding_and_the_report_outlives_a_closed_pipe():
+    command = [sys.executable, "-m", "ge_builder", "precheck", "--check-type", "env_variable"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with socket.create_server(("127.0.0.1", 0)) as holder, open(writer) as closed:
+        subprocess.run(command, env=environment(MASTER_PORT=holder.getsockname()[1]), stdout=closed, timeout=60)
+    assert "already in use" in report()["env_variable"]["findings"][0]["message"]
 
 
 def test_an_output_folder_that_can_not_be_made_fails_io():
@@ -172,6 +183,7 @@ def test_an_output_folder_that_can_not_be_made_fails_io():
     ("arguments", "status", "words"),
     [
         (("--check-type", "cpu|gpu"), 2, "python_lib"),
+        (("--slow-ratio", "nan"), 2, "finite"),
         (("--nnodes", 2, "--node_rank", 1), 1, "--master-addr"),
         (("--rank-table", ROOT / "rank_table/a2/rank_table_2p.json", "--nproc_per_node", 4), 2, "contradicts"),
     ],

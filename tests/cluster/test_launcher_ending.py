@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from ge_builder.cluster import Rank, RankTable
+from ge_builder.cluster.job_folder import new_job_folder
+from ge_builder.error import GeError
 from tests.support.jobs import launched, state_of, wait_until
 from tests.support.processes import cli, script
 
@@ -115,10 +117,20 @@ def test_a_rank_that_raised_and_hangs_still_leads():
     assert "    KeyError" in summary
 
 
-def test_victims_alone_point_to_the_other_hosts():
+@pytest.mark.parametrize("error", ["PeerLost", "CommTimeout"])
+def test_victims_alone_point_to_the_other_hosts(error):
     RankTable([Rank(0, "a", 0, "192.0.2.1"), Rank(1, "b", 0, "192.0.2.2")]).save("hosts.json")
     options = ["--rank-table", "hosts.json", "--node-rank", 1, "--master-addr", "127.0.0.1"]
-    assert "other hosts" in summary_of(cli("run", *options, "sh", "-c", "echo PeerLost >&2; exit 1", status=1))[-1]
+    done = cli("run", *options, "sh", "-c", f"echo {error}: rank 0 >&2; exit 1", status=1, HCCL_CONNECT_TIMEOUT=100_000)
+    assert "other hosts" in summary_of(done)[-1]
+
+
+def test_a_full_disk_is_named():
+    Path("logs").mkdir()
+    Path("logs/rank_0.log").symlink_to("/dev/full")
+    assert "logs/rank_0.log can't be written" in cli("run", "--log-dir", "logs", "echo", status=1).stderr
+    with pytest.raises(GeError, match=r"No space left.*TMPDIR"), new_job_folder():
+        Path("/dev/full").write_text("orders")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from ge_builder.cluster import Rank, RankTable
+from ge_builder.comm.notes import Note, different_tables
 from ge_builder.precheck.checks import CHECKS
 from ge_builder.precheck.checks.communication import schedule
 from ge_builder.precheck.job import Job, Parallelism
+from ge_builder.precheck.rank import _in_our_terms
 from ge_builder.precheck.speed import laggards
 from tests.support.boards import CANN
 from tests.support.driver import program, saved, server_with, v1_document
@@ -191,6 +193,33 @@ def test_a_healthy_server_has_no_finding(on_server):
 def test_a_boards_fault_is_named(on_server, health, addresses, faults, words):
     on_server(health, addresses, **faults)
     assert words in str(*found("npu", job_of()))
+
+
+def test_an_hccn_tool_that_needs_root_does_not_blame_the_table(on_server):
+    on_server(HEALTHY, ADDRESSES)
+    program("hccn_tool", "echo only root may; exit 1")
+    Path("hccn.conf").write_text("address_4=192.0.2.4\naddress_5=192.0.2.5\n")
+    (note,) = look("npu", job_of())[1]
+    assert note.status == "warning" and "only root may" in note.message
+
+
+def test_a_garbled_hccn_conf_hides_no_other_fault(on_server):
+    on_server(HEALTHY, ADDRESSES | {5: "192.0.2.99"})
+    Path("hccn.conf").write_text("address_4 192.0.2.4\n")
+    garbled, wrong = found("npu", job_of())
+    assert "line 1" in garbled and "192.0.2.99" in wrong
+
+
+def test_a_hidden_device_does_not_pass_untried(on_server, monkeypatch):
+    on_server(HEALTHY, ADDRESSES)
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0,4")
+    assert "hides device 5 from rank 1" in str(*found("npu", job_of()))
+
+
+def test_other_counts_on_another_host_are_not_called_other_tables():
+    tables = grid(2, 2), grid(2, 1)
+    error = different_tables(*(Note.of_this_process(table, 0) for table in tables))
+    assert "--nnodes 2 --nproc_per_node 2" in _in_our_terms(error, job_of(tables[0]), have_met=False)
 
 
 def test_a_held_device_is_reported_and_left_alone(on_server):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shutil
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +51,15 @@ class HccnTool:
         if output.status and not quiet:
             warnings.warn(f"{asked} failed with status {output.status}: {output.last_line}", GeWarning, stacklevel=2)
         return None
+
+    def refusal(self, device_ids: Iterable[int]) -> str | None:
+        """The tool's last words if it fails at everything, as without root, and not only for want of an address."""
+        words = None
+        for device_id, subject in itertools.product(device_ids, ("-link", "-ip")):
+            if not (output := run_tool(self.program, "-i", str(device_id), subject, "-g")).status:
+                return None
+            words = output.last_line
+        return words
 
     def link(self, device_id: int) -> str | None:
         return self._ask(device_id, "link status", "-link")

@@ -101,6 +101,7 @@ class EnvVariable(Check):
 
     def on_host(self, job: Job, notes: list[Note]) -> Facts:
         notes += [Note("failed", fault) for fault in (*bad_values().values(), *_device_faults(job), *_job_faults(job))]
+        notes += [Note("failed", job.port_fault)] if job.port_fault else []
         notes += _port_notes()
         return {
             name: value
@@ -118,7 +119,7 @@ class EnvVariable(Check):
             if split := disagreement(values):
                 message = f"{name} differs between hosts: {split}"
                 notes.append(Note("failed" if _MUST_MATCH.fullmatch(name) else "warning", message))
-        compared = f"; {len(names)} variables compared between hosts" if len(hosts) > 1 else ""
+        compared = f"; variables compared between hosts: {len(names)}" if len(hosts) > 1 else ""
         rows = [{"node_rank": node, "variables": variables} for node, variables in hosts.items()]
         return Result(f"values, visible devices, ports and parallel sizes{compared}", notes, {"hosts": rows})
 

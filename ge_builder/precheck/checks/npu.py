@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ge_builder import _alias
 from ge_builder.cluster import Rank, visible_devices
+from ge_builder.cluster.devices import VISIBLE_DEVICES
 from ge_builder.cluster.hardware import A2, A5, detect_chips
 from ge_builder.cluster.sources import hccn, npu_smi
 from ge_builder.cluster.tables.fields import parse_address
@@ -43,7 +44,7 @@ class Npu(Check):
         devices = _devices_of(job, npus, notes)
         if npus is None and len(chips) < len(devices):
             notes.append(Note("warning", f"the PCI bus shows {len(chips)} NPUs for this host's {len(devices)} ranks"))
-        faults = [] if npus is None else list(_state_notes(devices, npus))
+        faults = [*_hidden_notes(devices), *(() if npus is None else _state_notes(devices, npus))]
         notes += faults
         tls: dict[str, str] = {}
         try:
@@ -155,6 +156,13 @@ def _table_notes(job: Job, chip: str | None) -> Iterator[Note]:
         yield Note("warning", f"an Ascend 910 server supports 1, 2, 4 or 8 devices, not {len(job.local_ranks)}")
 
 
+def _hidden_notes(devices: dict[Rank, int]) -> Iterator[Note]:
+    visible = _visible()
+    if hidden := {rank.rank_id: device for rank, device in devices.items() if visible and device not in visible}:
+        message = f"{VISIBLE_DEVICES} hides {named('device', hidden.values())} from {named('rank', hidden)}"
+        yield Note("failed", f"{message}; a table holds physical ids, so list those there", list(hidden))
+
+
 def _state_notes(devices: dict[Rank, int], npus: list[npu_smi.Npu]) -> Iterator[Note]:
     by_id = {npu.device_id: npu for npu in npus}
     for rank, device_id in devices.items():
@@ -170,12 +178,30 @@ def _state_notes(devices: dict[Rank, int], npus: list[npu_smi.Npu]) -> Iterator[
             yield Note("failed", message, ranks)
 
 
-def _check_network(job: Job, devices: dict[Rank, int], tls: dict[str, str], notes: list[Note]) -> None:
+def _working_tool(devices: dict[Rank, int], notes: list[Note]) -> hccn.HccnTool | None:
     tool = hccn.HccnTool.find()
-    stored = hccn.read_conf(job.hccn_conf) if job.hccn_conf.exists() else {}
+    if tool is not None and (words := tool.refusal(devices.values())):
+        notes.append(Note("warning", f"hccn_tool fails on every device, so it checked nothing: {words}"))
+        return None
+    return tool
+
+
+def _stored_addresses(conf: Path, notes: list[Note]) -> dict[int, str | None]:
+    try:
+        return hccn.read_conf(conf) if conf.exists() else {}
+    except GeError as error:
+        notes.append(Note("failed", str(error)))
+        return {}
+
+
+def _check_network(job: Job, devices: dict[Rank, int], tls: dict[str, str], notes: list[Note]) -> None:
+    tool = _working_tool(devices, notes)
+    stored = _stored_addresses(job.hccn_conf, notes)
     several = len(job.table.servers) > 1
     if tool is None and not stored and any(rank.device_ip for rank in devices):
-        notes.append(Note("warning", f"no hccn_tool and no address in {job.hccn_conf}: device_ip was not checked"))
+        notes.append(
+            Note("warning", f"no working hccn_tool and no address in {job.hccn_conf}: device_ip was not checked")
+        )
     for rank, device_id in devices.items():
         device, ranks = f"device {device_id} (rank {rank.rank_id})", [rank.rank_id]
         known = {str(job.hccn_conf): stored.get(device_id)} if stored else {}
