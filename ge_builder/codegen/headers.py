@@ -122,12 +122,16 @@ def _read(path: Path, tokens: Sequence[Token], catalogue: Catalogue) -> None:
 
 
 def _clauses(tokens: Sequence[Token]) -> list[_Clause]:
-    """Cut at each `.NAME(`, not at matching brackets: those in a port's types often don't match."""
+    """Cut at each `.NAME(`, not at matching brackets: those in a port's types often don't match.
+
+    A name that is not a keyword starts a clause only after a closed one, since a dot among types is a slip.
+    """
     clauses = [_Clause(BEGIN, [], tokens[0].line)]
     for token, following in zip(tokens[1:], [*(token.text for token in tokens[2:]), ""], strict=False):
         words = clauses[-1].words
         dotted = words[-1:] == ["."]
-        if following == "(" and is_name(token.text) and (dotted or token.text in _KEYWORDS):
+        is_unknown_clause = dotted and words[-2:-1] == [")"] and words.count("(") <= words.count(")")
+        if following == "(" and is_name(token.text) and (is_unknown_clause or token.text in _KEYWORDS):
             del words[len(words) - dotted :]
             clauses.append(_Clause(token.text, [], token.line))
         else:

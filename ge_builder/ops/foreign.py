@@ -10,7 +10,7 @@ import numpy as np
 from ge_builder.error import DTypeError, GeError, OperatorError, ShapeError
 from ge_builder.ir import Array, Node, Proto, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import from_numpy
-from ge_builder.ops.base import Op
+from ge_builder.ops.base import DECLARED, Op
 
 user_kernels: dict[str, Callable[..., Any]] = {}
 prototype_sources: dict[str, Callable[[str], Proto | None]] = {}
@@ -66,9 +66,10 @@ class Foreign(Op):
 
     def _attrs(self) -> dict[str, Any]:
         node, declared = self.node, list(self.proto.attrs)
-        if node.stored is not None:  # a file holds no attribute that is at its default
-            known = next(filter(None, (find(node.op_type) for find in prototype_sources.values())), self.proto)
-            declared += [attr for attr in known.attrs if not attr.required and attr.name not in self.proto.attr]
+        generated = [proto for find in prototype_sources.values() if (proto := find(node.op_type))]
+        is_built_in = node.op_type in DECLARED and node.proto is DECLARED[node.op_type].proto
+        if generated and node.proto not in generated and not is_built_in:  # from a file, which holds no defaults
+            declared += [attr for attr in generated[0].attrs if not attr.required and attr.name not in self.proto.attr]
         return {attr.name: _plain(node.attrs.get(attr.name, attr.default)) for attr in declared}
 
 

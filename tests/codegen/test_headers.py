@@ -49,6 +49,8 @@ PAIR, INDEX = {DT.DT_FLOAT, DT.DT_INT8}, {DT.DT_INT32, DT.DT_INT64}
         ("TesnorType({DT_FLOAT})", None),
         ("TensorType({DT_FLOAT, DI_UINT16})", None),
         ("int32", None),
+        ("TensorType.ALL()", None),
+        ("TensorType({BasicType(). RealNumberType()})", None),
     ],
 )
 def test_types(types, expected):

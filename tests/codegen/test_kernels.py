@@ -7,6 +7,7 @@ import ge_builder
 from ge_builder.error import InvalidValueError, OperatorError, PortabilityWarning, ShapeError, UnsupportedError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
+from ge_builder.graph import DumpFormat
 from tests.support.graphs import compute, graph_of, input_like, run
 
 HEADER = """
@@ -47,12 +48,14 @@ def test_it_is_refused_by_name_until_it_has_a_kernel(ops):
         run(blended(ops), X)
 
 
-@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("saved", [None, "air", DumpFormat.kOnnx])
 def test_a_kernel_feeds_built_in_operators(ops, saved):
     graph = blended(ops)
-    if saved:
+    if saved == "air":
         graph.save_to_air("graph.air")
         graph = ge_builder.load("graph.air")
+    elif saved:
+        graph = ge_builder.load(graph.dump_to_file(saved))
     ge_builder.register_kernel("Blend", blend)
     product, rest = run(graph, X)
     np.testing.assert_array_equal(product, np.maximum((X * 2 + 10) @ (X + 1).T, 0))
