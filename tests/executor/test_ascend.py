@@ -352,3 +352,21 @@ def test_the_sample_checks_its_numbers_on_two_ranks():
     logs = {"ASCEND_GLOBAL_LOG_LEVEL": 1, "PYTHONPATH": WITH_CANN}
     done = cli("run", "--backend", "ascend", "-n", 2, sample, **logs)
     assert done.stdout.count("the largest error") == done.stderr.count('handed graph "MakePfaHcomGraph" to CANN') == 2
+
+
+def test_a_variable_has_one_format_in_all_graphs_because_ge_keys_it_by_that(board, cann):
+    def reader(format):
+        builder = GraphBuilder("reader")
+        weight = builder.create_variable(0, "w", shape=[1, 1, 1, 2], data_type=FLOAT)
+        return builder.build_and_reset([ops.Neg(weight.set_format(format))])
+
+    board.add_graph(0, reader(Format.FORMAT_ND))
+    board.add_graph(1, reader(Format.FORMAT_HWCN))
+    board.set_variable("w", X.reshape(1, 1, 1, 2))
+    for graph_id in (0, 1):
+        np.testing.assert_array_equal(run(board, graph_id)[0].ravel(), -X)
+    models = {graph_id: model for graph_id, model, _ in calls(cann, "add_graph")}
+    ran = [op for graph_id, _ in calls(cann, "run_graph") for op in models[graph_id].graph[0].op]
+    assert [op.output_desc[0].layout for op in ran if op.type == "Variable"] == ["HWCN"] * 3
+    with pytest.raises(VariableError, match='FORMAT_NCHW in graph "reader", but FORMAT_HWCN'):
+        board.add_graph(2, reader(Format.FORMAT_NCHW))

@@ -90,12 +90,14 @@ class AscendEngine:
         self, graph_id: int, added: _Added, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]]
     ) -> Loaded:
         variables = {name: self._variables.type_of(name) for name in added.variable_names}
-        loaded = self._board.find(graph_id, (*feeds, *fetch, *variables.values()))
+        formats = {name: self._variables.format_of(name) for name in added.variable_names}
+        request = (*feeds, *fetch, *formats.values())
+        loaded = self._board.find(graph_id, (*request, *variables.values()))
         if loaded is None:
-            form = graphs.for_board(added.graph, feeds, variables, fetch, warns=not added.warned)
+            form = graphs.for_board(added.graph, feeds, variables, formats, fetch, warns=not added.warned)
             added.warned = True
             # Under the types that the variables will have after the run, so that the next run finds it.
-            key = (*feeds, *fetch, *(variables | form.written).values())
+            key = (*request, *(variables | form.written).values())
             loaded = self._board.find(graph_id, key) or self._board.load(graph_id, key, form, added.options)
         return loaded
 

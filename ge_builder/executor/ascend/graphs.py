@@ -33,6 +33,7 @@ def for_board(
     source: Graph,
     feeds: Sequence[TensorType],
     variables: Mapping[str, TensorType],
+    formats: Mapping[str, Format],
     fetch: Sequence[tuple[int, int]],
     warns: bool,
 ) -> BoardGraph:
@@ -43,6 +44,9 @@ def for_board(
         _declare(node, fed)
     state = State(graph)
     variables = _declare_variables(graph, state, variables)
+    for node in graph.all_nodes():
+        if node.op_type == "Variable" and (desc := node.outputs[0].declare()).format is not formats[node.name]:
+            desc.format = desc.origin_format = formats[node.name]
     _locate_weights(graph)
     if warns:
         warn_of_hazards(graph, state)

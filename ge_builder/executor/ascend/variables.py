@@ -10,7 +10,7 @@ from ge_builder.executor.ascend import graphs
 from ge_builder.executor.ascend.board import Board
 from ge_builder.executor.ascend.cann import require_movable
 from ge_builder.executor.variables import Variables
-from ge_builder.ir import Array, Format, Graph, TensorData, TensorType
+from ge_builder.ir import Array, Format, Graph, Node, TensorData, TensorType
 from ge_builder.ir.dtypes import to_numpy
 
 _BATCH_BYTES = 256 << 20
@@ -33,6 +33,7 @@ class BoardVariables:
     def declare(self, graph_id: int, graph: Graph) -> list[str]:
         """Take in a graph's variables, or raise and take none; return their names."""
         nodes = [node for node in graph.all_nodes() if node.op_type == "Variable"]
+        formats: dict[str, Format] = {}
         for node in nodes:
             held = None if node.name in self._given_by else self._held_type(node.name)
             if held and not node.outputs[0].declared.admits(held):
@@ -40,14 +41,30 @@ class BoardVariables:
                     f'variable "{node.name}" is {node.outputs[0].declared} in graph "{graph.name}", but {held} in this '
                     "session; graphs of one session share variables by name, so declare it alike or rename one"
                 )
+            formats[node.name] = self._agreed_format(graph, node, formats.get(node.name, self.format_of(node.name)))
         names = self._declared.declare(graph_id, graph)
+        self._formats |= formats
         for node in nodes:
-            self._formats.setdefault(node.name, node.outputs[0].declare().format)
             initial: TensorData | None = node.attrs.get("value")
             orphaned = self._given_by.get(node.name, graph_id) is None
             if initial is not None and initial.present and (orphaned or not self.has_value(node.name)):
                 self._pending[node.name], self._given_by[node.name] = initial, graph_id
         return names
+
+    def _agreed_format(self, graph: Graph, node: Node, known: Format) -> Format:
+        """GE keys a variable by its format too, so another one would name other memory. ND is "not declared"."""
+        own = node.outputs[0].declare().format
+        if own in (known, Format.FORMAT_ND):
+            return known
+        if known is Format.FORMAT_ND and node.name not in self._on_board:
+            return own
+        raise VariableError(
+            f'variable "{node.name}" has {own.name} in graph "{graph.name}", but {known.name} in this session, and a '
+            "board would take them for two variables; give it one format, in a graph that is added before its first use"
+        )
+
+    def format_of(self, name: str) -> Format:
+        return self._formats.get(name, Format.FORMAT_ND)
 
     def forget(self, graph_id: int) -> None:
         self._declared.forget(graph_id)
@@ -100,7 +117,7 @@ class BoardVariables:
                 self._given_by.pop(name, None)
 
     def _described(self, name: str) -> tuple[str, TensorType, Format]:
-        return name, self.type_of(name), self._formats.get(name, Format.FORMAT_ND)
+        return name, self.type_of(name), self.format_of(name)
 
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
         batch: list[str] = []
