@@ -27,12 +27,12 @@ def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
     Give one .air, ge_proto or ge_onnx file per rank, or folders of dumps. In a folder each graph name is checked by
     itself, with one stage per rank. The exit status is 1 if an error is found.
     """
-    from ge_builder.compiler.cross_rank.checker import check_files
+    from ge_builder.compiler.cross_rank.checker import check_sets
     from ge_builder.compiler.cross_rank.files import select_files
 
     members = None if groups is None else _read_groups(groups)
     selection = select_files(paths)
-    results = [(files, check_files(files, members)) for files in selection.sets]
+    results = list(zip(selection.sets, check_sets(selection.sets, members), strict=True))
     ok = all(report.ok for _, report in results)
     if as_json:
         graphs = [{"graph": files.name, "files": _paths(files), **report.to_dict()} for files, report in results]

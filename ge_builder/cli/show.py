@@ -7,6 +7,7 @@ import click
 from ge_builder import formats
 from ge_builder._text import printable
 from ge_builder.formats.listing import listing
+from ge_builder.formats.variables import share_variable_types
 
 
 @click.command()
@@ -17,4 +18,6 @@ def command(file: str) -> None:
     FILE is an .air, ge_proto or ge_onnx file. Each node is shown with its shapes. The summary has the operator counts,
     the weights' bytes, and each collective with its group and bytes.
     """
-    click.echo("\n".join(map(printable, listing(formats.load(file)))))
+    graph = formats.load(file)
+    share_variable_types([graph])
+    click.echo("\n".join(map(printable, listing(graph))))

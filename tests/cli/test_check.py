@@ -177,3 +177,41 @@ def test_a_models_graphs_are_paired_by_file_where_their_names_do_not_tell(name):
         (["decode_rank0.air", "decode_rank1.air"], True),
         (["prefill_rank0.air", "prefill_rank1.air"], False),
     ]
+
+
+def save_model(rank, dtype):
+    """As with GE's `create_variable`, only what the init graph assigns shows the variables' types."""
+    Path(f"rank{rank}").mkdir()
+    builder = GraphBuilder("init")
+    first, second = builder.create_variable(0, "first"), builder.create_variable(1, "second")
+    written = ops.Assign(first, np.ones((3, 5), dtype))
+    copy = ops.Transpose(first, [1, 0])
+    builder.add_control_dependency(copy, [written])
+    builder.build_and_reset([ops.Assign(second, copy)]).save_to_air(f"rank{rank}/init.air")
+    builder = GraphBuilder("decode")
+    builder.build_and_reset([all_reduce(builder.create_variable(0, "second"))]).save_to_air(f"rank{rank}/decode.air")
+
+
+def test_variables_have_the_types_that_the_ranks_init_graph_assigns():
+    save_model(0, np.float32)
+    save_model(1, np.float16)
+    text = check(".", status=1)
+    assert "rank 0   HcomAllReduce  sum  float32[5,3]" in text and "rank 1   HcomAllReduce  sum  float16[5,3]" in text
+    assert 'no file gives the type of variable "second"' in check(*Path().glob("*/decode.air"), status=0)
+    assert "variables: 60 bytes in 2" in CliRunner().invoke(_group, ["show", "rank1/init.air"]).output
+
+
+def test_graphs_that_disagree_on_a_variable_lend_it_no_type():
+    save_model(0, np.float32)
+    save_model(1, np.float32)
+    builder = GraphBuilder("another_model")
+    builder.build_and_reset([builder.create_variable(0, "second", value=X)]).save_to_air("rank1/another_model.air")
+    assert 'rank 1: no file gives the type of variable "second"' in check(".", status=0)
+
+
+def test_a_pattern_that_matches_several_graphs_of_each_rank():
+    paths = [save(f"rank{rank}/{name}.air", name=name) for rank in (0, 1) for name in ("decode", "prefill")]
+    assert used(*paths) == {"decode": paths[::2], "prefill": paths[1::2]}
+    calls = {"init": ops.Relu, "decode": all_reduce}
+    paths = [save(f"{name}_{rank}.air", function, name) for name, function in calls.items() for rank in (0, 1)]
+    assert "each file was taken for one rank" in check(*paths, status=1)

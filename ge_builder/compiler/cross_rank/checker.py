@@ -10,11 +10,13 @@ from ge_builder.compiler.cross_rank.play import Play
 from ge_builder.compiler.cross_rank.report import Findings, Report
 from ge_builder.compiler.cross_rank.sites import Sites
 from ge_builder.compiler.cross_rank.steps import Signer
+from ge_builder.compiler.passes.prune import with_ancestors
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, members_of
 from ge_builder.exchange.signature import TRANSFERS
 from ge_builder.exchange.wording import name_ranks, tabulate
-from ge_builder.ir import Graph
+from ge_builder.formats.variables import share_variable_types
+from ge_builder.ir import Graph, Value
 from ge_builder.ops.infer import infer_graph
 
 
@@ -38,7 +40,14 @@ def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | 
     return Report(findings.all(), len(graphs), play.matched)
 
 
-def check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> Report:
+def check_sets(sets: Sequence[FileSet], groups: Mapping[str, Sequence[int]] | None) -> list[Report]:
+    """A report for each set. One rank's graphs are taken to share their variables, as those of a session do."""
+    for own in itertools.zip_longest(*(found.files for found in sets)):
+        share_variable_types([file.graph for file in own if file])
+    return [_check_files(found, groups) for found in sets]
+
+
+def _check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> Report:
     graphs = [file.graph for file in found.files if file]
     missing = [rank for rank, file in enumerate(found.files) if not file]
     communicates = any(Sites(graph).operators for graph in graphs if missing or len(graphs) == 1)
@@ -50,7 +59,26 @@ def check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> R
     if communicates:
         findings.add("not_compared", "the ranks, as there is only one file; give each rank's", [0])
     report = check_graphs(graphs, groups)
-    return Report((*report.findings, *findings.all()), report.world_size, report.matched)
+    for rank, graph in enumerate(graphs if report.not_compared else ()):
+        if names := _untyped_variables(graph):
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            text = f'no file gives the type of variable "{names[0]}"{more}; check the init graph along with this one'
+            findings.add_on(rank, "not_compared", text)
+    if found.by_position and not report.ok and 1 < len({graph.name for graph in graphs}) < len(graphs):
+        text = "each file was taken for one rank, though the graphs' names differ; if a rank has several, give folders"
+        findings.add("not_compared", text, range(len(graphs)))
+    # These come first, because they explain the others, of which only some are shown.
+    return Report((*findings.all(), *report.findings), report.world_size, report.matched)
+
+
+def _untyped_variables(graph: Graph) -> list[str]:
+    """Those that lead to a call of unknown type."""
+
+    def is_open(values: Sequence[Value | None]) -> bool:
+        return any(value and not (value.type.typed and value.type.ranked) for value in values)
+
+    before = with_ancestors(site.op.node for site in Sites(graph).calls if is_open(site.op.node.inputs))
+    return [x.name for x in graph.all_nodes() if x in before and x.op_type == "Variable" and is_open(x.outputs)]
 
 
 def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:

@@ -36,6 +36,8 @@ class FileSet:
 
     name: str
     files: Files
+    by_position: bool = False
+    """Whether only the order of the arguments told the ranks."""
 
 
 @dataclass
@@ -50,17 +52,17 @@ def select_files(paths: Sequence[Path]) -> Selection:
     if any(path.is_dir() for path in paths):
         return _search(paths)
     labels = [_named_rank(path.parts[-2:]) or 0 for path in paths]
-    if sorted(labels) == list(range(len(paths))):
+    if is_named := sorted(labels) == list(range(len(paths))):
         paths = [path for _, path in sorted(zip(labels, paths, strict=True))]
     elif 1 < len(set(labels)) < len(paths) == len(set(paths)):  # a pattern that matched several files of each rank
         return _search(paths)
     graphs = {path: formats.load(path) for path in paths}
-    return Selection([_set_of([Loaded(path, graphs[path]) for path in paths])])
+    return Selection([_set_of([Loaded(path, graphs[path]) for path in paths], by_position=not is_named)])
 
 
-def _set_of(files: Sequence[Loaded | None]) -> FileSet:
+def _set_of(files: Sequence[Loaded | None], by_position: bool = False) -> FileSet:
     names = list(dict.fromkeys(file.graph.name for file in files if file))
-    return FileSet(", ".join(names[:3]) + ", ..." * (len(names) > 3), list(files))
+    return FileSet(", ".join(names[:3]) + ", ..." * (len(names) > 3), list(files), by_position)
 
 
 def _search(paths: Sequence[Path]) -> Selection:
@@ -133,7 +135,11 @@ def _named_rank(parts: Sequence[str]) -> int | None:
 def _by_rank(found: Sequence[tuple[int, Path, Path]]) -> list[list[Path]]:
     """By the ranks in the names, where a file without one is rank 0's; or else by argument, folder and device."""
     roots_count = len({root for _, root, _ in found}) > 1  # the name of the only folder tells no ranks apart
-    labels = [_named_rank((root.name * roots_count, *path.relative_to(root).parts)) for _, root, path in found]
+    names = (
+        path.parts[-2:] if path == root else (root.name * roots_count, *path.relative_to(root).parts)
+        for _, root, path in found
+    )
+    labels = list(map(_named_rank, names))
     owners: dict[Any, list[Path]] = defaultdict(list)
     if any(labels):
         for label, (_, _, path) in zip(labels, found, strict=True):
