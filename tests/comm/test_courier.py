@@ -1,14 +1,15 @@
 """Couriers in one process, around a real store on loopback."""
 
 import itertools
+import json
 import threading
 from types import SimpleNamespace
 
 import pytest
-from torch.distributed import TCPStore
+from torch.distributed import PrefixStore, TCPStore
 
 from ge_builder.cluster import Rank, RankTable
-from ge_builder.comm.hosts import courier
+from ge_builder.comm.hosts import addresses, courier, roster
 from ge_builder.comm.notes import Note
 from ge_builder.comm.timeouts import Timeout
 from ge_builder.error import CommError
@@ -67,6 +68,18 @@ def test_a_later_job_leaves_a_running_one_alone_and_waits_for_its_port(hosts, se
     master = hosts.start(servers, 0)
     wait_until(lambda: 0 in late.notes() and 1 in master.notes())
     late.check([0])
+
+
+def test_node_0_leaves_loopback_for_the_address_at_which_the_others_reach_it(hosts, monkeypatch):
+    monkeypatch.setattr(addresses, "_is_own", lambda text: text == "192.0.2.1")
+    master = hosts.start("abc", 0)
+    table, store = master._table, PrefixStore(master.prefix, hosts.store)
+    for rank, reached_at in {1: "198.51.100.9", 2: "192.0.2.1"}.items():  # the first is a proxy's
+        note = Note.of_this_process(table, rank)
+        store.set(roster.key_of(note), json.dumps([0, vars(note), [], []]))
+        store.append("roster", roster.entry(note, 3, reached_at))
+    wait_until(lambda: len(master.notes()) == 2)
+    assert master.address == "192.0.2.1"
 
 
 def test_two_hosts_that_claim_one_node_are_told_the_option(hosts):

@@ -8,6 +8,7 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,14 +42,8 @@ def master_of(table: RankTable) -> Master:
 def chosen_address() -> str | None:
     """The address that HCCL_IF_IP or else HCCL_SOCKET_IFNAME picks, if either is set."""
     if text := os.environ.get("HCCL_IF_IP", "").strip():
-        try:
-            address = ipaddress.ip_address(text)
-            if address.is_unspecified:
-                raise ValueError(text)
-            with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
-                probe.bind((text, 0))
-        except (ValueError, OSError):
-            raise InvalidValueError(f"HCCL_IF_IP is {text!r}, not an address of this host; {_listing()}") from None
+        if not _is_own(text):
+            raise InvalidValueError(f"HCCL_IF_IP is {text!r}, not an address of this host; {_listing()}")
         return text
     if text := os.environ.get("HCCL_SOCKET_IFNAME", "").strip():
         available = interfaces()
@@ -57,6 +52,25 @@ def chosen_address() -> str | None:
             raise InvalidValueError(f"HCCL_SOCKET_IFNAME is {text!r}, which picks no interface; {_listing()}")
         return available[min(matching, key=lambda name: (name == "lo", name.startswith("docker"), name))]
     return None
+
+
+def off_loopback(own: str, master_addresses: Iterable[str]) -> str:
+    """`own`, unless that is loopback and the others reach the master at another address of this host.
+
+    Debian and Ubuntu resolve a host's own name to 127.0.1.1, so that is where node 0 finds a master given by name.
+    """
+    outward = (text for text in master_addresses if not ipaddress.ip_address(text).is_loopback and _is_own(text))
+    return next(outward, own) if ipaddress.ip_address(own).is_loopback else own
+
+
+def _is_own(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
+            probe.bind((text, 0))
+    except (ValueError, OSError):
+        return False
+    return not address.is_unspecified
 
 
 def interfaces() -> dict[str, str]:

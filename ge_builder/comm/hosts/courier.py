@@ -37,13 +37,14 @@ _meetings = itertools.count()
 class Courier:
     def __init__(self, table: RankTable, seat: Seat, timeout: Timeout) -> None:
         self.master = addresses.master_of(table)
-        self.address = addresses.chosen_address()
+        self._chosen = self.address = addresses.chosen_address()
         """This host's address for data. By default it is the one from which the master is reached."""
         from ge_builder.comm.hosts import gloo
 
         self._gloo, self._table, self._seat, self._timeout = gloo, table, seat, timeout
         self.prefix = f"ge_builder/{next(_meetings)}"
-        self._entry, self._posted = entry(seat.note, len(table)), seat.note.encode()
+        self._posted = seat.note.encode()
+        self._identity = Note.decode(self._posted)
         self._notes: dict[int, Note] = {}
         self._statuses: dict[int, str] = {}
         self._beats: dict[int, tuple[int, float]] = {}
@@ -148,7 +149,7 @@ class Courier:
             self._trouble = _NO_ANSWER
             store = self._gloo.connect(self.master, self.prefix, patient=True)
             self._send(store, 0)
-            store.append("roster", self._entry)
+            store.append("roster", entry(self._identity, len(self._table), probe.getpeername()[0]))
             if (other := Roster(store.get("roster"), self._seat.note).other_job) is None:
                 self._trouble = ""
                 return store
@@ -181,6 +182,8 @@ class Courier:
     def _fetch(self, store: Any) -> None:
         roster = Roster(store.get("roster"), self._seat.note)
         self._fault = roster.fault
+        if self.address and not self._chosen:
+            self.address = addresses.off_loopback(self.address, roster.master_addresses)
         letters = store.multi_get([key_of(note) for note in roster.members.values()])
         self._answered_at = time.monotonic()
         notes, ended, statuses, beats = {}, {}, {}, {}

@@ -8,8 +8,8 @@ from ge_builder.comm.notes import Note, different_tables, double_claim
 from ge_builder.error import CommError
 
 
-def entry(note: Note, world_size: int) -> bytes:
-    return json.dumps([world_size, vars(note)]).encode() + b"\n"
+def entry(note: Note, world_size: int, master_address: str) -> bytes:
+    return json.dumps([world_size, master_address, vars(note)]).encode() + b"\n"
 
 
 def key_of(note: Note) -> str:
@@ -21,8 +21,11 @@ class Roster:
     """The list as `me` reads it. A job is closed once all its ranks have come, and later lines don't concern it."""
 
     def __init__(self, lines: bytes, me: Note) -> None:
-        entries = [json.loads(line) for line in dict.fromkeys(lines.splitlines())]
-        size, notes = entries[0][0], [Note(**fields) for _, fields in entries]
+        entries = [json.loads(line) for line in lines.splitlines()]
+        size, everyone = entries[0][0], (Note(**fields) for *_, fields in entries)
+        notes = list({key_of(note): note for note in everyone}.values())
+        self.master_addresses = list(dict.fromkeys(address for _, address, _ in entries))
+        """Where the processes reached the store."""
         if len({note.rank for note in notes[:size] if note.fingerprint == notes[0].fingerprint}) == size:
             del notes[size:]
         is_mine = key_of(me) in map(key_of, notes)
