@@ -147,6 +147,20 @@ def test_a_requirements_file():
     assert "line 8, is not a requirement" in garbled
 
 
+@pytest.mark.parametrize("marker", ['python_version ~= "x"', '"a" in extras'])
+def test_a_marker_with_no_meaning_is_a_finding(marker):
+    Path("requirements.txt").write_text(f"numpy; {marker}")
+    assert "line 1, is not a requirement" in str(*found("python_lib", job_of(requirements=Path("requirements.txt"))))
+
+
+def test_a_package_whose_metadata_can_not_be_read_is_left_out(monkeypatch):
+    Path("site/old-1.dist-info").mkdir(parents=True)
+    Path("site/old-1.dist-info/METADATA").write_text("Name: old\nVersion: 1\nSummary: 旧", encoding="gbk")
+    monkeypatch.syspath_prepend(os.path.abspath("site"))
+    installed, (note,) = look("python_lib", job_of())
+    assert "numpy" in installed and note.status == "warning" and os.path.abspath("site") in note.message
+
+
 def test_versions_that_differ_between_hosts():
     hosts = {0: {"numpy": "2.1.0", "vim": "1"}, 1: {"numpy": "2.2.0"}}
     notes = CHECKS["python_lib"].judge(job_of(grid(2, 1)), hosts, None).notes

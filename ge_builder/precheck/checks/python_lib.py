@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
@@ -32,11 +32,16 @@ class PythonLib(Check):
     def on_host(self, job: Job, notes: list[Note]) -> Facts:
         installed = {"python": platform.python_version()}
         for distribution in importlib.metadata.distributions():
-            metadata = distribution.metadata
+            try:
+                metadata = distribution.metadata
+            except (OSError, UnicodeDecodeError) as error:
+                notes.append(Note("warning", f"a package in {distribution.locate_file('')} was left out: {error}"))
+                continue
             if metadata and "Name" in metadata and "Version" in metadata:
                 installed.setdefault(canonicalize_name(metadata["Name"]), metadata["Version"])
         for line in importlib.metadata.requires("ge-builder") or () if "ge-builder" in installed else ():
-            notes += _unmet(Requirement(line), "ge-builder", installed)
+            if _applies(need := Requirement(line)):
+                notes += _unmet(need, "ge-builder", installed)
         if job.requirements is not None:
             try:
                 notes += _check_file(job.requirements, installed, set(), optional=False)
@@ -76,10 +81,11 @@ def _check_file(path: Path, installed: Facts, seen: set[tuple[Path, bool]], opti
         elif not line.startswith("-"):
             try:
                 requirement = Requirement(line.partition(" --")[0])
-            except InvalidRequirement:
+                applies = _applies(requirement)
+            except (ValueError, KeyError):  # a marker may parse, and still have no meaning
                 yield Note("failed", f"{place} is not a requirement: {quote(line)}; write one such as numpy==2.1.0")
                 continue
-            if not optional or canonicalize_name(requirement.name) in installed:
+            if applies and (not optional or canonicalize_name(requirement.name) in installed):
                 yield from _unmet(requirement, place, installed)
 
 
@@ -94,9 +100,11 @@ def _logical_lines(content: str) -> Iterator[tuple[int, str]]:
             pending = []
 
 
+def _applies(requirement: Requirement) -> bool:
+    return requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+
+
 def _unmet(requirement: Requirement, asker: str, installed: Facts) -> Iterator[Note]:
-    if requirement.marker is not None and not requirement.marker.evaluate({"extra": ""}):
-        return
     version = installed.get(canonicalize_name(requirement.name))
     try:
         met = version is not None and requirement.specifier.contains(version, prereleases=True)
