@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import io
 import pkgutil
+import sys
 import warnings
 from typing import Any
 
@@ -49,4 +51,6 @@ def _group() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # names can have characters that the locale lacks
     _group(prog_name="ge-builder")

@@ -101,6 +101,7 @@ def test_a_dry_run_shows_the_ranks_and_starts_nothing():
     ]
     assert not list(Path().glob("ran*"))
     assert "(can't run 'absent.py'" in cli("run", "--dry-run", "absent.py").stdout
+    assert r"\u65e5" in cli("run", "--dry-run", "echo", "日", PYTHONIOENCODING="latin-1").stdout
 
 
 def test_a_module_runs_with_its_own_options():
