@@ -19,7 +19,8 @@ from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops.base import Op
 from ge_builder.ops.evaluate import checked_types, evaluate
-from ge_builder.ops.families.collective.base import Collective, PlaceIn
+from ge_builder.ops.families.collective.base import Collective, Exchange, PlaceIn
+from ge_builder.ops.families.collective.merged import Merged
 from ge_builder.ops.infer import explained, input_types
 from ge_builder.ops.operands import as_list, slots_of
 
@@ -131,16 +132,22 @@ class CommunicationRunner:
     def bind(self, slots: Sequence[Any]) -> Callable[[], Generator[Request, Any, None]]:
         operands, outputs = _arrays_of(self._step, slots)
         request: Request | None = None
+        merged: Callable[[], Exchange] | None = None
 
         def communicate() -> Generator[Request, Any, None]:
-            nonlocal request
-            if request is None:
+            nonlocal request, merged
+            if request is not None:
+                if (answer := (yield request)) is not outputs[0]:
+                    outputs[0][...] = answer
+            elif merged is not None:
+                _fill(outputs, (yield from merged()))
+            else:  # the checks are made here, and tell whether a shorter way will do from now on
                 _fill(outputs, (yield from self.run(operands)))
                 if (known := self._repeated) and operands[0] is not outputs[0]:
                     key = sys.intern(repr((known, operands[0].dtype, operands[0].shape)))
                     request = dataclasses.replace(known, data=operands[0], standing=Standing(key, outputs[0]))
-            elif (answer := (yield request)) is not outputs[0]:
-                outputs[0][...] = answer
+                elif isinstance(self._op, Merged) and self._watched == []:
+                    merged = self._op.bind(operands)
 
         return communicate
 

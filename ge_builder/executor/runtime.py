@@ -103,7 +103,7 @@ class _AddedGraph:
             self._variable_types, self._version = types, variables.version
         exact = (fetch, checks, *[(feed.dtype, feed.shape) for feed in feeds])
         key, empty = self._by_shapes.get(exact, (None, frozenset()))
-        if key not in self._plans:
+        if (interpreter := self._plans.get(key)) is None:
             fed = [TensorType(from_numpy(feed.dtype), feed.shape) for feed in feeds]
             general = tuple(map(compiled_type, self._inputs, fed))
             places = tuple(locate(self.graph, wanted) for wanted in fetch)
@@ -112,7 +112,8 @@ class _AddedGraph:
             if key not in self._plans:
                 _remember(self._plans, key, self._compile(general, places, checks), _MOST_PLANS)
             _remember(self._by_shapes, exact, (key, empty), _MOST_SHAPES)
-        return self._plans[key], empty
+            interpreter = self._plans[key]
+        return interpreter, empty
 
     def _check_sizes(self, fed: Sequence[TensorType]) -> frozenset[str]:
         """Raise if these very sizes don't fit; return the names of the nodes that must run as NumPy kernels."""

@@ -74,9 +74,13 @@ class Tensor(NotCopyable):
         """A tensor that shares the array's memory."""
         if not isinstance(array, np.ndarray | np.generic):
             raise wrong_type("array", "a NumPy array", array)
+        return cls._around(native(array), expect("format", format, Format))
+
+    @classmethod
+    def _around(cls, array: Array, format: Format = Format.FORMAT_ND) -> Self:
+        """`from_numpy` with nothing checked, for a plain array in this machine's byte order."""
         self = cls.__new__(cls)
-        self._array = native(array)
-        self._dtype, self._format, self._handed_over = from_numpy(array.dtype), expect("format", format, Format), False
+        self._array, self._dtype, self._format, self._handed_over = array, from_numpy(array.dtype), format, False
         return self
 
     def numpy(self) -> Array:

@@ -27,7 +27,10 @@ def feed_array(name: str, feed: Any) -> Array:
 
 def feed_arrays(inputs: Any) -> list[Array] | dict[str, Array]:
     if isinstance(inputs, list | tuple):
-        return [feed_array(f"inputs[{index}]", feed) for index, feed in enumerate(inputs)]
+        return [
+            feed if type(feed) is np.ndarray and feed.dtype.isnative else feed_array(f"inputs[{index}]", feed)
+            for index, feed in enumerate(inputs)
+        ]
     if isinstance(inputs, Mapping):
         return {expect("an input's name", key, str): feed_array(f"inputs[{key!r}]", x) for key, x in inputs.items()}
     raise wrong_type("inputs", "a list of Tensors or arrays, or a dict of them by input name", inputs)

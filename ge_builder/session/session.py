@@ -14,6 +14,7 @@ from ge_builder.error import GeError, InvalidValueError, UnsupportedError
 from ge_builder.executor import backend
 from ge_builder.graph import Graph, Tensor
 from ge_builder.graph._arguments import ApiCall, NotCopyable, expect, expect_int, expect_options, wrong_type
+from ge_builder.graph.tensor import native
 from ge_builder.ir import Array
 from ge_builder.session._feeds import Feed, Fetch, feed_array, feed_arrays, fetch_targets
 
@@ -90,7 +91,7 @@ class Session(NotCopyable):
             raise
         with ApiCall("RunGraph", graph_id=number):
             outputs = engine.run_graph(number, feeds, targets)
-        return [Tensor.from_numpy(output) for output in outputs]
+        return [Tensor._around(native(output)) for output in outputs]
 
     def _skip_run(self, graph_id: int | None, error: Exception) -> None:
         try:

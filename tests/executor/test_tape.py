@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from ge_builder import Simulator
 from ge_builder.error import OutOfRangeError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
+from ge_builder.es.graph_builder import control_dependency_scope
 from ge_builder.graph import DataType
 
 RANDOM = np.random.default_rng(0)
@@ -58,3 +60,25 @@ def test_a_bad_index_is_named_in_any_run_and_the_next_one_is_right(session, at, 
         np.testing.assert_array_equal(total.numpy(), 2 * x[0])
         with pytest.raises(OutOfRangeError, match=rf"(?s){node}.*test_tape.py:\d+"):
             session.run_graph(0, [x, np.array([at]), np.array(picks)])
+
+
+@pytest.mark.parametrize("odd_rank", [None, 1])
+def test_merged_collectives_follow_their_data_also_if_a_rank_does_not_merge(odd_rank):
+    shapes = [(2, 3), (), (4,)]
+
+    def build(rank, world_size):
+        builder = GraphBuilder()
+        xs = [builder.create_input(k, data_type=DataType.DT_FLOAT, shape=shape) for k, shape in enumerate(shapes)]
+        sums = []
+        for x in xs:
+            with control_dependency_scope(sums[-1:] if rank == odd_rank else []):
+                sums.append(ge.HcomAllReduce(x, reduction="sum", group="hccl_world_group"))
+        return builder.build_and_reset(sums)
+
+    simulator = Simulator(3)
+    simulator.add_graph(0, build)
+    feeds = [[[random(*shape) for shape in shapes] for _ in range(3)] for _ in range(3)]
+    for inputs, results in zip(feeds, [simulator.run_graph(0, inputs) for inputs in feeds], strict=True):
+        for outputs in results:
+            for output, parts in zip(outputs, zip(*inputs, strict=True), strict=True):
+                np.testing.assert_array_equal(output.numpy(), sum(parts))

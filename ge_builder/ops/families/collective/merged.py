@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,27 @@ class Merged(Collective):
             pieces = yield from self._exchange_evenly(slots)
         if pieces is not None:
             return [piece.reshape(x.shape) for piece, x in zip(pieces, self.results, strict=True)]
+        return (yield from self._one_by_one(slots))
+
+    def bind(self, slots: Sequence[Array]) -> Callable[[], Exchange]:
+        """`communicate` for these very arrays, again and again. Each call may overwrite the results of the last."""
+        first, parts = self.members[0], [x.size for x in slots]
+        if first.method not in ("all_reduce", "broadcast", "reduce"):
+            return lambda: self.communicate(*slots)
+        data = np.empty(sum(parts), slots[0].dtype)
+        pieces = [piece.reshape(x.shape) for piece, x in zip(_cut(data, parts), slots, strict=True)]
+        offer = self._offer(data, first.options(), parts)
+
+        def communicate() -> Exchange:
+            np.concatenate(slots, axis=None, out=data)
+            if (result := (yield offer)) is None:
+                return (yield from self._one_by_one(slots))
+            data[...] = result
+            return pieces
+
+        return communicate
+
+    def _one_by_one(self, slots: Sequence[Array]) -> Exchange:
         results = []
         for member, operands in self._calls(slots):
             results += yield from member.communicate(*operands)
