@@ -9,6 +9,7 @@ import argparse
 import functools
 import gc
 import math
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -53,14 +54,20 @@ def save(graph: Graph, dump_format: DumpFormat | None, path: Path) -> None:
 
 
 def growth(path: Path) -> None:
+    """The sizes take turns and are timed for equally long, on a machine whose speed drifts."""
+
+    def microseconds_per_node(nodes: int, dump_format: DumpFormat | None) -> float:
+        saving, loading = (
+            functools.partial(save, chain(nodes), dump_format, path),
+            functools.partial(ge_builder.load, path),
+        )
+        return sum(seconds(saving, 1) + seconds(loading, 1) for _ in range(10_000 // nodes)) / 10_000 * 1e6
+
     for name, dump_format in FORMATS.items():
-        costs = []
-        for nodes, repeats in ((1_000, 3), (10_000, 2)):
-            saving = seconds(functools.partial(save, chain(nodes), dump_format, path), repeats) / nodes
-            loading = seconds(lambda: ge_builder.load(path), repeats) / nodes
-            costs.append(saving + loading)
-            print(f"{name}, {nodes} nodes: save {saving * 1e6:.0f} us a node, load {loading * 1e6:.0f} us")
-        report(f"{name}: saving and loading a node, 10,000 nodes against 1,000", costs[1] / costs[0], at_most=1.5)
+        rounds = [[microseconds_per_node(nodes, dump_format) for nodes in (1_000, 10_000)] for _ in range(5)]
+        few, many = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{name}, µs to save and load a node: {few:.0f} at 1,000 nodes, {many:.0f} at 10,000")
+        report("  10,000 nodes against 1,000", statistics.median(b / a for a, b in rounds), at_most=1.5)
 
 
 def text_against_protobuf(path: Path) -> None:
