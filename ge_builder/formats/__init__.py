@@ -84,7 +84,7 @@ def dump_text(graph: Graph, text_format: TextFormat, detail: Detail, producer: s
 
 def weights_fit(graph: Graph) -> bool:
     """Whether one protobuf message can hold them."""
-    return tensors.weight_bytes([graph, *graph.subgraphs()]) <= tensors.PROTOBUF_LIMIT
+    return tensors.weight_bytes(graph) <= tensors.PROTOBUF_LIMIT
 
 
 def save_text(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def tensor_attrs(node: Node) -> Iterator[tuple[str, TensorData]]:
     return ((name, value) for name, value in node.attrs.items() if isinstance(value, TensorData))
 
 
-def weight_bytes(graphs: Iterable[Graph]) -> int:
+def weight_bytes(root: Graph) -> int:
     """The size of the tensor attributes that have data. Nothing is loaded for it."""
-    tensors = (data for graph in graphs for node in graph.nodes for _, data in tensor_attrs(node))
+    tensors = (data for node in root.all_nodes() for _, data in tensor_attrs(node))
     return sum(byte_size(data.dtype, data.shape) for data in tensors if data.present)
