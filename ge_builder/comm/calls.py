@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -50,7 +49,7 @@ class Call:
             ends = world_rank, group.ranks[signature.root]
             self.order, self.advance = ends if signature.method == "send" else ends[::-1], 0
         self.route = route_of(signature, self.order.index(world_rank), len(self.order))
-        self.shape, self.size = self.route.shape, math.prod(self.route.shape)
+        self.shape = self.route.shape
         self.members = tuple(sorted(self.order))
         self.name = _digest(self.members).hex()
         self.digest = _digest((terms(signature), self.order, group.ranks, self.parts, abandoned))
