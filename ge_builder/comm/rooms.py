@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ge_builder._files import write_atomically
+from ge_builder.cluster.job_folder import JOB_DIR
 from ge_builder.comm.notes import Note
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, CommTimeout
@@ -28,7 +29,7 @@ _held: dict[Path, int] = {}
 
 
 def job_folder() -> Path | None:
-    text = os.environ.get("GE_BUILDER_JOB_DIR", "")
+    text = os.environ.get(JOB_DIR, "")
     return Path(text).absolute() if text else None
 
 
@@ -36,7 +37,7 @@ def private_root() -> Path:
     """The folder that holds the rooms: the job's own, or else one for all of this user's jobs."""
     job = job_folder()
     root = job / "ranks" if job else Path(tempfile.gettempdir(), f"ge_builder-{os.geteuid()}")
-    advice = "set GE_BUILDER_JOB_DIR to a folder of your own, the same for every rank on this host"
+    advice = f"set {JOB_DIR} to a folder of your own, the same for every rank on this host"
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
         status = root.lstat()
