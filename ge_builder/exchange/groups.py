@@ -1,4 +1,4 @@
-"""What makes a group valid."""
+"""What makes a group valid, and the groups along an axis of a grid of ranks."""
 
 from __future__ import annotations
 
@@ -33,3 +33,8 @@ def vet_group(name: str, ranks: Iterable[int], world_size: int) -> tuple[int, ..
     if name == WORLD_GROUP and members != tuple(range(world_size)):
         raise InvalidValueError(f'"{name}" is the group of all ranks; give this one another name')
     return members
+
+
+def groups_along(world_size: int, size: int, stride: int) -> list[range]:
+    """The world cut into groups of `size` ranks that are `stride` apart."""
+    return [range(first, first + size * stride, stride) for first in range(world_size) if first // stride % size == 0]

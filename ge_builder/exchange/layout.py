@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ge_builder.error import ArgumentTypeError, InvalidValueError
-from ge_builder.exchange.groups import vet_group
+from ge_builder.exchange.groups import groups_along, vet_group
 from ge_builder.exchange.signature import WORLD_GROUP
 from ge_builder.exchange.wording import name_ranks
 
@@ -64,9 +64,8 @@ class Groups(Mapping[str, tuple[int, ...]]):
             raise InvalidValueError(f"tensor × pipeline × data is {self.world_size} ranks; the most is {_MOST_RANKS}")
         stride = 1
         for axis, size in sizes.items():
-            firsts = (rank for rank in range(self.world_size) if rank // stride % size == 0)
-            for number, first in enumerate(firsts):
-                name, ranks = f"{axis}_{number}", tuple(range(first, first + size * stride, stride))
+            for number, group in enumerate(groups_along(self.world_size, size, stride)):
+                name, ranks = f"{axis}_{number}", tuple(group)
                 self._members[name] = ranks
                 for position, rank in enumerate(ranks):
                     self._memberships[axis, rank] = Membership(name, ranks, position, size)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ge_builder.cluster import Finding, Rank, RankTable
+from ge_builder.exchange.groups import groups_along
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Parallelism:
             "pipeline": (self.pipeline, world_size // self.pipeline),
         }
         return {
-            kind: [list(range(r, r + size * stride, stride)) for r in range(world_size) if r // stride % size == 0]
+            kind: [list(group) for group in groups_along(world_size, size, stride)]
             for kind, (size, stride) in axes.items()
             if size > 1
         }
