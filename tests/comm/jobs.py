@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 from ge_builder.cluster import RankTable
@@ -99,10 +98,3 @@ class Jobs:
             if rank.process.poll() is None:
                 os.killpg(rank.pid, 9)
                 rank.process.wait()
-
-
-def until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)

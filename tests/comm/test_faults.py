@@ -6,8 +6,9 @@ import signal
 
 import pytest
 
-from tests.comm.jobs import FIRST_LINE, until
+from tests.comm.jobs import FIRST_LINE
 from tests.comm.signals import await_mark, mark
+from tests.support.jobs import wait_until
 from tests.support.processes import cli
 
 
@@ -271,7 +272,7 @@ def test_ctrl_c_stops_a_wait_at_once(jobs, met):
         """,
         2,
     )
-    until(lambda: any('"barrier"' in note.read_text() for note in jobs.temporary.glob("*/*/1.note")))
+    wait_until(lambda: any('"barrier"' in note.read_text() for note in jobs.temporary.glob("*/*/1.note")))
     mark("signalled")
     os.kill(ranks[1].pid, signal.SIGINT)
     assert ranks[1].ends(-signal.SIGINT).endswith("KeyboardInterrupt\n")
