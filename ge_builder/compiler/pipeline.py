@@ -44,15 +44,21 @@ def compile_graph(
     if fetch:
         _add_outputs(graph, fetch)
     graphs = [graph, *graph.subgraphs()]
-    for stage, rewrite in ((Stage.EXPANDED, expand), (Stage.FOLDED, fold_constants)):
-        for member in () if node_by_node and stage is Stage.FOLDED else graphs:
-            rewrite(member)
-        dumps.write(stage, graph)
+    for member in graphs:
+        expand(member)
+    dumps.write(Stage.EXPANDED, graph)
+    if not node_by_node:
+        for member in graphs:
+            fold_constants(member)
+    dumps.write(Stage.FOLDED, graph)
     state = State(graph)
-    for stage, optimise in ((Stage.PRUNED, prune), (Stage.FUSED, fuse_collectives)):
-        for member in () if node_by_node and stage is Stage.FUSED else graphs:
-            optimise(member, state)
-        dumps.write(stage, graph)
+    for member in graphs:
+        prune(member, state)
+    dumps.write(Stage.PRUNED, graph)
+    if not node_by_node:
+        for member in graphs:
+            fuse_collectives(member, state)
+    dumps.write(Stage.FUSED, graph)
     plan = schedule(graph, unwritten, node_by_node)
     if Stage.BUILD in dumps.stages:
         dumps.write(Stage.BUILD, graph, describe_steps(plan.steps))
