@@ -50,13 +50,12 @@ def check_sets(sets: Sequence[FileSet], groups: Mapping[str, Sequence[int]] | No
 def _check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> Report:
     graphs = [file.graph for file in found.files if file]
     missing = [rank for rank, file in enumerate(found.files) if not file]
-    communicates = any(Sites(graph).operators for graph in graphs if missing or len(graphs) == 1)
     findings = Findings()
     if missing:
-        if communicates:
+        if any(Sites(graph).operators for graph in graphs):
             findings.add("invalid", f"no file of this graph was found for {name_ranks(missing)}", missing)
         return Report(findings.all(), len(found.files), 0)
-    if communicates:
+    if len(graphs) == 1 and Sites(graphs[0]).operators:
         findings.add("not_compared", "the ranks, as there is only one file; give each rank's", [0])
     report = check_graphs(graphs, groups)
     for rank, graph in enumerate(graphs if report.not_compared else ()):
@@ -103,16 +102,14 @@ def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:
 
 
 def _read_one(graph: Graph) -> Sites:
-    fault = None
     try:
         if not graph.inferred:
             infer_graph(graph, strict=not graph.cannot_run)
     except GeError as error:
-        fault = str(error)
-    sites = Sites(graph if fault is None else Graph(graph.name))
-    if fault is not None:
-        sites.invalid.append(fault)
-    return sites
+        sites = Sites(Graph(graph.name))
+        sites.invalid.append(str(error))
+        return sites
+    return Sites(graph)
 
 
 def _compare_order(sites: Sequence[Sites], findings: Findings) -> None:
