@@ -11,7 +11,8 @@ import ge_builder
 from ge_builder.cli import _group
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ops
-from ge_builder.graph import DataType, DumpFormat
+from ge_builder.graph import DumpFormat
+from tests.support import ge_graphs
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
 from tests.support.environment import shared
 from tests.support.graphs import graph_of
@@ -56,12 +57,6 @@ def test_ges_swapped_pair():
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_swapped_graphs_build_as_ge_built_them(rank):
-    builder = GraphBuilder("step")
-    x = builder.create_input(0, name="x", data_type=DataType.DT_FLOAT16, shape=[8, 64])
-    y = ops.MatMul(x, builder.create_input(1, name="w", data_type=DataType.DT_FLOAT16, shape=[64, 32]))
-    for call in [all_reduce, lambda y: ops.HcomAllGather(y, rank_size=2, group=WORLD)][:: 1 - 2 * rank]:
-        y = call(y)
-
     def described(graph):
         return [
             (node.name, node.op_type, node.attrs, [x and x.name for x in node.inputs], [y.type for y in node.outputs])
@@ -69,7 +64,7 @@ def test_the_swapped_graphs_build_as_ge_built_them(rank):
         ]
 
     theirs = ge_builder.load(shared(f"fixtures/ge/swapped/rank{rank}.air"))
-    assert described(builder.build_and_reset([y])) == described(theirs)
+    assert described(ge_graphs.BUILDERS[f"swapped/rank{rank}"]()) == described(theirs)
 
 
 @pytest.mark.parametrize("folder", ["hcom_tp", "allreduce/DUMP_GE_GRAPH_2", "allreduce/DUMP_GE_GRAPH_3"])

@@ -17,6 +17,7 @@ from ge_builder.error import GeWarning, PortabilityWarning, UnsupportedError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
+from tests.support.collectives import all_reduce
 from tests.support.environment import ROOT, shared
 from tests.support.graphs import graph_of, input_like
 from tests.support.operators import BF16, ROWS, _for_oracle, arrays_of, assert_close, build
@@ -143,10 +144,6 @@ def test_constants_variables_and_files_become_initializers(rng, monkeypatch, bes
     np.testing.assert_allclose(exported(graph)(X)[0], X @ (a + b + c), rtol=1e-5, atol=1e-5)
     assert Path("model.onnx.data").exists() == beside
     assert "w" in [tensor.name for tensor in onnx.load("model.onnx").graph.initializer]
-
-
-def all_reduce(x):
-    return ge.HcomAllReduce(x, reduction="sum", group="hccl_world_group")
 
 
 def variable(x, **declared):

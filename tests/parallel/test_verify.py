@@ -5,6 +5,7 @@ from ge_builder.error import GeError, ShardingError
 from ge_builder.es import GraphBuilder, name_scope
 from ge_builder.es import all as ge
 from ge_builder.parallel import shard, verify
+from tests.support.collectives import all_reduce
 from tests.support.graphs import input_like
 from tests.support.operators import FLOATS
 
@@ -83,20 +84,16 @@ def of_x(body):
     return build
 
 
-def summed(x, group="hccl_world_group"):
-    return ge.HcomAllReduce(x, reduction="sum", group=group)
-
-
 def test_a_result_that_is_each_ranks_own_is_not_blamed_for_a_later_mistake():
     def body(x, rank, world_size):
         with name_scope("own"):
             own = x + float(rank)
         with name_scope("right"):
-            x = summed(own - float(rank)) / float(world_size)
+            x = all_reduce(own - float(rank)) / float(world_size)
         with name_scope("partial"):
             partial = x / float(world_size)
         with name_scope("wrong"):
-            return summed(partial * 0.5 + 1.0)
+            return all_reduce(partial * 0.5 + 1.0)
 
     with pytest.raises(ShardingError, match='first scope that departs is "wrong"'):
         verify(of_x(body), [X32], 2)
@@ -114,7 +111,7 @@ def test_integers_that_differ_are_worded_as_such():
 
 def test_a_sub_group():
     def body(x, rank, world_size):
-        return summed(x, f"tp{rank // 2}") / float(min(world_size, 2))
+        return all_reduce(x, group=f"tp{rank // 2}") / float(min(world_size, 2))
 
     assert verify(of_x(body), [X32], 4, groups={"tp0": [0, 1], "tp1": [2, 3]}) == 0
 
@@ -130,4 +127,4 @@ def test_a_sub_group():
 )
 def test_what_cannot_be_compared_is_refused(inputs, options, message):
     with pytest.raises((GeError, TypeError), match=message):
-        verify(of_x(lambda x, *_: summed(x)), inputs, 2, **options)
+        verify(of_x(lambda x, *_: all_reduce(x)), inputs, 2, **options)
