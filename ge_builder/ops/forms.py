@@ -46,6 +46,14 @@ def int64_vector(onnx: Emitter, x: Operand) -> Operand:
     return onnx.cast(x, INT64) if x.rank == 1 else onnx.Reshape(onnx.cast(x, INT64), [-1])
 
 
+def vector_of(onnx: Emitter, *items: int | Operand) -> Operand:
+    """An int64 vector from numbers and vectors of one element."""
+    known = [item if isinstance(item, int) else None if item.value is None else item.value.item() for item in items]
+    if None not in known:
+        return onnx.constant(known)
+    return onnx.Concat(*([item] if isinstance(item, int) else item for item in items), axis=0)
+
+
 def known_int(x: Operand) -> int:
     return int(np.asarray(x.known()).item())
 

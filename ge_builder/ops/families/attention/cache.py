@@ -11,6 +11,7 @@ from ge_builder.ir import DataType
 from ge_builder.ops import declare as d
 from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.attention.call import Call
+from ge_builder.ops.forms import vector_of
 
 Operands = Call[Operand]
 
@@ -28,14 +29,6 @@ class Window(NamedTuple):
     """Where each batch's valid keys end; None if all end with the last column."""
 
 
-def shape_of(onnx: Emitter, *sizes: int | Operand) -> Operand:
-    """A shape from numbers and vectors of one element."""
-    known = [size if isinstance(size, int) else None if size.value is None else size.value.item() for size in sizes]
-    if None not in known:
-        return onnx.constant(known)
-    return onnx.Concat(*([size] if isinstance(size, int) else size for size in sizes), axis=0)
-
-
 def depth_of(onnx: Emitter, call: Operands) -> Operand:
     if call.sizes.depth >= 0:
         return onnx.constant([call.sizes.depth])
@@ -44,7 +37,7 @@ def depth_of(onnx: Emitter, call: Operands) -> Operand:
 
 def as_bnsd(onnx: Emitter, x: Operand, layout: str, heads: int, depth: Operand) -> Operand:
     if layout == "BSH":
-        x = onnx.Reshape(x, shape_of(onnx, 0, 0, heads, depth))
+        x = onnx.Reshape(x, vector_of(onnx, 0, 0, heads, depth))
     elif layout == "TND":
         x = onnx.Unsqueeze(x, [0])
     return x if layout == "BNSD" else onnx.Transpose(x, perm=[0, 2, 1, 3])
@@ -118,7 +111,7 @@ def read(onnx: Emitter, call: Operands) -> Window:
 def _joined(onnx: Emitter, tensors: Sequence[Operand], axis: int, length: Operand, dtype: DataType) -> Operand:
     """Batches of different lengths, padded into one tensor."""
     wide = [onnx.cast(x, dtype) for x in tensors]
-    padded = (onnx.Pad(x, shape_of(onnx, 0, length - onnx.dim(x, axis)), None, [axis]) for x in wide)
+    padded = (onnx.Pad(x, vector_of(onnx, 0, length - onnx.dim(x, axis)), None, [axis]) for x in wide)
     return onnx.Concat(*padded, axis=0)
 
 
@@ -137,5 +130,5 @@ def _gathered(onnx: Emitter, call: Operands, lengths: Operand, longest: Operand)
         blocks = onnx.Gather(cache, table)
         if cache.rank == 4:
             blocks = onnx.Transpose(blocks, perm=[0, 2, 1, 3, 4])
-        pair.append(onnx.Reshape(blocks, shape_of(onnx, *[0] * (cache.rank - 2), -1, onnx.dim(cache, -1))))
+        pair.append(onnx.Reshape(blocks, vector_of(onnx, *[0] * (cache.rank - 2), -1, onnx.dim(cache, -1))))
     return pair

@@ -12,9 +12,10 @@ from ge_builder.ir.dtypes import FLOATING, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.attention import cache
-from ge_builder.ops.families.attention.cache import Operands, Window, shape_of
+from ge_builder.ops.families.attention.cache import Operands, Window
 from ge_builder.ops.families.attention.call import COMPRESSED, FLOAT_MASK_WEIGHT, UNLIMITED
 from ge_builder.ops.families.matmul import lower_product
+from ge_builder.ops.forms import vector_of
 from ge_builder.ops.rules import product
 
 _MOST_SCORES = 2**28
@@ -46,12 +47,12 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
     # The query heads that share a key head are rows of one product, so no key or value is repeated.
     query = call.query if is_one_row else cache.as_bnsd(onnx, call.query, call.layout, call.heads, depth)
     if is_one_row or is_grouped:
-        query = onnx.Reshape(query, shape_of(onnx, 0, call.kv_heads, -1, depth))
+        query = onnx.Reshape(query, vector_of(onnx, 0, call.kv_heads, -1, depth))
     scores = lower_product(onnx, query, window.key, 4, call.scale)
     grouped_shape, dead = onnx.Shape(scores), None
     if not is_plain:
         if is_grouped:
-            by_head = shape_of(onnx, onnx.Shape(query, end=1), call.heads, count, window.columns)
+            by_head = vector_of(onnx, onnx.Shape(query, end=1), call.heads, count, window.columns)
             scores = onnx.Reshape(scores, by_head, allowzero=1)
         scores, hidden, dead = _masked(onnx, call, scores, hidden, window, count)
     weights = _softmax(onnx, scores, hidden)
@@ -64,7 +65,7 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
         value = onnx.Where(_is_unused(onnx, call, window, columns), 0, value)
     out = onnx.MatMul(weights, value)
     if is_grouped and not (is_one_row and is_plain and call.quant_scale is None):
-        out = onnx.Reshape(out, shape_of(onnx, 0, call.heads, count, depth))
+        out = onnx.Reshape(out, vector_of(onnx, 0, call.heads, count, depth))
     if dead is not None and (call.query_lengths is not None or _has_float_mask(call)):
         out = onnx.Where(dead, 0, out)  # otherwise the weights of such a row are 0 already
     lse = _log_sum_exp(onnx, call, scores, dead) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
@@ -200,12 +201,12 @@ def _masked(
     def part(x: Operand, whole: Operand) -> Operand:
         if call.block_table is not None:
             onnx.require(onnx.LessOrEqual(window.columns, onnx.dim(whole, -1)))
-        return onnx.Slice(x, [0, 0], shape_of(onnx, count, window.columns), [2, 3])
+        return onnx.Slice(x, [0, 0], vector_of(onnx, count, window.columns), [2, 3])
 
     if call.pse_shift is not None:
         scores = scores + onnx.cast(part(call.pse_shift, call.pse_shift), dtype)
     if (whole := call.full_mask) is not None:
-        mask = whole if whole.rank == 4 else onnx.Reshape(whole, shape_of(onnx, -1, 1, count, onnx.dim(whole, -1)))
+        mask = whole if whole.rank == 4 else onnx.Reshape(whole, vector_of(onnx, -1, 1, count, onnx.dim(whole, -1)))
         if call.kv_lengths is not None or len(call.keys) > 1:
             mask = part(mask, whole)
         if _has_float_mask(call):
@@ -241,7 +242,7 @@ def _in_layout(onnx: Emitter, call: Operands, out: Operand, depth: Operand, is_o
     layout = call.output_layout
     if is_one_row:  # every layout has the same order of elements
         sizes: dict[str, int | Operand] = {"B": 0, "N": call.heads, "S": 1, "D": depth, "H": -1}
-        return onnx.Reshape(out, shape_of(onnx, *(sizes[axis] for axis in layout)))
+        return onnx.Reshape(out, vector_of(onnx, *(sizes[axis] for axis in layout)))
     if layout == "BNSD":
         return out
     out = onnx.Transpose(out, perm=[0, 2, 1, 3])

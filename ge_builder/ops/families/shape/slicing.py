@@ -14,7 +14,7 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.shape.views import Mover
-from ge_builder.ops.forms import END, int64_vector, known_ints, shape_of
+from ge_builder.ops.forms import END, int64_vector, known_ints, shape_of, vector_of
 from ge_builder.ops.rules import integer_vector
 
 _TYPES = d.BASIC | d.FLOAT8S
@@ -186,10 +186,4 @@ def _emit_cuts(onnx: Emitter, x: Operand, cuts: list[_Cut], begin: Operand, end:
     starts = [0 if cut.from_start and not cut.shrinks else bound(begin, cut) for cut in cuts]
     strides = [1 if cut.shrinks else min(abs(steps[cut.entry]), 2**62) for cut in cuts]
     stops = [stop(cut) for cut in cuts]
-    return onnx.Slice(x, _joined(onnx, starts), _joined(onnx, stops), [cut.axis for cut in cuts], strides)
-
-
-def _joined(onnx: Emitter, items: Sequence[int | Operand]) -> Operand:
-    if all(isinstance(item, int) for item in items):
-        return onnx.constant(items)
-    return onnx.Concat(*([item] if isinstance(item, int) else item for item in items), axis=0)
+    return onnx.Slice(x, vector_of(onnx, *starts), vector_of(onnx, *stops), [cut.axis for cut in cuts], strides)
