@@ -13,6 +13,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.fold import fold
 from ge_builder.ops.operands import as_list, promoted_types
 from ge_builder.ops.registry import op_for
+from ge_builder.ops.rules import merge
 
 Types = Sequence[TensorType | None]
 _UNDEFINED = DataType.DT_UNDEFINED
@@ -194,4 +195,4 @@ def _completed(result: TensorType, stated: TensorType) -> TensorType:
     """A dump without its constants still states the sizes that they decided."""
     if result.static or not (result.ranked and stated.ranked and result.admits(stated)):
         return result.filled_from(stated)
-    return TensorType(result.dtype, tuple(map(max, result.shape, stated.shape))).filled_from(stated)
+    return TensorType(result.dtype, merge(result.shape, stated.shape)).filled_from(stated)

@@ -23,7 +23,7 @@ from ge_builder.ops.families.index.gather import (
     nd_result,
     require_along,
 )
-from ge_builder.ops.forms import as_number, require_no_negatives, shape_of
+from ge_builder.ops.forms import as_number, require_no_negatives, shape_of, widened_if
 from ge_builder.ops.rules import require_integer, require_shape
 
 
@@ -148,5 +148,5 @@ class ScatterUpdate(_Writer):
         rows = self._like(onnx, updates, var)
         if not updates.rank:
             shape = onnx.Concat(shape_of(onnx, indices), onnx.Shape(var, start=1), axis=0)
-            rows = onnx.cast(onnx.Expand(onnx.widen(rows) if rows.dtype is d.BF16 else rows, shape), var.dtype)
+            rows = onnx.cast(onnx.Expand(widened_if(onnx, rows, [d.BF16]), shape), var.dtype)
         return onnx.ScatterND(var, onnx.Unsqueeze(onnx.cast(indices, d.INT64), [-1]), rows)

@@ -13,6 +13,7 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.activation import gelu, sigmoid
 from ge_builder.ops.families.quant.arithmetic import Formula, NumPyArithmetic, OnnxArithmetic
+from ge_builder.ops.forms import only_for_export
 
 RELU, GELU_TANH, GELU_ERF, FAST_GELU, SILU = range(1, 6)
 _GELUS = {GELU_TANH: "tanh", GELU_ERF: "none"}
@@ -116,8 +117,7 @@ class GroupedFormula(Formula):
         return self.compute(NumPyGroups(self.real_dtype), *operands)
 
     def lower(self, onnx: Emitter, *operands: Any) -> Any:
-        if not onnx.exporting:
-            raise NoOnnxForm("the kernel is faster: it touches only the weights of experts that have rows")
+        only_for_export(onnx, "the kernel is faster: it touches only the weights of experts that have rows")
         return self.compute(OnnxGroups(onnx, self.real_dtype), *operands)
 
     def countable(self, groups: int) -> int:
