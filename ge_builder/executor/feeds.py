@@ -6,9 +6,19 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from ge_builder._source import warn
-from ge_builder.error import FeedWarning, InvalidValueError
+from ge_builder.error import FeedWarning, GeError, InvalidValueError
 from ge_builder.ir import Array, Graph, Node, TensorType, Value
 from ge_builder.ir.graph import input_index
+
+
+def require_complete(graph: Graph) -> None:
+    if reason := graph.cannot_run:
+        raise GeError(f'graph "{graph.name}" can be viewed and checked, but not run: {reason}')
+
+
+def require_writable(ref_data: Node, feed: Array) -> None:
+    if not feed.flags.writeable:
+        raise InvalidValueError(f"RefData input {ref_data.label} needs a writable array")
 
 
 def checked_inputs(graph: Graph) -> list[Node]:

@@ -10,8 +10,15 @@ import numpy as np
 
 from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
-from ge_builder.error import GeError, InvalidValueError, OperatorError
-from ge_builder.executor.feeds import checked_inputs, compiled_type, in_input_order, locate
+from ge_builder.error import OperatorError
+from ge_builder.executor.feeds import (
+    checked_inputs,
+    compiled_type,
+    in_input_order,
+    locate,
+    require_complete,
+    require_writable,
+)
 from ge_builder.executor.interpreter import Interpreter, Rank, Running
 from ge_builder.executor.numerics import checks_numerics, require_finite
 from ge_builder.executor.trace import PREPARE, Recorder
@@ -60,8 +67,7 @@ class _AddedGraph:
         """For the exact types that were fed: the plan's key, and what `_check_sizes` gave."""
 
     def run(self, fed: Sequence[Array] | Mapping[str, Array], fetch: tuple[str | Value, ...]) -> Running[list[Array]]:
-        if reason := self.graph.cannot_run:
-            raise GeError(f'graph "{self.graph.name}" can be viewed and checked, but not run: {reason}')
+        require_complete(self.graph)
         feeds = in_input_order(self.graph.name, self._inputs, fed)
         checks = checks_numerics()
         recorder = self._rank.recorder
@@ -74,8 +80,7 @@ class _AddedGraph:
                 require_finite(node, [feed], self._rank.number)
         originals = {index: feeds[index] for index in self._written}
         for index, original in originals.items():
-            if not original.flags.writeable:
-                raise InvalidValueError(f"RefData input {self._inputs[index].label} needs a writable array")
+            require_writable(self._inputs[index], original)
             feeds[index] = np.asarray(original, order="C")
             # Another input in the same memory keeps the value that it was fed with.
             for other, feed in enumerate(feeds):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -79,12 +80,8 @@ class Variables:
         return variable.array
 
     def read(self, name: str) -> Array:
-        if name not in self._all:
-            close = difflib.get_close_matches(name, self._all, n=1)
-            hint = f'did you mean "{close[0]}"?' if close else "add a graph that has it, or call set_variable"
-            raise VariableError(f'this session has no variable "{name}"; {hint}')
-        if (array := self.array(name, False)) is None:
-            raise VariableError(f'variable "{name}" is read before any write; assign it, or call set_variable')
+        if name not in self._all or (array := self.array(name, False)) is None:
+            raise no_value(name, self._all)
         return array.copy()
 
     def write(self, name: str, array: Array, writer: str) -> Array:
@@ -102,6 +99,15 @@ class Variables:
         variable.array = aligned_copy(array)
         self.replacements += 1
         return variable.array
+
+
+def no_value(name: str, known: Collection[str]) -> VariableError:
+    """The error for reading a variable that is not among a session's `known` ones, or was never written."""
+    if name in known:
+        return VariableError(f'variable "{name}" is read before any write; assign it, or call set_variable')
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f'did you mean "{close[0]}"?' if close else "add a graph that has it, or call set_variable"
+    return VariableError(f'this session has no variable "{name}"; {hint}')
 
 
 def _declare(variable: _Variable, node: Node, graph_id: int, where: str) -> None:

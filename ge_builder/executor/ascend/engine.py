@@ -8,12 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ge_builder import _log
-from ge_builder.error import GeError, InvalidValueError, UnsupportedError, VariableError
+from ge_builder.error import UnsupportedError, VariableError
 from ge_builder.executor.ascend import graphs
 from ge_builder.executor.ascend.board import Board, Loaded
 from ge_builder.executor.ascend.cann import Cann, require_movable
 from ge_builder.executor.ascend.variables import BoardVariables
-from ge_builder.executor.feeds import checked_inputs, compiled_type, in_input_order, locate
+from ge_builder.executor.feeds import (
+    checked_inputs,
+    compiled_type,
+    in_input_order,
+    locate,
+    require_complete,
+    require_writable,
+)
 from ge_builder.executor.numerics import checks_numerics
 from ge_builder.executor.options import DEVICE_ID, RANK_ID
 from ge_builder.formats import set_identity
@@ -66,8 +73,7 @@ class AscendEngine:
 
     def add_graph(self, graph_id: int, graph: Graph, options: Mapping[str, str]) -> None:
         """A graph whose types are all declared goes to CANN now; any other at its first run, which settles them."""
-        if graph.cannot_run:
-            raise GeError(f'graph "{graph.name}" can be viewed and checked, but not run: {graph.cannot_run}')
+        require_complete(graph)
         with self._lock:
             added = _Added(graph, options, checked_inputs(graph), self._variables.declare(graph_id, graph))
             declared = [node.outputs[0].declared for node in added.inputs]
@@ -142,6 +148,6 @@ class AscendEngine:
 def _type_for(node: Node, feed: Array) -> TensorType:
     fed = TensorType.of(feed).bare()
     require_movable(f"input {node.label}", fed.dtype)
-    if node.op_type == "RefData" and not feed.flags.writeable:
-        raise InvalidValueError(f"RefData input {node.label} needs a writable array")
+    if node.op_type == "RefData":
+        require_writable(node, feed)
     return compiled_type(node, fed)

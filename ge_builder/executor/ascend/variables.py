@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Iterator
 
 from ge_builder.error import UnsupportedError, VariableError
 from ge_builder.executor.ascend import graphs
 from ge_builder.executor.ascend.board import Board
 from ge_builder.executor.ascend.cann import require_movable
-from ge_builder.executor.variables import Variables
+from ge_builder.executor.variables import Variables, no_value
 from ge_builder.ir import Array, Format, Graph, Node, TensorData, TensorType
 from ge_builder.ir.dtypes import to_numpy
 
@@ -95,11 +94,7 @@ class BoardVariables:
 
     def read(self, name: str) -> Array:
         if not self.has_value(name):
-            if name in self._formats:
-                raise VariableError(f'variable "{name}" is read before any write; assign it, or call set_variable')
-            close = difflib.get_close_matches(name, {*self._formats, *self._pending}, n=1)
-            hint = f'did you mean "{close[0]}"?' if close else "add a graph that has it, or call set_variable"
-            raise VariableError(f'this session has no variable "{name}"; {hint}')
+            raise no_value(name, {*self._formats, *self._pending})
         self.upload([name])
         variable = self._described(name)
         loaded = self._board.find(None, variable) or self._board.load(None, variable, graphs.reading(*variable), {})
