@@ -1,11 +1,14 @@
-"""What the benchmarks share: starting ranks, and printing a ratio beside its target."""
+"""What the benchmarks share: starting ranks, timing a call, and printing a ratio beside its target."""
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,13 @@ def launch(ranks: int, module: str, *arguments: object, **variables: str) -> Any
         sys.exit(done.stdout + done.stderr)
     line = done.stdout.splitlines()[-1]
     return json.loads(line[line.index("{") :])
+
+
+def timed(function: Callable[..., object], *arguments: object) -> float:
+    gc.collect()
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
 
 
 def report(what: str, ratio: float, *, at_least: float | None = None, at_most: float | None = None) -> None:

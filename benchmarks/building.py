@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import statistics
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import chdir
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 import torch.fx
 
-from benchmarks._report import report
+from benchmarks._report import report, timed
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.ge_global import GeApi
@@ -44,13 +43,6 @@ def trace(nodes: int) -> None:
     tracer = torch.fx.proxy.GraphAppendingTracer(graph)
     x, w = (torch.fx.Proxy(graph.placeholder(name), tracer) for name in "xw")
     graph.output(chain(x, w, nodes, torch.matmul, [torch.tanh, torch.sigmoid]).node)
-
-
-def timed(function: Callable[..., object], *arguments: object) -> float:
-    gc.collect()
-    started = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - started
 
 
 def microseconds_per_node(nodes: int) -> dict[str, float]:

@@ -6,20 +6,16 @@ python -m benchmarks.files [--quick]
 from __future__ import annotations
 
 import argparse
-import functools
-import gc
 import math
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from google.protobuf import text_format
 
 import ge_builder
-from benchmarks._report import report
+from benchmarks._report import report, timed
 from ge_builder.es import GraphBuilder
 from ge_builder.es.all import Add, Relu
 from ge_builder.formats.schema import ModelDef
@@ -36,16 +32,6 @@ def chain(nodes: int) -> Graph:
     return builder.build_and_reset([x])
 
 
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        gc.collect()
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
 def save(graph: Graph, dump_format: DumpFormat | None, path: Path) -> None:
     if dump_format is None:
         graph.save_to_air(path)
@@ -57,11 +43,8 @@ def growth(path: Path) -> None:
     """The sizes take turns and are timed for equally long, on a machine whose speed drifts."""
 
     def microseconds_per_node(nodes: int, dump_format: DumpFormat | None) -> float:
-        saving, loading = (
-            functools.partial(save, chain(nodes), dump_format, path),
-            functools.partial(ge_builder.load, path),
-        )
-        return sum(seconds(saving, 1) + seconds(loading, 1) for _ in range(10_000 // nodes)) / 10_000 * 1e6
+        graph, repeats = chain(nodes), range(10_000 // nodes)
+        return sum(timed(save, graph, dump_format, path) + timed(ge_builder.load, path) for _ in repeats) / 10_000 * 1e6
 
     for name, dump_format in FORMATS.items():
         rounds = [[microseconds_per_node(nodes, dump_format) for nodes in (1_000, 10_000)] for _ in range(5)]
@@ -72,8 +55,8 @@ def growth(path: Path) -> None:
 
 def text_against_protobuf(path: Path) -> None:
     save(chain(500), DumpFormat.kTxt, path)
-    ours = seconds(lambda: ge_builder.load(path), 2)
-    theirs = seconds(lambda: text_format.Parse(path.read_text(), ModelDef()), 1)
+    ours = min(timed(ge_builder.load, path) for _ in range(2))
+    theirs = timed(lambda: text_format.Parse(path.read_text(), ModelDef()))
     report("loading ge_proto, against only parsing it with protobuf", ours / theirs, at_most=1)
 
 
@@ -84,9 +67,8 @@ def weights_against_numpy(path: Path) -> None:
     ours = theirs = math.inf
     for attempt in range(3):  # new files each time, because ext4 flushes to the disk when one replaces another
         air, npy = path.with_name(f"{attempt}.air"), path.with_name(f"{attempt}.npy")
-        save_air, save_npy = functools.partial(graph.save_to_air, air), functools.partial(np.save, npy, weight)
-        ours = min(ours, seconds(save_air, 1) + seconds(functools.partial(ge_builder.load, air), 1))
-        theirs = min(theirs, seconds(save_npy, 1) + seconds(functools.partial(np.load, npy), 1))
+        ours = min(ours, timed(graph.save_to_air, air) + timed(ge_builder.load, air))
+        theirs = min(theirs, timed(np.save, npy, weight) + timed(np.load, npy))
         air.unlink()
         npy.unlink()
     report("saving and loading 256 MB of weights, against np.save and np.load", ours / theirs, at_most=2)
@@ -95,7 +77,7 @@ def weights_against_numpy(path: Path) -> None:
 def long_chain(path: Path) -> None:
     graph = chain(100_000)
     for name, dump_format in (FORMATS | {"readable": DumpFormat.kReadable}).items():
-        elapsed = seconds(functools.partial(save, graph, dump_format, path), 1)
+        elapsed = timed(save, graph, dump_format, path)
         print(f"a chain of 100,000 nodes as {name}: {elapsed:.1f} s, {path.stat().st_size / 1e6:.0f} MB")
 
 
