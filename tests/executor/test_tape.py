@@ -10,11 +10,10 @@ from ge_builder.es import all as ge
 from ge_builder.es.graph_builder import control_dependency_scope
 from ge_builder.graph import DataType
 
-RANDOM = np.random.default_rng(0)
 
-
-def random(*shape):
-    return RANDOM.standard_normal(shape, np.float32)
+@pytest.fixture
+def random(rng):
+    return lambda *shape: rng.standard_normal(shape, np.float32)
 
 
 def cached_sum():
@@ -28,7 +27,7 @@ def cached_sum():
     return builder.build_and_reset([ge.ReduceSum(ge.GatherV2(written, picks, 1), [1]), written])
 
 
-def test_runs_follow_every_change_of_a_variable_and_keep_their_results(session):
+def test_runs_follow_every_change_of_a_variable_and_keep_their_results(session, rng, random):
     builder = GraphBuilder()
     weight = builder.create_variable(0, "weight", shape=[3, 3], data_type=DataType.DT_FLOAT)
     session.add_graph(0, cached_sum())
@@ -42,7 +41,7 @@ def test_runs_follow_every_change_of_a_variable_and_keep_their_results(session):
             session.set_variable("weight", weight := random(3, 3))
         elif change == "clear":
             session.set_variable("cache", (cache := cache * 0).astype(np.float32))
-        x, at, picks = random(1, 1, 6)[..., ::2], turn // 2 % 4, RANDOM.integers(4, size=2)
+        x, at, picks = random(1, 1, 6)[..., ::2], turn // 2 % 4, rng.integers(4, size=2)
         results.append(session.run_graph(0, [x, np.array([at]), picks]))
         cache[0, at] = x[0, 0] @ weight
         expected.append([cache[:, picks].sum(1), cache.copy()])
@@ -52,7 +51,7 @@ def test_runs_follow_every_change_of_a_variable_and_keep_their_results(session):
 
 
 @pytest.mark.parametrize(("at", "picks", "node"), [(4, [0, 0], "Scatter"), (0, [0, -1], "GatherV2")])
-def test_a_bad_index_is_named_in_any_run_and_the_next_one_is_right(session, at, picks, node):
+def test_a_bad_index_is_named_in_any_run_and_the_next_one_is_right(session, random, at, picks, node):
     session.add_graph(0, cached_sum())
     for _ in range(2):
         x = random(1, 1, 3)
@@ -63,7 +62,7 @@ def test_a_bad_index_is_named_in_any_run_and_the_next_one_is_right(session, at, 
 
 
 @pytest.mark.parametrize("odd_rank", [None, 1])
-def test_merged_collectives_follow_their_data_also_if_a_rank_does_not_merge(odd_rank):
+def test_merged_collectives_follow_their_data_also_if_a_rank_does_not_merge(random, odd_rank):
     shapes = [(2, 3), (), (4,)]
 
     def build(rank, world_size):
