@@ -30,8 +30,6 @@ class Desc:
     origin_shape: Shape | None = None
     origin_format: Format = Format.FORMAT_ND
     attrs: dict[str, Any] = field(default_factory=dict)
-    stored: Any = None
-    """What a file held that the fields above don't; only `formats` looks inside."""
 
     def copy(self) -> Desc:
         return dataclasses.replace(self, attrs=dict(self.attrs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format, dtype_name, from_numpy
@@ -101,8 +101,6 @@ class TensorData:
     format: Format = Format.FORMAT_ND
     loader: Callable[[], Array] | None = None
     """Reads the data when it is first needed. The result is not kept here."""
-    stored: Any = None
-    """What a file held that the fields above don't; only `formats` looks inside."""
 
     @classmethod
     def of(cls, array: Array, format: Format = Format.FORMAT_ND) -> TensorData:
