@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks._network import free_port
 from tests.support.boards import WITH_CANN, machine_with
 from tests.support.driver import saved, server_with, v1_document
 from tests.support.environment import ROOT
-from tests.support.jobs import unused_port, wait_until
+from tests.support.jobs import wait_until
 from tests.support.processes import cli, environment, script
 
 WIDE = ("--slow-ratio", 8, "--min-bandwidth", 0)
@@ -120,7 +121,7 @@ def test_the_matmul_goes_through_cann_and_a_crash_there_is_one_ranks_fault():
 
 
 def on_two_hosts(*each):
-    common = ("--nnodes", 2, "--nproc_per_node", 1, "--master_addr", "127.0.0.1", "--master_port", unused_port(), *WIDE)
+    common = ("--nnodes", 2, "--nproc_per_node", 1, "--master_addr", "127.0.0.1", "--master_port", free_port(), *WIDE)
     with ThreadPoolExecutor() as pool:
         runs = [
             pool.submit(cli, "precheck", *common, "--node_rank", node, *arguments, status=1, **variables)
@@ -157,7 +158,7 @@ def test_when_the_hosts_can_not_meet_this_ones_faults_are_still_reported():
 
 
 def test_a_host_that_never_comes_is_named():
-    job = ("--nnodes", 2, "--node_rank", 0, "--master_addr", "127.0.0.1", "--master_port", unused_port())
+    job = ("--nnodes", 2, "--node_rank", 0, "--master_addr", "127.0.0.1", "--master_port", free_port())
     cli("precheck", *job, "--check-type", "cpu", "--timeout", 1, status=1)
     (finding,) = report()["launch"]["findings"]
     assert "rank 1" in finding["message"] and "on every host" in finding["message"]

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks._network import free_port
 from ge_builder.cluster import Rank, RankTable
 from ge_builder.cluster.launcher import launch, rank_command
 from ge_builder.cluster.placement import local_table, place
 from ge_builder.error import GeError
 from tests.support.boards import WITH_CANN, machine_with
-from tests.support.jobs import launched, unused_port
+from tests.support.jobs import launched
 from tests.support.processes import cli, execute, script
 
 REPORT = """
@@ -69,7 +70,7 @@ def test_the_jobs_folder_is_private_short_and_removed():
 
 def test_device_ids_are_logical_and_the_users_settings_stand():
     RankTable.local([5, 7]).save("table.json")
-    settings = {"ASCEND_RT_VISIBLE_DEVICES": "4,5,6,7", "OMP_NUM_THREADS": 3, "MASTER_PORT": (port := unused_port())}
+    settings = {"ASCEND_RT_VISIBLE_DEVICES": "4,5,6,7", "OMP_NUM_THREADS": 3, "MASTER_PORT": (port := free_port())}
     seen = seen_by_ranks("--rank-table", "table.json", arguments=["{device_id}"], **settings)
     assert values(seen, "DEVICE_ID OMP_NUM_THREADS MASTER_PORT") == [f"1 3 {port}", f"3 3 {port}"]
     assert (seen[1]["argv"][1], seen[1]["RANK_TABLE_FILE"]) == ("3", os.path.abspath("table.json"))
@@ -214,7 +215,7 @@ def test_a_torch_distributed_script_runs_unchanged_on_two_hosts():
         dist.destroy_process_group()
     """)
     RankTable([Rank(0, "a", 0, "192.0.2.1"), Rank(1, "b", 0, "192.0.2.2")]).save("hosts.json")
-    options = ["--rank-table", "hosts.json", "--master-addr", "127.0.0.1", "--master-port", unused_port()]
+    options = ["--rank-table", "hosts.json", "--master-addr", "127.0.0.1", "--master-port", free_port()]
     loopback = {"GLOO_SOCKET_IFNAME": "lo"}
     with launched(*options, "--node-rank", 1, program, variables=loopback, stderr=subprocess.DEVNULL) as second:
         assert cli("run", *options, "--node-rank", 0, program, **loopback).stdout == "[rank 0] 11.0\n"

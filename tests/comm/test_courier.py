@@ -8,17 +8,18 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed import PrefixStore, TCPStore
 
+from benchmarks._network import free_port
 from ge_builder.cluster import Rank, RankTable
 from ge_builder.comm.hosts import addresses, courier, roster
 from ge_builder.comm.notes import Note
 from ge_builder.comm.timeouts import Timeout
 from ge_builder.error import CommError
-from tests.support.jobs import unused_port, wait_until
+from tests.support.jobs import wait_until
 
 
 class Hosts:
     def __init__(self, monkeypatch):
-        self._monkeypatch, self._port, self.couriers = monkeypatch, unused_port(), []
+        self._monkeypatch, self._port, self.couriers = monkeypatch, free_port(), []
         variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         for name, value in variables.items():
             monkeypatch.setenv(name, value)

@@ -1,7 +1,6 @@
 """Watch a launcher while it runs."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
@@ -36,8 +35,3 @@ def state_of(pid):
         state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
         return None if state == "Z" else state
     return None
-
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
