@@ -7,8 +7,8 @@ from pathlib import Path
 
 
 def mark(name):
-    Path(f"{name}.part").write_text(repr(time.monotonic()))
-    os.replace(f"{name}.part", name)
+    Path(f"{name}.{os.getpid()}.part").write_text(repr(time.monotonic()))
+    os.replace(f"{name}.{os.getpid()}.part", name)
 
 
 def await_mark(name, timeout=90):
