@@ -11,8 +11,8 @@ import click
 from ge_builder._text import printable_lines
 
 if TYPE_CHECKING:
-    from ge_builder.compiler.cross_rank.files import FileSet
-    from ge_builder.compiler.cross_rank.report import Report
+    from ge_builder.analysis.cross_rank.files import FileSet
+    from ge_builder.analysis.cross_rank.report import Report
 
 
 @click.command()
@@ -27,8 +27,8 @@ def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
     Give one .air, ge_proto or ge_onnx file per rank, or folders of dumps. In a folder each graph name is checked by
     itself, with one stage per rank. The exit status is 1 if an error is found.
     """
-    from ge_builder.compiler.cross_rank.checker import check_sets
-    from ge_builder.compiler.cross_rank.files import select_files
+    from ge_builder.analysis.cross_rank.checker import check_sets
+    from ge_builder.analysis.cross_rank.files import select_files
 
     members = None if groups is None else _read_groups(groups)
     selection = select_files(paths)

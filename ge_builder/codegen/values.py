@@ -11,8 +11,8 @@ from typing import Any
 
 from ge_builder.codegen.tokens import is_name
 from ge_builder.ir import AttrType, DataType, Format
-from ge_builder.ops.attrs import BAD_VALUE, CONVERTERS
 from ge_builder.ops.declare import NAMED_SETS
+from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS
 
 _DTYPES = {
     **DataType.__members__,

@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ge_builder._source import warn
+from ge_builder.analysis.state import State, passed_operands
 from ge_builder.compiler.export_files import runtime_complaint, write_model
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.prune import prune
-from ge_builder.compiler.state import State, passed_operands
 from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
 from ge_builder.error import GeError, GeWarning, UnsupportedError
 from ge_builder.ir import Array, DataType, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import dtype_name, to_numpy
 from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.evaluate import evaluate
+from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.declare import INDEX
-from ge_builder.ops.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
-from ge_builder.ops.evaluate import evaluate
-from ge_builder.ops.foreign import Foreign
-from ge_builder.ops.infer import infer_graph, input_types
-from ge_builder.ops.lowering import Lowering
+from ge_builder.ops.inference.infer import infer_graph, input_types
+from ge_builder.ops.inference.vet import require_runnable
+from ge_builder.ops.lowering.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.nodes import Lowering
 from ge_builder.ops.registry import op_for, operators
-from ge_builder.ops.vet import require_runnable
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ValueInfoProto

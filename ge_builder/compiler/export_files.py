@@ -12,7 +12,7 @@ import numpy as np
 from ge_builder._files import atomic_writer
 from ge_builder.ir import Array
 from ge_builder.ir.dtypes import from_numpy
-from ge_builder.ops.emitter import ONNX_DTYPES
+from ge_builder.ops.lowering.emitter import ONNX_DTYPES
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from ge_builder._source import Source
-from ge_builder.compiler.hazards import warn_of_hazards
+from ge_builder.analysis.hazards import warn_of_hazards
+from ge_builder.analysis.state import State
 from ge_builder.compiler.passes.expand import expand
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.fuse_collectives import fuse_collectives
 from ge_builder.compiler.passes.prune import prune
 from ge_builder.compiler.plan import Plan, describe_steps
 from ge_builder.compiler.schedule import schedule
-from ge_builder.compiler.state import State
 from ge_builder.formats.stages import Stage, StageDumps
 from ge_builder.ir import Graph, Node, TensorType
-from ge_builder.ops.infer import infer_graph, input_types
+from ge_builder.ops.inference.infer import infer_graph, input_types
+from ge_builder.ops.inference.vet import warn_if_unportable
 from ge_builder.ops.registry import op_for, prototype
-from ge_builder.ops.vet import warn_if_unportable
 
 
 def compile_graph(

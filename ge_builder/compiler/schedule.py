@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from ge_builder.analysis.state import Buffer, State, aliased_slots, passed_operands
 from ge_builder.compiler import plan
 from ge_builder.compiler.segments import SegmentBuilder
-from ge_builder.compiler.state import Buffer, State, aliased_slots, passed_operands
 from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
 from ge_builder.ir import Array, Graph, Node, Value
 from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
 from ge_builder.ops.base import Op
-from ge_builder.ops.infer import input_types
+from ge_builder.ops.inference.infer import input_types
+from ge_builder.ops.inference.vet import require_runnable
 from ge_builder.ops.registry import op_for
-from ge_builder.ops.vet import require_runnable
 
 
 def schedule(graph: Graph, unwritten: Collection[str], node_by_node: bool) -> plan.Plan:

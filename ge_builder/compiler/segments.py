@@ -7,8 +7,8 @@ from collections.abc import Callable
 from ge_builder.compiler.plan import Segment
 from ge_builder.ir import Value
 from ge_builder.ops.base import Op
-from ge_builder.ops.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
-from ge_builder.ops.lowering import Lowering
+from ge_builder.ops.lowering.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.nodes import Lowering
 
 _MOST_NODES = 400  # ONNX Runtime's time to create a session grows faster than the model
 _MOST_INLINE_BYTES = 256  # larger constants are fed: as initializers they would be held several times

@@ -14,10 +14,10 @@ from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.graph import Graph, Tensor
 from ge_builder.graph._arguments import expect, expect_int, expect_list, wrong_type
 from ge_builder.ir import AttrType, DataType, Desc, Kind, Node, Proto, Value
-from ge_builder.ops.attrs import BAD_VALUE, CONVERTERS, to_float
-from ge_builder.ops.infer import infer_node, input_types
+from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS, to_float
+from ge_builder.ops.inference.infer import infer_node, input_types
+from ge_builder.ops.inference.vet import warn_if_unportable
 from ge_builder.ops.registry import op_for, operators
-from ge_builder.ops.vet import warn_if_unportable
 
 if TYPE_CHECKING:
     from ge_builder.es.graph_builder import GraphBuilder

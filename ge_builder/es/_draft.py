@@ -11,7 +11,7 @@ from ge_builder._source import Source
 from ge_builder.error import GeError, InvalidValueError
 from ge_builder.es._scopes import active
 from ge_builder.ir import UNKNOWN_RANK, Desc, Graph, Node, Proto, TensorData, Value
-from ge_builder.ops.infer import ensure_inferred, infer_leniently, input_types
+from ge_builder.ops.inference.infer import ensure_inferred, infer_leniently, input_types
 from ge_builder.ops.registry import op_for, prototype
 
 

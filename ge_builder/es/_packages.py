@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ge_builder.ir import Proto
-from ge_builder.ops.foreign import prototype_sources
+from ge_builder.ops.compute.foreign import prototype_sources
 
 MARK = "# Written by ge-builder gen, which replaces this file.\n"
 """The first line of each of their modules."""

@@ -14,7 +14,7 @@ from ge_builder.error import OperatorError, PortabilityWarning
 from ge_builder.es._draft import Draft
 from ge_builder.ir import DataType, Node, TensorType, Value
 from ge_builder.ir.graph import INPUT_TYPES
-from ge_builder.ops.infer import infer_node, input_types
+from ge_builder.ops.inference.infer import infer_node, input_types
 from ge_builder.ops.registry import op_for
 
 _RANKS, _MOST_TRIALS = range(6), 216

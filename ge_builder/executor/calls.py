@@ -18,11 +18,11 @@ from ge_builder.exchange.request import Request, Standing
 from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops.base import Op
-from ge_builder.ops.evaluate import checked_types, evaluate
+from ge_builder.ops.compute.evaluate import checked_types, evaluate
+from ge_builder.ops.compute.operands import as_list, slots_of
 from ge_builder.ops.families.collective.base import Collective, Exchange, PlaceIn
 from ge_builder.ops.families.collective.merged import Merged
-from ge_builder.ops.infer import explained, input_types
-from ge_builder.ops.operands import as_list, slots_of
+from ge_builder.ops.inference.infer import explained, input_types
 
 _MOST_INDICES = 256
 

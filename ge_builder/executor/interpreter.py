@@ -20,8 +20,8 @@ from ge_builder.executor.trace import COMPUTE, PREPARE, TRANSFER, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType
 from ge_builder.ops.families.collective.base import PlaceIn
-from ge_builder.ops.infer import explained
-from ge_builder.ops.rules import integer_scalar
+from ge_builder.ops.inference.infer import explained
+from ge_builder.ops.inference.rules import integer_scalar
 
 T = TypeVar("T")
 Running: TypeAlias = Generator[Request, Any, T]

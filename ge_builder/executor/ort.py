@@ -17,7 +17,7 @@ from ge_builder.compiler.plan import Segment
 from ge_builder.error import InvalidValueError
 from ge_builder.ir import DataType
 from ge_builder.ir.dtypes import from_numpy, to_numpy
-from ge_builder.ops.emitter import ONNX_DTYPES
+from ge_builder.ops.lowering.emitter import ONNX_DTYPES
 
 _sessions: weakref.WeakValueDictionary[tuple[bytes, int, int], Any] = weakref.WeakValueDictionary()
 

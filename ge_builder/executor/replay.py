@@ -7,7 +7,7 @@ from typing import Any
 from ge_builder.compiler.plan import Segment
 from ge_builder.error import GeError
 from ge_builder.ir import Array, Value
-from ge_builder.ops.evaluate import evaluate
+from ge_builder.ops.compute.evaluate import evaluate
 
 
 def replay(segment: Segment, slots: list[Any]) -> bool:

@@ -26,7 +26,7 @@ from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, Graph, Node, TensorType, Value
 from ge_builder.ir.dtypes import from_numpy
 from ge_builder.ops.families.collective.base import PlaceIn
-from ge_builder.ops.infer import infer_graph
+from ge_builder.ops.inference.infer import infer_graph
 
 T = TypeVar("T")
 _MOST_PLANS, _MOST_SHAPES = 32, 4096

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ge_builder.compiler.meetings import Channel, Meetings
 from ge_builder.error import GeError, OperatorError
 from ge_builder.exchange.layout import Members, absence_from
+from ge_builder.exchange.meetings import Channel, Meetings
 from ge_builder.exchange.request import Request
 from ge_builder.exchange.routes import complete
 from ge_builder.exchange.signature import signature_of

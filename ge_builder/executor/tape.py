@@ -16,8 +16,8 @@ from ge_builder.executor.replay import replay, unexplained
 from ge_builder.executor.trace import COMPUTE, TRANSFER, Recorder
 from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import to_numpy
-from ge_builder.ops.emitter import ONNX_DTYPES
-from ge_builder.ops.foreign import Foreign
+from ge_builder.ops.compute.foreign import Foreign
+from ge_builder.ops.lowering.emitter import ONNX_DTYPES
 
 _MOST_BYTES = 2 << 20
 """For all of a tape's buffers: they are kept between runs, and feeds and outputs are copied to and from them."""

@@ -24,7 +24,7 @@ from ge_builder.ir import (
     TensorType,
 )
 from ge_builder.ir.graph import INPUT_TYPES
-from ge_builder.ops.infer import ensure_inferred
+from ge_builder.ops.inference.infer import ensure_inferred
 
 FORMAT_VERSION = 1
 VERSION = "_ge_builder_format"

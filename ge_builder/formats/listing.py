@@ -12,8 +12,8 @@ from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
 from ge_builder.ir.graph import NET_OUTPUT
-from ge_builder.ops.expansion import Expansion
-from ge_builder.ops.infer import infer_call, input_types
+from ge_builder.ops.compute.expansion import Expansion
+from ge_builder.ops.inference.infer import infer_call, input_types
 from ge_builder.ops.registry import op_for
 
 _WEIGHT_TYPES = CONST_TYPES | {"FileConstant"}

@@ -19,7 +19,7 @@ from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, Desc, Format, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
 from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
-from ge_builder.ops.infer import infer_graph
+from ge_builder.ops.inference.infer import infer_graph
 
 _DEEPEST = 32
 _LARGE = 1 << 16

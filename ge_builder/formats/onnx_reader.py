@@ -21,7 +21,7 @@ from ge_builder.formats.schema import NUMBER_OF_DTYPE, AttrDef, Message, ModelDe
 from ge_builder.formats.signatures import list_of, records_signature
 from ge_builder.ir import UNKNOWN_RANK, AttrType, DataType, Graph
 from ge_builder.ir.graph import INPUT_TYPES
-from ge_builder.ops.attrs import BAD_VALUE, CONVERTERS
+from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS
 from ge_builder.ops.registry import operators
 
 _DESC_PART = re.compile(r"(input|output)_desc_(.+):([0-9]{1,5})((?:_desc_[a-z_]+|_data)?)", re.DOTALL)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ge_builder.ir import UNKNOWN, Graph, TensorType
-from ge_builder.ops.infer import infer_graph
+from ge_builder.ops.inference.infer import infer_graph
 
 
 def share_variable_types(graphs: Sequence[Graph]) -> None:

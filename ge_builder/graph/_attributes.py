@@ -12,7 +12,7 @@ from ge_builder.error import GeError, InvalidValueError
 from ge_builder.graph._arguments import LISTS, expect
 from ge_builder.graph.tensor import Tensor
 from ge_builder.ir import DataType, TensorData
-from ge_builder.ops.attrs import to_float, to_int
+from ge_builder.ops.inference.attrs import to_float, to_int
 
 
 def stored_value(key: str, value: Any) -> Any:

@@ -11,7 +11,7 @@ from ge_builder.graph._attributes import read_value, stored_value
 from ge_builder.graph.tensor_desc import TensorDesc
 from ge_builder.graph.types import DataType, Format
 from ge_builder.ir.graph import INPUT_TYPES
-from ge_builder.ops.infer import ensure_inferred
+from ge_builder.ops.inference.infer import ensure_inferred
 
 __all__ = ["Node"]
 

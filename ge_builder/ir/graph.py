@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -325,3 +325,14 @@ class Graph:
 def input_index(node: Node) -> int:
     index = node.attrs.get("index", 0)
     return index if isinstance(index, int) else -1
+
+
+def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    found = set(nodes)
+    pending = list(found)
+    while pending:
+        for before in pending.pop().predecessors():
+            if before not in found:
+                found.add(before)
+                pending.append(before)
+    return found

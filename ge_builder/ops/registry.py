@@ -12,8 +12,8 @@ from ge_builder.error import ArgumentTypeError, InvalidValueError
 from ge_builder.ir import AttrType, Kind, Node, Proto
 from ge_builder.ops import families
 from ge_builder.ops.base import DECLARED, Op
+from ge_builder.ops.compute.foreign import Foreign, user_kernels
 from ge_builder.ops.families.collective.merged import Merged, is_merged
-from ge_builder.ops.foreign import Foreign, user_kernels
 
 F = TypeVar("F", bound=Callable[..., Any])
 _STRUCTURAL = {"graph", "control", "collective", "fused_collective"}

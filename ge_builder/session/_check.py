@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ge_builder.compiler.cross_rank.checker import check_graphs
-from ge_builder.compiler.cross_rank.report import Report
+from ge_builder.analysis.cross_rank.checker import check_graphs
+from ge_builder.analysis.cross_rank.report import Report
 from ge_builder.error import InvalidValueError
 from ge_builder.graph import Graph
 from ge_builder.graph._arguments import expect_list

@@ -10,8 +10,8 @@ from ge_builder.error import InvalidValueError, UnsupportedError
 from ge_builder.graph import DataType, Graph, Node
 from ge_builder.graph._arguments import LISTS, Ints, expect, expect_shape, wrong_type
 from ge_builder.ir import Array, TensorType
-from ge_builder.ops.attrs import CONVERTERS
-from ge_builder.ops.infer import infer_graph
+from ge_builder.ops.inference.attrs import CONVERTERS
+from ge_builder.ops.inference.infer import infer_graph
 
 __all__ = ["GeUtils"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from ge_builder.codegen.headers import read_headers
 from ge_builder.codegen.package import package_files, write_package
-from ge_builder.ops import foreign
+from ge_builder.ops.compute import foreign
 
 
 @pytest.fixture

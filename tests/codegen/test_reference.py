@@ -8,8 +8,8 @@ import pytest
 
 from ge_builder import es
 from ge_builder.ir import DataType
+from ge_builder.ops.compute.foreign import prototype_sources
 from ge_builder.ops.declare import NAMED_SETS
-from ge_builder.ops.foreign import prototype_sources
 from ge_builder.ops.registry import operators
 from tests.support.environment import shared
 

@@ -22,7 +22,7 @@ from ge_builder.es.graph_builder import attr_scope, name_scope
 from ge_builder.formats import Detail, TextFormat, schema
 from ge_builder.formats.schema import ModelDef
 from ge_builder.graph import DataType, DumpFormat, Format, Tensor
-from ge_builder.ops.infer import ensure_inferred
+from ge_builder.ops.inference.infer import ensure_inferred
 from ge_builder.utils import GeUtils
 from tests.support import ge_graphs
 from tests.support.graphs import graph_of, run

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ge_builder.ir import Graph, Node
-from ge_builder.ops.expansion import Expansion
-from ge_builder.ops.infer import input_types
-from ge_builder.ops.operands import as_list
+from ge_builder.ops.compute.expansion import Expansion
+from ge_builder.ops.compute.operands import as_list
+from ge_builder.ops.inference.infer import input_types
+from ge_builder.ops.inference.vet import require_runnable
 from ge_builder.ops.registry import op_for, operators
-from ge_builder.ops.vet import require_runnable
 
 
 def expand(graph: Graph) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from ge_builder.compiler.state import Buffer, State
+from ge_builder.analysis.state import Buffer, State
 from ge_builder.ir import Graph, Node
 from ge_builder.ir.dtypes import COMPUTABLE, to_numpy
 from ge_builder.ir.graph import NET_OUTPUT

@@ -2,22 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from ge_builder.compiler.state import State
-from ge_builder.ir import Graph, Node
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
-
-
-def with_ancestors(nodes: Iterable[Node]) -> set[Node]:
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        for before in pending.pop().predecessors():
-            if before not in found:
-                found.add(before)
-                pending.append(before)
-    return found
+from ge_builder.analysis.state import State
+from ge_builder.ir import Graph
+from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, with_ancestors
 
 
 def prune(graph: Graph, state: State) -> None:

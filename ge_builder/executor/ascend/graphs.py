@@ -6,15 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ge_builder.compiler.hazards import warn_of_hazards
-from ge_builder.compiler.passes.prune import with_ancestors
-from ge_builder.compiler.state import Buffer, State
+from ge_builder.analysis.hazards import warn_of_hazards
+from ge_builder.analysis.state import Buffer, State
 from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.formats.external import path_inside
 from ge_builder.ir import Format, Graph, Node, TensorType, Value
-from ge_builder.ir.graph import NET_OUTPUT
-from ge_builder.ops.infer import infer_graph
+from ge_builder.ir.graph import NET_OUTPUT, with_ancestors
+from ge_builder.ops.inference.infer import infer_graph
 from ge_builder.ops.registry import prototype
 
 

@@ -13,8 +13,8 @@ from ge_builder.ir.dtypes import COMPLEX, FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.rules import axis_of, require_dtype, require_float
+from ge_builder.ops.inference.rules import axis_of, require_dtype, require_float
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
 _WITH_DOUBLE = d.FLOATS | {d.DOUBLE}
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])

@@ -11,11 +11,11 @@ from ge_builder.error import ShapeError
 from ge_builder.ir import Array, DataType, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
-from ge_builder.ops.conversion import converted, emit_converted
+from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.forms import as_bool, as_number, where
-from ge_builder.ops.rules import broadcast, differ, require_real
+from ge_builder.ops.inference.rules import broadcast, differ, require_real
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import as_bool, as_number, where
 
 _BOOL = frozenset({d.BOOL})
 

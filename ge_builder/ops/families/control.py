@@ -11,7 +11,7 @@ from ge_builder.ir.graph import input_index
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input
-from ge_builder.ops.rules import integer_scalar
+from ge_builder.ops.inference.rules import integer_scalar
 
 Operands = Sequence[TensorType]
 _INPUTS, _OUTPUTS = DynamicInput("input", d.ALL), [DynamicOutput("output", d.ALL)]

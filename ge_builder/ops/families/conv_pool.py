@@ -15,9 +15,8 @@ from ge_builder.ir.dtypes import FLOATING, INTEGRAL, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.matmul import OFFSETS, accumulator
-from ge_builder.ops.rules import (
+from ge_builder.ops.inference.rules import (
     differ,
     promote,
     require_dtype,
@@ -26,6 +25,7 @@ from ge_builder.ops.rules import (
     require_rank,
     require_shape,
 )
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
 _FORMATS = ("NHWC", "NCHW")
 _CONVOLVED = d.FLOATS | d.dtypes("INT8 HIFLOAT8")

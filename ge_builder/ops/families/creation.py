@@ -13,8 +13,9 @@ from ge_builder.ir.dtypes import FLOATING, INTEGRAL, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.forms import (
+from ge_builder.ops.inference.rules import axis_of, integer_scalar, require_integer, require_one_element, sizes_in
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import (
     as_scalar,
     int64_vector,
     is_float,
@@ -23,7 +24,6 @@ from ge_builder.ops.forms import (
     where,
     widened_if,
 )
-from ge_builder.ops.rules import axis_of, integer_scalar, require_integer, require_one_element, sizes_in
 
 
 class Range(Op):

@@ -11,11 +11,11 @@ from ge_builder.error import DTypeError, OperatorError, ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Attr, DataType, Proto, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import INTEGRAL, dtype_name, to_numpy
 from ge_builder.ops import declare as d
+from ge_builder.ops.compute.expansion import Expansion
+from ge_builder.ops.compute.operands import as_list
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.expansion import Expansion
 from ge_builder.ops.families.collective.base import GROUP, Collective, Place
-from ge_builder.ops.operands import as_list
-from ge_builder.ops.rules import broadcasts_to, dtype_attr, require_float, require_rank
+from ge_builder.ops.inference.rules import broadcasts_to, dtype_attr, require_float, require_rank
 
 _TRANSPOSES = [Attr("is_trans_a", d.Bool, False), Attr("is_trans_b", d.Bool, False)]
 _SUM, _TURN, _RANK_SIZE = Attr("reduce_op", d.String, "sum"), Attr("comm_turn", d.Int, 0), Attr("rank_size", d.Int, 0)

@@ -13,7 +13,7 @@ from ge_builder.ir.graph import NET_OUTPUT_PROTO
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _STORABLE = d.INTEGER | d.dtypes("FLOAT FLOAT16 DOUBLE BOOL")
 _ASSIGNABLE = d.BASIC | d.dtypes("BOOL STRING")

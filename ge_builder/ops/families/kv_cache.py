@@ -9,8 +9,7 @@ from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.rules import (
+from ge_builder.ops.inference.rules import (
     axis_of,
     differ,
     may_equal,
@@ -20,6 +19,7 @@ from ge_builder.ops.rules import (
     require_rank,
     require_shape,
 )
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _CACHED = d.FLOATS | d.FLOAT8S | {d.INT32, d.INT8, d.UINT8}
 

@@ -13,8 +13,8 @@ from ge_builder.ir.dtypes import INTEGRAL, dtype_name
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.rules import broadcast_shapes, broadcasts_to, differ, promote, require_integer
+from ge_builder.ops.inference.rules import broadcast_shapes, broadcasts_to, differ, promote, require_integer
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _PLAIN = d.FLOATS | {d.INT32}
 _RESULTS = _PLAIN | d.dtypes("HIFLOAT8")

@@ -13,8 +13,8 @@ from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.rules import axis_of, may_equal, merge, promote, require_float, require_shape
+from ge_builder.ops.inference.rules import axis_of, may_equal, merge, promote, require_float, require_shape
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 
 def _mean(x: Array, axes: Sequence[int]) -> Array:

@@ -10,10 +10,10 @@ from ge_builder.error import ShapeError
 from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.operands import widened
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.operands import widened
-from ge_builder.ops.rules import broadcasts_to, differ, require_float, require_rank
+from ge_builder.ops.inference.rules import broadcasts_to, differ, require_float, require_rank
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _HALF, _INTERLEAVE, _QUARTER, _REORDERED = range(4)
 _MODES = {"half": _HALF, "interleave": _INTERLEAVE, "quarter": _QUARTER}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from ge_builder.ir import Array, Shape, TensorType
-from ge_builder.ops.emitter import Operand
-from ge_builder.ops.rules import may_equal
+from ge_builder.ops.inference.rules import may_equal
+from ge_builder.ops.lowering.emitter import Operand
 
 T = TypeVar("T", TensorType, Array, Operand)
 UNLIMITED = 214748647

@@ -10,13 +10,13 @@ import numpy as np
 
 from ge_builder.ir.dtypes import FLOATING, to_numpy
 from ge_builder.ops import declare as d
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.attention import cache
 from ge_builder.ops.families.attention.cache import Operands, Window
 from ge_builder.ops.families.attention.call import COMPRESSED, FLOAT_MASK_WEIGHT, UNLIMITED
 from ge_builder.ops.families.matmul import lower_product
-from ge_builder.ops.forms import vector_of
-from ge_builder.ops.rules import product
+from ge_builder.ops.inference.rules import product
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import vector_of
 
 _MOST_SCORES = 2**28
 _NEGLIGIBLE = {d.FLOAT: -70, d.DOUBLE: -600}

@@ -10,13 +10,13 @@ import numpy as np
 from ge_builder.error import DTypeError, OperatorError, ShapeError
 from ge_builder.ir import Array, Attr, DataType, Port, Proto, TensorType
 from ge_builder.ops import declare as d
-from ge_builder.ops.attrs import refusal_of
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import DynamicInput, Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.attention import kernel, lowering, rules
 from ge_builder.ops.families.attention.call import UNLIMITED, Call
-from ge_builder.ops.rules import differ, require_float
+from ge_builder.ops.inference.attrs import refusal_of
+from ge_builder.ops.inference.rules import differ, require_float
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _DATA = d.HALVES | {d.INT8}
 _CACHES = _DATA | d.FLOAT8S | d.FLOAT4S | d.dtypes("INT4")

@@ -11,7 +11,7 @@ from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL, from_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.families.attention.call import COMPRESSED, Call, Sizes, sizes_of
-from ge_builder.ops.rules import (
+from ge_builder.ops.inference.rules import (
     differ,
     integer_scalar,
     may_equal,

@@ -23,7 +23,7 @@ from ge_builder.ops.families.collective.base import (
     Place,
     Reducing,
 )
-from ge_builder.ops.rules import product
+from ge_builder.ops.inference.rules import product
 
 
 def gathered(x: TensorType, rank_size: int) -> TensorType:

@@ -12,8 +12,8 @@ import numpy as np
 from ge_builder.exchange.request import Request
 from ge_builder.ir import Array, Kind, Node, Port, TensorType
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.operands import as_list
 from ge_builder.ops.families.collective.base import Collective, Exchange, Place
-from ge_builder.ops.operands import as_list
 
 MEMBERS = "_fused_nodes"
 """On a merged node: where each of the calls that it stands for was written, one per output."""

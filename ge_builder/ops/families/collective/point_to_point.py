@@ -12,7 +12,7 @@ from ge_builder.ir.dtypes import to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.collective.base import GROUP, MOVABLE, Collective, Place
-from ge_builder.ops.rules import dtype_attr
+from ge_builder.ops.inference.rules import dtype_attr
 
 _TAG = Attr("sr_tag", d.Int)
 

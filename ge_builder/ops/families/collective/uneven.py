@@ -22,7 +22,7 @@ from ge_builder.ops.families.collective.base import (
     Place,
     Reducing,
 )
-from ge_builder.ops.rules import differ, integer_scalar, require_integer
+from ge_builder.ops.inference.rules import differ, integer_scalar, require_integer
 
 Counts: TypeAlias = list[int] | None
 """None where they are known only at run time."""

@@ -14,9 +14,9 @@ from ge_builder.ir.dtypes import to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.forms import as_number, is_float, only_for_export
-from ge_builder.ops.rules import broadcast, require_rank, require_real, require_shape
+from ge_builder.ops.inference.rules import broadcast, require_rank, require_real, require_shape
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import as_number, is_float, only_for_export
 
 
 def binary_proto(allowed: frozenset[DataType]) -> Proto:

@@ -9,10 +9,10 @@ from ge_builder.ir import Array, Proto, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.elementwise.binary import Binary, binary_proto
-from ge_builder.ops.forms import as_number, is_float
-from ge_builder.ops.rules import require_real
+from ge_builder.ops.inference.rules import require_real
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import as_number, is_float
 
 _REALS = d.FLOATS | d.SIGNED | d.dtypes("UINT8 UINT16 DOUBLE")
 _WHOLE = INTEGRAL | {d.BOOL}

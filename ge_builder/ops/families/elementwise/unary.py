@@ -13,11 +13,11 @@ from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
-from ge_builder.ops.conversion import converted, emit_converted
+from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.forms import is_float, only_for_export
-from ge_builder.ops.rules import dtype_attr, require_real
+from ge_builder.ops.inference.rules import dtype_attr, require_real
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import is_float, only_for_export
 
 _Tensor = TypeVar("_Tensor", Array, Operand)
 _REALS = d.FLOATS | {d.DOUBLE}

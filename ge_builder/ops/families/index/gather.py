@@ -9,9 +9,9 @@ from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.forms import known_int, require_no_negatives
-from ge_builder.ops.rules import axis_of, integer_scalar, may_equal, merge, require_in_range, require_integer
+from ge_builder.ops.inference.rules import axis_of, integer_scalar, may_equal, merge, require_in_range, require_integer
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import known_int, require_no_negatives
 
 _TYPES = d.BASIC - d.dtypes("COMPLEX32") | {d.BOOL}
 FLOAT8S = d.dtypes("FLOAT8_E5M2 FLOAT8_E4M3FN FLOAT8_E8M0")

@@ -11,9 +11,8 @@ from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType
 from ge_builder.ir.dtypes import dtype_name
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
-from ge_builder.ops.conversion import converted, converted_like, emit_converted
+from ge_builder.ops.compute.conversion import converted, converted_like, emit_converted
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.index.gather import (
     FLOAT8S,
     coordinates_of,
@@ -23,8 +22,9 @@ from ge_builder.ops.families.index.gather import (
     nd_result,
     require_along,
 )
-from ge_builder.ops.forms import as_number, require_no_negatives, shape_of, widened_if
-from ge_builder.ops.rules import require_integer, require_shape
+from ge_builder.ops.inference.rules import require_integer, require_shape
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import as_number, require_no_negatives, shape_of, widened_if
 
 
 class _Writer(Op):

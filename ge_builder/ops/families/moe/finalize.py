@@ -12,7 +12,7 @@ from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.moe.groups import GroupedFormula
 from ge_builder.ops.families.quant.arithmetic import PACKED_NOTE, WIDE_FLOATS, Tensor, require_factor
 from ge_builder.ops.families.quant.checks import group_ends, matrix_shape, output_dtype, require_inner, unlisted_output
-from ge_builder.ops.rules import differ, require_in_range, require_integer, require_rank, require_shape
+from ge_builder.ops.inference.rules import differ, require_in_range, require_integer, require_rank, require_shape
 
 _FACTORS = d.FLOAT8S | d.dtypes("INT8 FLOAT4_E2M1")
 _BLOCK_SCALE = DataType.DT_FLOAT8_E8M0

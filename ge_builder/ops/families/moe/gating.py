@@ -9,9 +9,9 @@ from ge_builder.ir import Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.activation import sigmoid
-from ge_builder.ops.rules import require_float, require_shape
+from ge_builder.ops.inference.rules import require_float, require_shape
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 
 def _softmax(x: Array) -> Array:

@@ -15,7 +15,7 @@ from ge_builder.ops.declare import DynamicInput, DynamicOutput, OptionalInput
 from ge_builder.ops.families.moe.groups import SILU, GroupedFormula
 from ge_builder.ops.families.quant.arithmetic import PACKED_NOTE, WIDE_FLOATS, Tensor, dequantised, require_factor
 from ge_builder.ops.families.quant.checks import group_ends, matrix_shape, output_dtype, require_inner
-from ge_builder.ops.rules import differ, may_equal, require_rank, require_shape
+from ge_builder.ops.inference.rules import differ, may_equal, require_rank, require_shape
 
 _ALREADY_SPLIT, _BY_ROWS, _BY_INNER = -1, 0, 2
 _PER_GROUP = ("bias", "scale", "antiquant_scale", "antiquant_offset")

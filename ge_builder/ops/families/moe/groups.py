@@ -10,10 +10,10 @@ import numpy as np
 
 from ge_builder.ir import Array
 from ge_builder.ops import declare as d
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.activation import gelu, sigmoid
 from ge_builder.ops.families.quant.arithmetic import Formula, NumPyArithmetic, OnnxArithmetic
-from ge_builder.ops.forms import only_for_export
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import only_for_export
 
 RELU, GELU_TANH, GELU_ERF, FAST_GELU, SILU = range(1, 6)
 _GELUS = {GELU_TANH: "tanh", GELU_ERF: "none"}

@@ -11,8 +11,7 @@ from ge_builder.ir import Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.rules import (
+from ge_builder.ops.inference.rules import (
     merge,
     product,
     require_float,
@@ -21,6 +20,7 @@ from ge_builder.ops.rules import (
     require_rank,
     require_shape,
 )
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _INT32 = {d.INT32}
 

@@ -16,8 +16,8 @@ from ge_builder.ir import Array, DataType, TensorType
 from ge_builder.ir.dtypes import INTEGRAL, from_numpy, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.rules import require_dtype
+from ge_builder.ops.inference.rules import require_dtype
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
 Tensor: TypeAlias = Any
 """An array or an `Operand`, to match the `Arithmetic` at hand."""

@@ -10,7 +10,7 @@ from ge_builder.error import OperatorError, OutOfRangeError, ShapeError
 from ge_builder.ir import DataType, Shape, TensorType
 from ge_builder.ir.dtypes import dtype_name
 from ge_builder.ops.base import Op
-from ge_builder.ops.rules import differ, dtype_attr, require_integer, require_rank
+from ge_builder.ops.inference.rules import differ, dtype_attr, require_integer, require_rank
 
 
 def output_dtype(name: str, number: int, allowed: Collection[DataType]) -> DataType:

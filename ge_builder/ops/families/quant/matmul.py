@@ -10,7 +10,6 @@ from ge_builder.ir import Attr, DataType, Proto, TensorType
 from ge_builder.ir.dtypes import INTEGRAL, from_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.quant.arithmetic import (
     INT4,
     PACKED_NOTE,
@@ -27,7 +26,8 @@ from ge_builder.ops.families.quant.checks import (
     require_one_or,
     unlisted_output,
 )
-from ge_builder.ops.rules import broadcast_shapes, broadcasts_to, require_float, require_rank, require_shape
+from ge_builder.ops.inference.rules import broadcast_shapes, broadcasts_to, require_float, require_rank, require_shape
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
 _FACTORS = d.FLOAT8S | d.dtypes("INT8 INT4 FLOAT4_E2M1")
 _BLOCK_SCALE = DataType.DT_FLOAT8_E8M0

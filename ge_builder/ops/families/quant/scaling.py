@@ -13,7 +13,6 @@ from ge_builder.ir.dtypes import COMPUTABLE, FLOATING
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.quant.arithmetic import (
     INT4,
     PACKED_NOTE,
@@ -25,7 +24,7 @@ from ge_builder.ops.families.quant.arithmetic import (
     Tensor,
 )
 from ge_builder.ops.families.quant.checks import group_ends, output_dtype, unlisted_output
-from ge_builder.ops.rules import (
+from ge_builder.ops.inference.rules import (
     axis_of,
     broadcasts_to,
     dtype_attr,
@@ -34,6 +33,7 @@ from ge_builder.ops.rules import (
     require_rank,
     require_shape,
 )
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _TARGETS = d.FLOAT8S | {d.INT8, INT4}
 _HALF_OR_FLOAT = d.dtypes("FLOAT16 FLOAT")

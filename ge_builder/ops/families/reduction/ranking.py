@@ -11,10 +11,10 @@ from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.reduction.reduce import any_over
-from ge_builder.ops.forms import as_number, int64_vector, is_float, known_int
-from ge_builder.ops.rules import axis_of, index_dtype, integer_scalar, require_real, with_size
+from ge_builder.ops.inference.rules import axis_of, index_dtype, integer_scalar, require_real, with_size
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import as_number, int64_vector, is_float, known_int
 
 _ABOVE_FLOAT32 = 1e300
 

@@ -14,9 +14,9 @@ from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, Shape, Ten
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.forms import as_bool, as_number, is_float, known_int, known_ints, only_for_export
-from ge_builder.ops.rules import axis_of, distinct_axes, integer_scalar, integer_vector
+from ge_builder.ops.inference.rules import axis_of, distinct_axes, integer_scalar, integer_vector
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import as_bool, as_number, is_float, known_int, known_ints, only_for_export
 
 _KEEP_DIMS = Attr("keep_dims", d.Bool, False)
 _PROTO = Proto(

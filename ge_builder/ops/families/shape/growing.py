@@ -10,12 +10,19 @@ import numpy as np
 from ge_builder.error import ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
-from ge_builder.ops.conversion import converted_like, emit_converted
+from ge_builder.ops.compute.conversion import converted_like, emit_converted
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.shape.views import Mover
-from ge_builder.ops.forms import END, as_scalar, int64_vector, require_no_negatives, shape_of, widened_if
-from ge_builder.ops.rules import broadcasts_to, may_equal, product, require_integer, require_one_element, sizes_in
+from ge_builder.ops.inference.rules import (
+    broadcasts_to,
+    may_equal,
+    product,
+    require_integer,
+    require_one_element,
+    sizes_in,
+)
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import END, as_scalar, int64_vector, require_no_negatives, shape_of, widened_if
 
 _TYPES = d.BASIC | d.FLOAT8S | {d.BOOL}
 _PADDED = _TYPES | d.FLOAT4S | d.dtypes("FLOAT8_E8M0")

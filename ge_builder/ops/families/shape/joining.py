@@ -11,10 +11,10 @@ from ge_builder.error import OperatorError, ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
 from ge_builder.ops.families.shape.views import Mover
-from ge_builder.ops.forms import int64_vector, known_int
-from ge_builder.ops.rules import axis_of, differ, integer_scalar, integer_vector, may_equal, merge, with_size
+from ge_builder.ops.inference.rules import axis_of, differ, integer_scalar, integer_vector, may_equal, merge, with_size
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import int64_vector, known_int
 
 _JOINED = d.BASIC | d.FLOAT8S | d.dtypes("BOOL FLOAT8_E8M0")
 _SPLIT = d.BASIC - d.dtypes("COMPLEX32") | {d.BOOL}

@@ -12,10 +12,10 @@ from ge_builder.error import OperatorError, OutOfRangeError, ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.families.shape.views import Mover
-from ge_builder.ops.forms import END, int64_vector, known_ints, shape_of, vector_of
-from ge_builder.ops.rules import integer_vector
+from ge_builder.ops.inference.rules import integer_vector
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import END, int64_vector, known_ints, shape_of, vector_of
 
 _TYPES = d.BASIC | d.FLOAT8S
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")

@@ -12,9 +12,9 @@ from ge_builder.ir.dtypes import COMPUTABLE, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.forms import widened_if
-from ge_builder.ops.rules import may_equal, product, require_rank
+from ge_builder.ops.inference.rules import may_equal, product, require_rank
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import widened_if
 
 _NZ = {"FRACTAL_NZ": None, "FRACTAL_NZ_C0_16": 16, "FRACTAL_NZ_C0_32": 32}
 _IMAGES = ("NCHW", "NHWC", "HWCN", "CHWN")

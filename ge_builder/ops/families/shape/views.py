@@ -15,10 +15,18 @@ from ge_builder.ir.types import HOLE
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.emitter import Emitter, Operand
-from ge_builder.ops.fold import with_holes
-from ge_builder.ops.forms import int64_vector, known_int, known_ints
-from ge_builder.ops.rules import axis_of, differ, distinct_axes, index_dtype, integer_scalar, integer_vector, product
+from ge_builder.ops.inference.fold import with_holes
+from ge_builder.ops.inference.rules import (
+    axis_of,
+    differ,
+    distinct_axes,
+    index_dtype,
+    integer_scalar,
+    integer_vector,
+    product,
+)
+from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import int64_vector, known_int, known_ints
 
 
 class Mover(Op):

@@ -5,7 +5,7 @@ from ge import _state
 from ge.error import GeError
 from ge.graph import Graph, Tensor, expect
 from ge_builder import error, formats
-from ge_builder.compiler.passes.prune import with_ancestors
+from ge_builder.ir.graph import with_ancestors
 
 
 class Session:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ge_builder.ir import Node, TensorType, Value
 from ge_builder.ops.base import EXPANDED_FROM
-from ge_builder.ops.infer import infer_call, input_types
+from ge_builder.ops.inference.infer import infer_call, input_types
 from ge_builder.ops.registry import op_for, prototype
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ge_builder.compiler.cross_rank.report import Findings
-from ge_builder.compiler.cross_rank.sites import LOOP_BODY, Path, Site
+from ge_builder.analysis.cross_rank.report import Findings
+from ge_builder.analysis.cross_rank.sites import LOOP_BODY, Path, Site
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, absence_from
 from ge_builder.exchange.signature import TRANSFERS, Signature, sign

@@ -6,10 +6,10 @@ from ge_builder._source import Source, warn
 from ge_builder.error import OperatorError, PortabilityWarning, UnsupportedError
 from ge_builder.ir import DataType
 from ge_builder.ir.dtypes import COMPUTABLE, dtype_name
-from ge_builder.ops.attrs import refusal_of
 from ge_builder.ops.base import Op
-from ge_builder.ops.foreign import Foreign
-from ge_builder.ops.infer import Types, explained, infer_call, port_name
+from ge_builder.ops.compute.foreign import Foreign
+from ge_builder.ops.inference.attrs import refusal_of
+from ge_builder.ops.inference.infer import Types, explained, infer_call, port_name
 from ge_builder.ops.registry import operators
 
 

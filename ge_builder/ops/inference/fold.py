@@ -9,9 +9,9 @@ import numpy as np
 from ge_builder.ir import Array, DataType, TensorType
 from ge_builder.ir.dtypes import COMPUTABLE, to_numpy
 from ge_builder.ir.types import HOLE
-from ge_builder.ops.attrs import refusal_of
 from ge_builder.ops.base import Op
-from ge_builder.ops.operands import run_kernel, slots_of
+from ge_builder.ops.compute.operands import run_kernel, slots_of
+from ge_builder.ops.inference.attrs import refusal_of
 
 _MOST_ELEMENTS = 64
 _INDEX = (DataType.DT_INT32, DataType.DT_INT64)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ge_builder.compiler.cross_rank.files import FileSet
-from ge_builder.compiler.cross_rank.play import Play
-from ge_builder.compiler.cross_rank.report import Findings, Report
-from ge_builder.compiler.cross_rank.sites import Sites
-from ge_builder.compiler.cross_rank.steps import Signer
-from ge_builder.compiler.passes.prune import with_ancestors
+from ge_builder.analysis.cross_rank.files import FileSet
+from ge_builder.analysis.cross_rank.play import Play
+from ge_builder.analysis.cross_rank.report import Findings, Report
+from ge_builder.analysis.cross_rank.sites import Sites
+from ge_builder.analysis.cross_rank.steps import Signer
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, members_of
 from ge_builder.exchange.signature import TRANSFERS
 from ge_builder.exchange.wording import name_ranks, tabulate
 from ge_builder.formats.variables import share_variable_types
 from ge_builder.ir import Graph, Value
-from ge_builder.ops.infer import infer_graph
+from ge_builder.ir.graph import with_ancestors
+from ge_builder.ops.inference.infer import infer_graph
 
 
 def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | None) -> Report:

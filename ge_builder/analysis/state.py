@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ge_builder.ir import Graph, Node, Value
 from ge_builder.ir.graph import INPUT_TYPES, input_index
 from ge_builder.ops.base import Op
-from ge_builder.ops.foreign import Foreign
+from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.registry import op_for
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from ge_builder.error import OperatorError, UnsupportedError
 from ge_builder.ir import Array, TensorType
 from ge_builder.ops.base import Op
-from ge_builder.ops.foreign import Foreign
-from ge_builder.ops.infer import apply_rule, explained
-from ge_builder.ops.operands import run_kernel
+from ge_builder.ops.compute.foreign import Foreign
+from ge_builder.ops.compute.operands import run_kernel
+from ge_builder.ops.inference.infer import apply_rule, explained
 
 
 def checked_types(op: Op, arrays: Sequence[Array | None]) -> tuple[list[TensorType | None], list[TensorType]]:

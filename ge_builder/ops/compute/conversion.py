@@ -6,10 +6,10 @@ import numpy as np
 
 from ge_builder.ir import Array, DataType
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL, NARROW_FLOATS, from_numpy, to_numpy
+from ge_builder.ops.compute.operands import widened
 from ge_builder.ops.declare import BOOL, DOUBLE, FLOAT, FLOAT16, INT16, INT32, INT64, UINT64
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
-from ge_builder.ops.forms import only_for_export
-from ge_builder.ops.operands import widened
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.forms import only_for_export
 
 _SATURATES_AS = {INT16: INT16, INT64: INT64, UINT64: UINT64, DataType.DT_UINT32: INT64}
 """A float saturates in this dtype, or else in int32, and then wraps to the wanted one."""

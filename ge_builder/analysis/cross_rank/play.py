@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from ge_builder.compiler.cross_rank.report import Findings
-from ge_builder.compiler.cross_rank.sites import LOOP_BODY, Path
-from ge_builder.compiler.cross_rank.steps import Step
-from ge_builder.compiler.meetings import Channel, Meetings
+from ge_builder.analysis.cross_rank.report import Findings
+from ge_builder.analysis.cross_rank.sites import LOOP_BODY, Path
+from ge_builder.analysis.cross_rank.steps import Step
 from ge_builder.exchange.layout import Members
+from ge_builder.exchange.meetings import Channel, Meetings
 from ge_builder.exchange.signature import Signature
 from ge_builder.exchange.wording import name_ranks, tabulate
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ge_builder._source import warn
-from ge_builder.compiler.passes.prune import with_ancestors
-from ge_builder.compiler.state import Buffer, State
+from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import PortabilityWarning
 from ge_builder.ir import Graph, Node, Value
+from ge_builder.ir.graph import with_ancestors
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.registry import op_for
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from ge_builder.error import DTypeError, GeError, OperatorError, UnsupportedError
 from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, DataType, Graph, Kind, Node, Port, TensorType
 from ge_builder.ir.graph import INPUT_TYPES, input_index
-from ge_builder.ops.attrs import check_attrs
 from ge_builder.ops.base import Op
-from ge_builder.ops.fold import fold
-from ge_builder.ops.operands import as_list, promoted_types
+from ge_builder.ops.compute.operands import as_list, promoted_types
+from ge_builder.ops.inference.attrs import check_attrs
+from ge_builder.ops.inference.fold import fold
+from ge_builder.ops.inference.rules import merge
 from ge_builder.ops.registry import op_for
-from ge_builder.ops.rules import merge
 
 Types = Sequence[TensorType | None]
 _UNDEFINED = DataType.DT_UNDEFINED

@@ -8,7 +8,7 @@ import numpy as np
 
 from ge_builder.ir import DataType
 from ge_builder.ops.declare import BOOL, DOUBLE, FLOAT, INT32, INT64
-from ge_builder.ops.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
 END = 2**63 - 1
 """The bound that makes ONNX's Slice run to the end of an axis."""

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ge_builder.error import GeError
 from ge_builder.ir import Graph, Node, TensorType
-from ge_builder.ops.attrs import check_attrs
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.families.collective.merged import Merged
-from ge_builder.ops.infer import input_types
+from ge_builder.ops.inference.attrs import check_attrs
+from ge_builder.ops.inference.infer import input_types
 from ge_builder.ops.registry import op_for, operators
 
 Path = tuple[str, ...]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from ge_builder.ir import TensorType, Value
 from ge_builder.ir.dtypes import NARROW_FLOATS, dtype_name
 from ge_builder.ops.base import Op
-from ge_builder.ops.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
-from ge_builder.ops.operands import as_list, common_dtype, slots_of
+from ge_builder.ops.compute.operands import as_list, common_dtype, slots_of
+from ge_builder.ops.lowering.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
 
 
 class Lowering:

@@ -11,7 +11,7 @@ import numpy as np
 from ge_builder.ir import Array, DataType, TensorType
 from ge_builder.ir.dtypes import NARROW_FLOATS, from_numpy, to_numpy
 from ge_builder.ops.base import Op
-from ge_builder.ops.rules import promote
+from ge_builder.ops.inference.rules import promote
 
 
 def as_list(results: Any) -> list[Any]:

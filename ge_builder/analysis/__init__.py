@@ -1,0 +1,1 @@
+"""What reads graphs and never changes them. Internal."""

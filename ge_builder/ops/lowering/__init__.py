@@ -1,0 +1,1 @@
+"""Operators as ONNX nodes, for ONNX Runtime and for export."""
