@@ -35,6 +35,11 @@ def GeluV2(x: TensorHolder, *, approximate: str = "none") -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("GeluV2"), (x,), {"approximate": approximate}))
 
 
+def LeakyRelu(x: TensorHolder, *, negative_slope: float = 0.0) -> TensorHolder:
+    """y = x where x > 0, and negative_slope * x elsewhere. The slope is 0 by default, unlike PyTorch's."""
+    return _cast(TensorHolder, _call(_prototype("LeakyRelu"), (x,), {"negative_slope": negative_slope}))
+
+
 def LogSoftmaxV2(logits: TensorHolder, *, axes: _Ints = [-1]) -> TensorHolder:
     """logsoftmax = logits - log(sum(exp(logits))), summed over all of `axes` together."""
     return _cast(TensorHolder, _call(_prototype("LogSoftmaxV2"), (logits,), {"axes": axes}))

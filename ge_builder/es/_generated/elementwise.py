@@ -55,6 +55,11 @@ def ClipByValue(x: TensorLike, clip_value_min: TensorLike, clip_value_max: Tenso
     return _cast(TensorHolder, _call(_prototype("ClipByValue"), (x, clip_value_min, clip_value_max), {}))
 
 
+def ClipByValueV2(x: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike) -> TensorHolder:
+    """y = min(max(x, clip_value_min), clip_value_max), as ClipByValue: `torch.clamp`. NaN stays NaN."""
+    return _cast(TensorHolder, _call(_prototype("ClipByValueV2"), (x, clip_value_min, clip_value_max), {}))
+
+
 def Cos(x: TensorHolder) -> TensorHolder:
     """y = cos(x)"""
     return _cast(TensorHolder, _call(_prototype("Cos"), (x,), {}))

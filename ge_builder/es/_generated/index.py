@@ -71,6 +71,15 @@ def GatherV2(
     return _cast(TensorHolder, _call(_prototype("GatherV2"), (x, indices, axis), {"batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
 
 
+def IndexByTensor(x: TensorLike, indices: _Sequence[TensorLike], *, indices_mask: _Ints = []) -> TensorHolder:
+    """y = x[indices[0], :, indices[1], ...], as in NumPy and PyTorch: `indices_mask` has a 1 for each indexed axis.
+
+    The indices broadcast together. Their axes replace the indexed ones if those are adjacent, and come first if not.
+    An empty mask indexes the leading axes (a guess). A negative index counts from the end.
+    """
+    return _cast(TensorHolder, _call(_prototype("IndexByTensor"), (x, indices), {"indices_mask": indices_mask}))
+
+
 def ScatterElements(
     data: TensorLike,
     indices: TensorLike,

@@ -49,6 +49,24 @@ def BatchMatMulV2(
     return _cast(TensorHolder, _call(_prototype("BatchMatMulV2"), (x1, x2, bias, offset_w), {"adj_x1": adj_x1, "adj_x2": adj_x2, "offset_x": offset_x}))
 
 
+def GEMM(
+    a: TensorLike,
+    b: TensorLike,
+    c: TensorLike,
+    alpha: TensorLike,
+    beta: TensorLike,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> TensorHolder:
+    """y = alpha * (a @ b) + beta * c, for two matrices; `transpose_a` and `transpose_b` transpose an operand first.
+
+    `alpha` and `beta` hold one number each, and c broadcasts to the product. y has the common dtype of c and the
+    product, which is int32 for int8 operands (suggested). Half-precision products are summed in float32.
+    """
+    return _cast(TensorHolder, _call(_prototype("GEMM"), (a, b, c, alpha, beta), {"transpose_a": transpose_a, "transpose_b": transpose_b}))
+
+
 def MatMul(
     x1: TensorLike,
     x2: TensorLike,

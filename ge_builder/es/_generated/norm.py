@@ -96,6 +96,30 @@ def LayerNorm(
     return LayerNormOutput(*_call(_prototype("LayerNorm"), (x, gamma, beta), {"begin_norm_axis": begin_norm_axis, "begin_params_axis": begin_params_axis, "epsilon": epsilon}))
 
 
+class LayerNormV4Output(_NamedTuple):
+    """The outputs of `LayerNormV4`."""
+
+    y: TensorHolder
+    mean: TensorHolder
+    rstd: TensorHolder
+
+
+def LayerNormV4(
+    x: TensorLike,
+    normalized_shape: TensorLike,
+    gamma: TensorLike | None = None,
+    beta: TensorLike | None = None,
+    *,
+    epsilon: float = 1e-05,
+) -> LayerNormV4Output:
+    """y = (x - mean) * rstd * gamma + beta over the last axes of x, whose sizes `normalized_shape` lists.
+
+    rstd = 1 / sqrt(variance + epsilon), with the biased variance. `mean` and `rstd` are float32 and keep those axes
+    with size 1. gamma and beta have the shape `normalized_shape`, and are 1 and 0 when left out.
+    """
+    return LayerNormV4Output(*_call(_prototype("LayerNormV4"), (x, normalized_shape, gamma, beta), {"epsilon": epsilon}))
+
+
 class RmsNormOutput(_NamedTuple):
     """The outputs of `RmsNorm`."""
 

@@ -28,6 +28,48 @@ def ArgMaxV2(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType
     return _cast(TensorHolder, _call(_prototype("ArgMaxV2"), (x, dimension), {"dtype": dtype}))
 
 
+class ArgMaxWithValueOutput(_NamedTuple):
+    """The outputs of `ArgMaxWithValue`."""
+
+    indice: TensorHolder
+    values: TensorHolder
+
+
+def ArgMaxWithValue(
+    x: TensorHolder,
+    *,
+    dimension: int,
+    keep_dims: bool = False,
+    indice_dtype: DataType = DataType.DT_INT32,
+) -> ArgMaxWithValueOutput:
+    """indice, values = the place and the value of the greatest element along `dimension`.
+
+    The axis is dropped, or kept as 1 with `keep_dims`. The first of equal elements wins, and so does a NaN.
+    """
+    return ArgMaxWithValueOutput(*_call(_prototype("ArgMaxWithValue"), (x,), {"dimension": dimension, "keep_dims": keep_dims, "indice_dtype": indice_dtype}))
+
+
+class ArgMinWithValueOutput(_NamedTuple):
+    """The outputs of `ArgMinWithValue`."""
+
+    indice: TensorHolder
+    values: TensorHolder
+
+
+def ArgMinWithValue(
+    x: TensorHolder,
+    *,
+    dimension: int,
+    keep_dims: bool = False,
+    indice_dtype: DataType = DataType.DT_INT32,
+) -> ArgMinWithValueOutput:
+    """indice, values = the place and the value of the least element along `dimension`.
+
+    The axis is dropped, or kept as 1 with `keep_dims`. The first of equal elements wins, and so does a NaN.
+    """
+    return ArgMinWithValueOutput(*_call(_prototype("ArgMinWithValue"), (x,), {"dimension": dimension, "keep_dims": keep_dims, "indice_dtype": indice_dtype}))
+
+
 def Cumsum(x: TensorLike, axis: TensorLike, *, exclusive: bool = False, reverse: bool = False) -> TensorHolder:
     """y[i] = x[0] + ... + x[i] along `axis`. `exclusive` leaves out x[i], and `reverse` adds from the other end.
 
@@ -125,6 +167,28 @@ def ReduceSum(
     `noop_with_empty_axes`.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceSum"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+class SortOutput(_NamedTuple):
+    """The outputs of `Sort`."""
+
+    y1: TensorHolder
+    y2: TensorHolder
+
+
+def Sort(
+    x: TensorHolder,
+    *,
+    axis: int = -1,
+    descending: bool = False,
+    stable: bool = False,
+    y2_dtype: DataType = DataType.DT_INT32,
+) -> SortOutput:
+    """y1 = x sorted along `axis`, and y2 = where each element was, as `y2_dtype`. NaN counts as the greatest.
+
+    Equal elements keep their order. Without `stable` a board may give them in any order; here it is the same.
+    """
+    return SortOutput(*_call(_prototype("Sort"), (x,), {"axis": axis, "descending": descending, "stable": stable, "y2_dtype": y2_dtype}))
 
 
 class TopKOutput(_NamedTuple):

@@ -35,6 +35,11 @@ def ConcatV2(x: _Sequence[TensorLike], concat_dim: TensorLike, *, N: int = _Deri
     return _cast(TensorHolder, _call(_prototype("ConcatV2"), (x, concat_dim), {"N": N}))
 
 
+def Expand(x: TensorLike, shape: TensorLike) -> TensorHolder:
+    """y = x broadcast with `shape`, which has at least as many axes. A size of 1 or -1 there keeps that of x."""
+    return _cast(TensorHolder, _call(_prototype("Expand"), (x, shape), {}))
+
+
 def ExpandDims(x: TensorLike, axis: TensorLike) -> TensorHolder:
     """y = x with a new axis of size 1 at `axis`, which counts the axes of y."""
     return _cast(TensorHolder, _call(_prototype("ExpandDims"), (x, axis), {}))
@@ -65,6 +70,11 @@ def PadV3(
     x's dtype, or zero; negative amounts crop), "reflect", "symmetric", "edge" or "circular".
     """
     return _cast(TensorHolder, _call(_prototype("PadV3"), (x, paddings, constant_values), {"mode": mode, "paddings_contiguous": paddings_contiguous}))
+
+
+def Permute(x: TensorHolder, *, order: _Ints = [0]) -> TensorHolder:
+    """y = x with its axes reordered: axis i of y is axis order[i] of x. `order` names each axis once."""
+    return _cast(TensorHolder, _call(_prototype("Permute"), (x,), {"order": order}))
 
 
 def Reshape(x: TensorLike, shape: TensorLike, *, axis: int = 0, num_axes: int = -1) -> TensorHolder:
@@ -134,6 +144,34 @@ def StridedSlice(
     Indexing a tensor, as in `x[1:, ..., 0]`, builds this operator.
     """
     return _cast(TensorHolder, _call(_prototype("StridedSlice"), (x, begin, end, strides), {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask, "new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}))
+
+
+def StridedSliceV2(
+    x: TensorLike,
+    begin: TensorLike,
+    end: TensorLike,
+    axes: TensorLike | None = None,
+    strides: TensorLike | None = None,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> TensorHolder:
+    """y = x cut to begin[i]:end[i]:strides[i] along axes[i], as Python slices it: ONNX's Slice.
+
+    `axes` are the leading ones by default, and `strides` are 1. Bit k of a mask speaks of axis k of x:
+    `begin_mask` and `end_mask` leave out a bound, and `shrink_axis_mask` takes the one element at `begin`.
+
+    - `ellipsis_mask`, `new_axis_mask` are refused on the CPU: its meaning beside `axes` is not documented.
+    """
+    return _cast(TensorHolder, _call(_prototype("StridedSliceV2"), (x, begin, end, axes, strides), {"begin_mask": begin_mask, "end_mask": end_mask, "ellipsis_mask": ellipsis_mask, "new_axis_mask": new_axis_mask, "shrink_axis_mask": shrink_axis_mask}))
+
+
+def TensorMove(x: TensorHolder) -> TensorHolder:
+    """y = a copy of x, which an operator that writes in place may then change without touching x."""
+    return _cast(TensorHolder, _call(_prototype("TensorMove"), (x,), {}))
 
 
 def Tile(x: TensorLike, multiples: TensorLike) -> TensorHolder:
