@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ge_builder._source import GENERATED_MARK
-from ge_builder.codegen.signature import Parameter, Signature
+from ge_builder.codegen.signature import FunctionSpec, Parameter
 
 _IMPORTS = """\
 from collections.abc import Sequence as _Sequence
@@ -47,13 +47,13 @@ def _tuple(parameters: Sequence[Parameter]) -> str:
     return f"({', '.join(parameter.name for parameter in parameters)}{',' if len(parameters) == 1 else ''})"
 
 
-def header_source(signature: Signature) -> str:
+def header_source(signature: FunctionSpec) -> str:
     start, end = f"def {signature.name}(", f") -> {signature.returns}:"
     header = start + ", ".join(signature.parameters) + end
     return header if len(header) <= 120 else "\n".join([start, *(f"    {p}," for p in signature.parameters), end])
 
 
-def function_source(signature: Signature, doc: str, proto_source: str) -> str:
+def function_source(signature: FunctionSpec, doc: str, proto_source: str) -> str:
     """One function, after the class of its results if it has several. `proto_source` evaluates to its prototype."""
     attrs = ", ".join(f'"{ir_name}": {parameter.name}' for ir_name, parameter in signature.attrs.items())
     arguments = [proto_source, _tuple(signature.inputs), f"{{{attrs}}}"]
@@ -85,7 +85,7 @@ def module_source(doc: str, functions: Iterable[str], imports: str = "") -> str:
     return "\n\n".join([f"{BANNER}{docstring(doc, '')}\n\n{_IMPORTS}{imports}{_DEFINITIONS}", *functions])
 
 
-def exported_names(signature: Signature) -> list[str]:
+def exported_names(signature: FunctionSpec) -> list[str]:
     return [signature.proto.name, *([signature.returns] if len(signature.fields) > 1 else [])]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from ge_builder.codegen.functions import header_source
 from ge_builder.codegen.regop import declaration_of
-from ge_builder.codegen.signature import Signature
+from ge_builder.codegen.signature import FunctionSpec
 from ge_builder.ops.base import Op
 from ge_builder.ops.registry import operators
 
@@ -28,8 +28,8 @@ This page is generated from the operators' declarations by `python -m ge_builder
 """
 
 
-def signature_of(op: type[Op]) -> Signature:
-    return Signature(op.proto, op.same_count)
+def signature_of(op: type[Op]) -> FunctionSpec:
+    return FunctionSpec(op.proto, op.same_count)
 
 
 def description_of(op: type[Op]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ge_builder._files import write_atomically
 from ge_builder.codegen.functions import ALSO_EXPORTED, BANNER, docstring, function_source, module_source
 from ge_builder.codegen.headers import Declaration
-from ge_builder.codegen.signature import RESERVED, Signature, literal, unused
+from ge_builder.codegen.signature import RESERVED, FunctionSpec, literal, unused
 from ge_builder.error import InvalidValueError
 from ge_builder.es._packages import MARK, is_generated
 from ge_builder.ir import Port, Proto
@@ -51,12 +51,12 @@ def package_files(declarations: Mapping[str, Declaration]) -> dict[str, str]:
     return files
 
 
-def _signature(proto: Proto, taken: Collection[str]) -> Signature:
+def _signature(proto: Proto, taken: Collection[str]) -> FunctionSpec:
     built_in = operators().get(proto.name)
     derived = built_in.same_count if built_in is not None and fits(proto, built_in.proto) else ()
     is_free = not (proto.name in RESERVED or proto.name in _OWN_NAMES or keyword.iskeyword(proto.name))
     name = proto.name if is_free else unused(proto.name, taken)
-    return Signature(proto, derived, name, unused(f"{proto.name}Output", taken))
+    return FunctionSpec(proto, derived, name, unused(f"{proto.name}Output", taken))
 
 
 def _port_source(port: Port) -> str:

@@ -80,7 +80,7 @@ class _Names:
         return name
 
 
-class Signature:
+class FunctionSpec:
     """`derived` names the count attributes and dynamic outputs that the caller may leave out.
 
     `name` and `result_name` are those of the function and of its result's class, where the usual ones are taken.

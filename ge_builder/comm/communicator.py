@@ -199,8 +199,8 @@ class Communicator:
 
     def _answer(self, request: Request) -> Array | None:
         """The result of a graph's request; None for a send, and for a merged one that the others merge otherwise."""
-        if request.standing and request.data is not None and not (self._is_shut or self._lease.released):
-            name, out = request.standing
+        if request.repeat and request.data is not None and not (self._is_shut or self._lease.released):
+            name, out = request.repeat
             call = self._group.ready.get(name) or self._prepare(request, name)
             if call.route.has_gaps:
                 out.fill(0)

@@ -29,10 +29,10 @@ class Request:
     """The method's keyword arguments."""
     parts: tuple[int, ...] = ()
     """For merged collectives, each one's element count. If ranks merged differently, the answer is None."""
-    standing: Standing | None = None
+    repeat: Repeat | None = None
 
 
-class Standing(NamedTuple):
+class Repeat(NamedTuple):
     """What speeds up a request that is made again and again, with only the elements of its data changed."""
 
     key: str

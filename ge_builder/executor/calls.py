@@ -14,7 +14,7 @@ from typing import Any
 
 from ge_builder.compiler import plan
 from ge_builder.error import OperatorError, UnsupportedError
-from ge_builder.exchange.request import Request, Standing
+from ge_builder.exchange.request import Repeat, Request
 from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops.base import Op
@@ -145,7 +145,7 @@ class CommunicationRunner:
                 _fill(outputs, (yield from self.run(operands)))
                 if (known := self._repeated) and operands[0] is not outputs[0]:
                     key = sys.intern(repr((known, operands[0].dtype, operands[0].shape)))
-                    request = dataclasses.replace(known, data=operands[0], standing=Standing(key, outputs[0]))
+                    request = dataclasses.replace(known, data=operands[0], repeat=Repeat(key, outputs[0]))
                 elif isinstance(self._op, Merged) and self._watched == []:
                     merged = self._op.bind(operands)
 

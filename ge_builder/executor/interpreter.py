@@ -11,11 +11,11 @@ import numpy as np
 from ge_builder.compiler import plan
 from ge_builder.error import OperatorError, VariableError
 from ge_builder.exchange.request import Request
+from ge_builder.executor.bound_plan import BoundPlan, lay_out
 from ge_builder.executor.calls import CommunicationRunner, KernelRunner, Verdict
 from ge_builder.executor.numerics import require_finite
 from ge_builder.executor.ort import SegmentRunner
 from ge_builder.executor.replay import replay, unexplained
-from ge_builder.executor.tape import Tape, lay_out
 from ge_builder.executor.trace import COMPUTE, PREPARE, TRANSFER, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType
@@ -56,14 +56,14 @@ class Interpreter:
             elif isinstance(step, plan.Call):
                 self._kernels[step] = KernelRunner(step, verdicts)
         self._buffers = None if checks else lay_out(compiled)
-        self._tape: Tape | None = None
-        self._taped_at = -1
+        self._bound: BoundPlan | None = None
+        self._bound_at = -1
 
     def run(self, feeds: Sequence[Array], empty: frozenset[str]) -> Running[list[Array]]:
         """`empty` names the nodes that meet an empty tensor; several ONNX Runtime kernels are wrong on those."""
         compiled, recorder = self._plan, self._rank.recorder
-        if not empty and (tape := self._current_tape()):
-            return (yield from tape.run(feeds, recorder))
+        if not empty and (bound := self._current_bound_plan()):
+            return (yield from bound.run(feeds, recorder))
         slots = self._load()
         for slot, feed in zip(compiled.feeds, feeds, strict=True):
             slots[slot] = feed
@@ -83,15 +83,15 @@ class Interpreter:
             recorder.record(PREPARE, "load variables", start)
         return slots
 
-    def _current_tape(self) -> Tape | None:
+    def _current_bound_plan(self) -> BoundPlan | None:
         variables = self._rank.variables
-        if self._buffers is not None and self._taped_at != variables.replacements:
-            slots, self._tape = self._load(), None
+        if self._buffers is not None and self._bound_at != variables.replacements:
+            slots, self._bound = self._load(), None
             if all(slots[slot] is not None for slot in self._plan.variables.values()):
                 slots = [self._buffers.get(slot, array) for slot, array in enumerate(slots)]
-                self._tape = Tape(self._plan, {**self._segments, **self._communications, **self._kernels}, slots)
-            self._taped_at = variables.replacements
-        return self._tape
+                self._bound = BoundPlan(self._plan, {**self._segments, **self._communications, **self._kernels}, slots)
+            self._bound_at = variables.replacements
+        return self._bound
 
     def _run_steps(self, steps: Sequence[plan.Step], slots: list[Any], empty: frozenset[str]) -> Running[None]:
         recorder = self._rank.recorder

@@ -9,7 +9,7 @@ from typing import Any
 
 from ge_builder.error import GeError, OperatorError
 from ge_builder.exchange.layout import Members, absence_from
-from ge_builder.exchange.meetings import Channel, Meetings
+from ge_builder.exchange.matcher import Matcher, MatchKey
 from ge_builder.exchange.request import Request
 from ge_builder.exchange.routes import complete
 from ge_builder.exchange.signature import signature_of
@@ -58,7 +58,7 @@ def blame(error: Exception, rank: int) -> None:
 class _Run:
     def __init__(self, simulation: Simulation, programs: Sequence[Running[list[Array]]]) -> None:
         self._simulation, self._programs = simulation, programs
-        self._meetings = Meetings(simulation.groups)
+        self._matcher = Matcher(simulation.groups)
         self._ready: deque[tuple[int, Any]] = deque((rank, None) for rank in range(len(programs)))
         self._requests: dict[int, Request] = {}
         self._outputs: dict[int, list[Array]] = {}
@@ -66,11 +66,11 @@ class _Run:
     def finish(self) -> list[list[Array]]:
         while self._ready:
             self._advance(*self._ready.popleft())
-        for channel in self._meetings.waiting:
-            if ended := [rank for rank in self._meetings.awaited(channel) if rank in self._outputs]:
-                raise self._meetings.never_joined(channel, dict.fromkeys(ended))
-        if self._meetings.waiting:
-            raise self._meetings.deadlock()
+        for key in self._matcher.waiting:
+            if ended := [rank for rank in self._matcher.awaited(key) if rank in self._outputs]:
+                raise self._matcher.never_joined(key, dict.fromkeys(ended))
+        if self._matcher.waiting:
+            raise self._matcher.deadlock()
         return [self._outputs[rank] for rank in range(len(self._programs))]
 
     def _advance(self, rank: int, answer: Any) -> None:
@@ -83,30 +83,30 @@ class _Run:
         except Exception as error:
             blame(error, rank)
             raise
-        channel = self._meetings.channel_of(rank, call)
-        if self._meetings.arrive(rank, channel, call):
-            self._answer(channel)
+        key = self._matcher.key_of(rank, call)
+        if self._matcher.arrive(rank, key, call):
+            self._answer(key)
 
-    def _answer(self, channel: Channel) -> None:
-        meetings = self._meetings
-        requests = {rank: self._requests[rank] for rank in meetings.party(channel)}
-        mismatch, parts = meetings.mismatch(channel), {request.parts for request in requests.values()}
+    def _answer(self, key: MatchKey) -> None:
+        matcher = self._matcher
+        requests = {rank: self._requests[rank] for rank in matcher.participants(key)}
+        mismatch, parts = matcher.mismatch(key), {request.parts for request in requests.values()}
         if any(parts) and (mismatch or len(parts) > 1):
-            self._decline(channel, requests)
+            self._decline(key, requests)
             return
         if mismatch:
             raise mismatch
-        calls = meetings.calls(channel)
+        calls = matcher.calls(key)
         arrays = [request.data for request in requests.values() if request.data is not None]
-        results = [None, arrays[0].reshape(calls[1].shape or ()).copy()] if channel.ends else complete(calls, arrays)
-        meetings.release(channel, len(parts.pop()) or 1)
+        results = [None, arrays[0].reshape(calls[1].shape or ()).copy()] if key.ends else complete(calls, arrays)
+        matcher.release(key, len(parts.pop()) or 1)
         self._ready.extend(zip(requests, results, strict=True))
         for rank in requests:
             del self._requests[rank]
 
-    def _decline(self, channel: Channel, requests: Mapping[int, Request]) -> None:
+    def _decline(self, key: MatchKey, requests: Mapping[int, Request]) -> None:
         """The ranks that offered a merged transfer come back with its members, one by one."""
         for rank, request in requests.items():
             if request.parts:
-                del self._meetings.waiting[channel][rank]
+                del self._matcher.waiting[key][rank]
                 self._ready.append((rank, None))

@@ -14,7 +14,7 @@ from ge_builder.formats.external import path_inside, read_weight
 from ge_builder.formats.literals import decode
 from ge_builder.formats.model_writer import PEER_INDEX, StoredGraph, StoredNode, graph_header
 from ge_builder.formats.schema import ATTR_FIELD, DATA_PATH, GRAPH_FIELD, OP_FIELD, GraphDef, Message, ModelDef, OpDef
-from ge_builder.formats.signatures import Signature, list_of, records_signature, resolve, with_attrs
+from ge_builder.formats.signatures import NodePorts, list_of, records_signature, resolve, with_attrs
 from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, Desc, Format, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
@@ -80,7 +80,7 @@ class _Reader:
         self.hints: dict[Value, TensorType] = {}
         """What the file says of operators' outputs."""
         self.cannot_run = ""
-        self._signatures: dict[Hashable, tuple[Signature, list[str]]] = {}
+        self._signatures: dict[Hashable, tuple[NodePorts, list[str]]] = {}
         self._descs: dict[bytes, tuple[TensorType, str, Desc]] = {}
 
     def graph(self, data: wire.Chunk) -> Graph:
@@ -130,7 +130,7 @@ class _Reader:
             self._read_weight(op, node)
         return node
 
-    def _signature(self, op: Message, recorded: Sequence[str]) -> tuple[Signature, list[str]]:
+    def _signature(self, op: Message, recorded: Sequence[str]) -> tuple[NodePorts, list[str]]:
         data_edges = [slot for slot, edge in enumerate(op.input) if edge and not edge.endswith(":-1")]
         inputs = max(len(op.input_desc), data_edges[-1] + 1 if data_edges else 0)
         key = (op.type, inputs, len(op.output_desc), *recorded, *[op.attr[x].SerializeToString() for x in recorded])

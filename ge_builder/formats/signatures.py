@@ -30,7 +30,7 @@ class Side(NamedTuple):
         return len(self.ports) - len(self.counts) + sum(self.counts)
 
 
-class Signature(NamedTuple):
+class NodePorts(NamedTuple):
     proto: Proto
     inputs: Side
     outputs: Side
@@ -41,20 +41,20 @@ def records_signature(attr_name: str) -> bool:
     return _RECORDED.fullmatch(attr_name) is not None
 
 
-def resolve(op_type: str, recorded: Mapping[str, Any], inputs: int, outputs: int) -> Signature:
+def resolve(op_type: str, recorded: Mapping[str, Any], inputs: int, outputs: int) -> NodePorts:
     """`recorded` has the attributes of `records_signature`. Each side gets at least as many slots as the file has."""
     ours = operators()[op_type].proto if op_type in operators() else None
     if op_type == NET_OUTPUT:
         assert ours is not None
-        return Signature(ours, Side(tuple(ours.inputs), (inputs,)), Side((), ()))
+        return NodePorts(ours, Side(tuple(ours.inputs), (inputs,)), Side((), ()))
     if op_type in DECLARING_TYPES:  # their ports' names differ between GE's front ends, and mean nothing
         recorded = {}
     ins = _side("input", recorded, inputs, ours.inputs if ours else None)
     outs = _side("output", recorded, outputs, ours.outputs if ours else None)
     if ours is None:
-        return Signature(Proto(ins.ports, outs.ports, name=op_type), ins, outs)
+        return NodePorts(Proto(ins.ports, outs.ports, name=op_type), ins, outs)
     same = (ins.ports, outs.ports) == (tuple(ours.inputs), tuple(ours.outputs))
-    return Signature(ours if same else dataclasses.replace(ours, inputs=ins.ports, outputs=outs.ports), ins, outs)
+    return NodePorts(ours if same else dataclasses.replace(ours, inputs=ins.ports, outputs=outs.ports), ins, outs)
 
 
 def with_attrs(proto: Proto, ir_names: Sequence[str], attrs: Mapping[str, Any]) -> Proto:

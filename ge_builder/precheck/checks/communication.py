@@ -38,14 +38,14 @@ def schedule(table: RankTable) -> list[list[Pair]]:
     hosts = [[rank.rank_id for rank in table.ranks_on(server)] for server in table.servers]
     within = [[(ranks[a], ranks[b]) for a, b in _neighbours(len(ranks))] for ranks in hosts]
     steps = [[pair for pair in step if pair] for step in itertools.zip_longest(*within)]
-    meetings: list[dict[int, Pair]] = []
+    rounds: list[dict[int, Pair]] = []
     for a, b in _neighbours(len(hosts)):
-        meeting = next((m for m in meetings if a not in m and b not in m), None)
-        if meeting is None:
-            meetings.append(meeting := {})
-        meeting[a] = meeting[b] = (a, b)
-    for meeting in meetings:
-        across = [zip(hosts[a], hosts[b], strict=False) for a, b in sorted(set(meeting.values()))]
+        pairing = next((m for m in rounds if a not in m and b not in m), None)
+        if pairing is None:
+            rounds.append(pairing := {})
+        pairing[a] = pairing[b] = (a, b)
+    for pairing in rounds:
+        across = [zip(hosts[a], hosts[b], strict=False) for a, b in sorted(set(pairing.values()))]
         steps += [[pair for pair in step if pair] for step in itertools.zip_longest(*across)]
     return steps
 

@@ -1,1 +1,1 @@
-"""Fused attention. The three operators are three spellings of one `Call`."""
+"""Fused attention. The three operators are three spellings of one `AttentionArgs`."""

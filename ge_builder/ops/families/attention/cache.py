@@ -9,11 +9,11 @@ import numpy as np
 
 from ge_builder.ir import DataType
 from ge_builder.ops import declare as d
-from ge_builder.ops.families.attention.call import Call
+from ge_builder.ops.families.attention.call import AttentionArgs
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import vector_of
 
-Operands = Call[Operand]
+Operands = AttentionArgs[Operand]
 
 
 class Window(NamedTuple):

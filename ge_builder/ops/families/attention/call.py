@@ -47,7 +47,7 @@ def sizes_of(shape: Shape, layout: str, heads: int) -> Sizes:
 
 
 @dataclass(slots=True)
-class Call(Generic[T]):
+class AttentionArgs(Generic[T]):
     """The operands are types, arrays or ONNX operands, according to the hook."""
 
     query: T

@@ -10,9 +10,9 @@ import numpy as np
 from ge_builder.ir import Array
 from ge_builder.ir.dtypes import FLOATING, from_numpy
 from ge_builder.ops.compute.operands import widened
-from ge_builder.ops.families.attention.call import FLOAT_MASK_WEIGHT, Call, sizes_of
+from ge_builder.ops.families.attention.call import FLOAT_MASK_WEIGHT, AttentionArgs, sizes_of
 
-Arrays = Call[Array]
+Arrays = AttentionArgs[Array]
 _ROWS_AT_ONCE = 256  # bounds the memory that the scores take
 
 

@@ -1,4 +1,4 @@
-"""The prototypes of the attention operators, and how each fills in a `Call`."""
+"""The prototypes of the attention operators, and how each fills in a `AttentionArgs`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import DynamicInput, Input, OptionalInput, Output
 from ge_builder.ops.families.attention import kernel, lowering, rules
-from ge_builder.ops.families.attention.call import UNLIMITED, Call
+from ge_builder.ops.families.attention.call import UNLIMITED, AttentionArgs
 from ge_builder.ops.inference.attrs import refusal_of
 from ge_builder.ops.inference.rules import differ, require_float
 from ge_builder.ops.lowering.emitter import Emitter, Operand
@@ -67,11 +67,11 @@ class _Attention(Op):
     def _by_name(self, operands: Sequence[Any]) -> dict[str, Any]:
         return {port.name: x for port, x in zip(self.proto.inputs, operands, strict=True)}
 
-    def _call(self, operands: Sequence[Any]) -> Call[Any]:
+    def _call(self, operands: Sequence[Any]) -> AttentionArgs[Any]:
         given = self._by_name(operands)
         keys, values = (x if isinstance(x, tuple | list) else (x,) for x in (given["key"], given["value"]))
         layouts = self.input_layout.split("_")
-        return Call(
+        return AttentionArgs(
             query=given["query"],
             keys=keys,
             values=values,

@@ -10,7 +10,7 @@ from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeEr
 from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL, from_numpy
 from ge_builder.ops import declare as d
-from ge_builder.ops.families.attention.call import COMPRESSED, Call, Sizes, sizes_of
+from ge_builder.ops.families.attention.call import COMPRESSED, AttentionArgs, Sizes, sizes_of
 from ge_builder.ops.inference.rules import (
     differ,
     integer_scalar,
@@ -24,7 +24,7 @@ from ge_builder.ops.inference.rules import (
     require_shape,
 )
 
-Types = Call[TensorType]
+Types = AttentionArgs[TensorType]
 _MASKS = FLOATING | INTEGRAL | {d.BOOL}
 _QUANTISED = d.dtypes("INT8 INT4")
 

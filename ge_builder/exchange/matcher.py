@@ -13,7 +13,7 @@ from ge_builder.exchange.waits import Wait, deadlock
 from ge_builder.exchange.wording import name_ranks, tabulate
 
 
-class Channel(NamedTuple):
+class MatchKey(NamedTuple):
     """Calls that are matched in their order: a group's collectives, or transfers with the same ends and tag."""
 
     group: str
@@ -22,65 +22,65 @@ class Channel(NamedTuple):
     tag: int = 0
 
 
-class Meetings:
+class Matcher:
     """Ranks are world ranks throughout. `groups` lists each group's members in its own order."""
 
     def __init__(self, groups: Mapping[str, Sequence[int]]) -> None:
-        self.waiting: dict[Channel, dict[int, Signature]] = {}
+        self.waiting: dict[MatchKey, dict[int, Signature]] = {}
         self._groups = groups
-        self._completed: Counter[Channel] = Counter()
+        self._completed: Counter[MatchKey] = Counter()
 
-    def channel_of(self, rank: int, call: Signature) -> Channel:
+    def key_of(self, rank: int, call: Signature) -> MatchKey:
         if call.method not in TRANSFERS:
-            return Channel(call.group)
+            return MatchKey(call.group)
         peer = self._groups[call.group][call.root]
-        return Channel(call.group, (rank, peer) if call.method == "send" else (peer, rank), call.tag)
+        return MatchKey(call.group, (rank, peer) if call.method == "send" else (peer, rank), call.tag)
 
-    def party(self, channel: Channel) -> Sequence[int]:
-        return channel.ends or self._groups[channel.group]
+    def participants(self, key: MatchKey) -> Sequence[int]:
+        return key.ends or self._groups[key.group]
 
-    def arrive(self, rank: int, channel: Channel, call: Signature) -> bool:
+    def arrive(self, rank: int, key: MatchKey, call: Signature) -> bool:
         """Whether the whole party is now there."""
-        present = self.waiting.setdefault(channel, {})
+        present = self.waiting.setdefault(key, {})
         present[rank] = call
-        return len(present) == len(self.party(channel))
+        return len(present) == len(self.participants(key))
 
-    def calls(self, channel: Channel) -> list[Signature]:
+    def calls(self, key: MatchKey) -> list[Signature]:
         """The calls of a whole party, in its order."""
-        return [self.waiting[channel][rank] for rank in self.party(channel)]
+        return [self.waiting[key][rank] for rank in self.participants(key)]
 
-    def mismatch(self, channel: Channel, *, shapes: bool = False) -> CollectiveMismatch | None:
-        calls, ranks = self.calls(channel), self.party(channel)
-        if channel.ends:
+    def mismatch(self, key: MatchKey, *, shapes: bool = False) -> CollectiveMismatch | None:
+        calls, ranks = self.calls(key), self.participants(key)
+        if key.ends:
             return find_transfer_mismatch(calls[0], ranks[0], calls[1], ranks[1], shapes=shapes)
-        return find_mismatch(calls, ranks, self._completed[channel] + 1, shapes=shapes)
+        return find_mismatch(calls, ranks, self._completed[key] + 1, shapes=shapes)
 
-    def release(self, channel: Channel, count: int = 1) -> Collection[int]:
+    def release(self, key: MatchKey, count: int = 1) -> Collection[int]:
         """End a meeting that stood for `count` calls, and return who was there."""
-        self._completed[channel] += count
-        return self.waiting.pop(channel, {}).keys()
+        self._completed[key] += count
+        return self.waiting.pop(key, {}).keys()
 
-    def awaited(self, channel: Channel) -> tuple[int, ...]:
-        return tuple(rank for rank in self.party(channel) if rank not in self.waiting[channel])
+    def awaited(self, key: MatchKey) -> tuple[int, ...]:
+        return tuple(rank for rank in self.participants(key) if rank not in self.waiting[key])
 
     def deadlock(self) -> Deadlock:
-        awaited = {channel: self.awaited(channel) for channel in self.waiting}
+        awaited = {key: self.awaited(key) for key in self.waiting}
         return deadlock(
-            {rank: Wait(call, awaited[channel]) for channel, at in self.waiting.items() for rank, call in at.items()}
+            {rank: Wait(call, awaited[key]) for key, at in self.waiting.items() for rank, call in at.items()}
         )
 
-    def never_joined(self, channel: Channel, absent: Mapping[int, Signature | None]) -> CollectiveMismatch:
-        """The error for ranks that have no more calls on `channel`, each with what it calls instead, if anything."""
-        present = self.waiting[channel]
-        if channel.ends:
+    def never_joined(self, key: MatchKey, absent: Mapping[int, Signature | None]) -> CollectiveMismatch:
+        """The error for ranks that have no more calls on `key`, each with what it calls instead, if anything."""
+        present = self.waiting[key]
+        if key.ends:
             ((rank, call),) = present.items()
             missing = "receive" if call.method == "send" else "send"
             heading = (
-                f'a {call.method} of rank {rank} in group "{channel.group}" has no {missing} with tag {channel.tag} '
+                f'a {call.method} of rank {rank} in group "{key.group}" has no {missing} with tag {key.tag} '
                 f"on {name_ranks(absent)}"
             )
         else:
-            heading = f'collective {self._completed[channel] + 1} of group "{channel.group}" differs between ranks'
+            heading = f'collective {self._completed[key] + 1} of group "{key.group}" differs between ranks'
         sides: dict[tuple[str, ...], list[int]] = {}
         for rank, made in sorted({**present, **absent}.items()):
             cells = ("(no call)", "", "", "", "") if made is None else (*made.cells(), f'in group "{made.group}"')

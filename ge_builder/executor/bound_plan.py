@@ -20,7 +20,7 @@ from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.lowering.emitter import ONNX_DTYPES
 
 _MOST_BYTES = 2 << 20
-"""For all of a tape's buffers: they are kept between runs, and feeds and outputs are copied to and from them."""
+"""For all of a bound plan's buffers: they are kept between runs, and feeds and outputs are copied to and from them."""
 
 
 class Runner(Protocol):
@@ -29,7 +29,7 @@ class Runner(Protocol):
 
 
 def lay_out(compiled: plan.Plan) -> dict[int, Array] | None:
-    """A buffer for each slot that is no constant or variable, shared once it is free. None if no tape suits."""
+    """A buffer for each slot that is no constant or variable, shared once it is free. None if no bound plan suits."""
     if not all(_suits(step, compiled.feeds) for step in compiled.steps):
         return None
     lasting = {*compiled.variables.values(), *(k for k, x in enumerate(compiled.initial) if x is not None)}
@@ -72,7 +72,7 @@ def _types(step: plan.Step) -> Iterator[tuple[int, TensorType]]:
                 yield slot, value.type.bare()
 
 
-class Tape:
+class BoundPlan:
     def __init__(self, compiled: plan.Plan, runners: Mapping[plan.Step, Runner], slots: list[Any]) -> None:
         """`slots` has the constants, every variable's value and what `lay_out` gave. None of them may be replaced."""
         self._slots = slots

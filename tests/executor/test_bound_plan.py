@@ -57,7 +57,7 @@ def test_a_bad_index_is_named_in_any_run_and_the_next_one_is_right(session, rand
         x = random(1, 1, 3)
         total, _ = session.run_graph(0, [x, np.array([0]), np.array([0, 0])])
         np.testing.assert_array_equal(total.numpy(), 2 * x[0])
-        with pytest.raises(OutOfRangeError, match=rf"(?s){node}.*test_tape.py:\d+"):
+        with pytest.raises(OutOfRangeError, match=rf"(?s){node}.*test_bound_plan.py:\d+"):
             session.run_graph(0, [x, np.array([at]), np.array(picks)])
 
 
