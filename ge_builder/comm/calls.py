@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ge_builder._source import user_source
-from ge_builder.comm.notes import signature_from
 from ge_builder.error import CollectiveMismatch, CommError
 from ge_builder.exchange.matching import are_paired, find_mismatch, find_transfer_mismatch, terms
 from ge_builder.exchange.request import Request
-from ge_builder.exchange.routes import Route, route
+from ge_builder.exchange.routes import route
 from ge_builder.exchange.signature import TRANSFERS, Signature, signature_of
 from ge_builder.exchange.waits import Wait, deadlock
 from ge_builder.exchange.wording import name_ranks
 
 if TYPE_CHECKING:
-    from ge_builder.comm.channel import Channel
-    from ge_builder.comm.team import Algorithm
+    from ge_builder.comm.shm.channel import Channel
+    from ge_builder.comm.shm.collectives import Algorithm
 
 
 class Group:
@@ -30,10 +29,10 @@ class Group:
         self.name, self.ranks = name, ranks
         self.sequence = 0
         """How many collectives have been matched, or found to differ."""
-        self.ready: dict[Hashable, Call] = {}
+        self.ready: dict[Hashable, PreparedCall] = {}
 
 
-class Call:
+class PreparedCall:
     """Everything about a call that does not depend on the values in its data."""
 
     def __init__(self, request: Request, group: Group, world_rank: int, abandoned: int) -> None:
@@ -48,7 +47,7 @@ class Call:
         if signature.method in TRANSFERS:
             ends = world_rank, group.ranks[signature.root]
             self.order, self.advance = ends if signature.method == "send" else ends[::-1], 0
-        self.route = route_of(signature, self.order.index(world_rank), len(self.order))
+        self.route = route(signature, self.order.index(world_rank), len(self.order))
         self.shape = self.route.shape
         self.members = tuple(sorted(self.order))
         self.name = _digest(self.members).hex()
@@ -61,21 +60,11 @@ class Call:
         return bool(self.signature.source)
 
     def located(self) -> Signature:
-        """A direct call's line is looked up only when a message may need it."""
+        """A direct call's line is polled up only when a message may need it."""
         return self.signature if self.is_from_graph else self.signature._replace(source=str(user_source()))
 
 
-def route_of(call: Signature, position: int, size: int) -> Route:
-    """A transfer is between two ranks, of which the sender is the first."""
-    if call.method not in TRANSFERS:
-        return route(call, position, size)
-    block, nothing = (0, call.count or 0), (0, 0)
-    if call.method == "send":
-        return Route((0,), [nothing, block], [nothing, nothing])
-    return Route(call.shape or (), [nothing, nothing], [block, nothing])
-
-
-class Statement(NamedTuple):
+class CallReport(NamedTuple):
     """A rank's full account of its call."""
 
     rank: int
@@ -90,41 +79,41 @@ class Statement(NamedTuple):
         return json.dumps(self).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> Statement:
+    def decode(cls, data: bytes) -> CallReport:
         rank, call, ranks, sequence, parts, *rest = json.loads(data)
-        return cls(rank, signature_from(call), tuple(ranks), sequence, tuple(parts), *rest)
+        return cls(rank, Signature.from_json(call), tuple(ranks), sequence, tuple(parts), *rest)
 
 
-def judge(statements: Sequence[Statement]) -> CommError | None:
-    """The fault, if any, in calls that wait for each other. `statements` are in the order of world ranks."""
-    first = statements[0]
-    transfers = [statement.call.method in TRANSFERS for statement in statements]
-    if any(statement.call.group != first.call.group for statement in statements) or len(set(transfers)) > 1:
-        return _crossed(statements)
-    if any(statement.ranks != first.ranks for statement in statements):
+def find_fault(reports: Sequence[CallReport]) -> CommError | None:
+    """The fault, if any, in calls that wait for each other. `reports` are in the order of world ranks."""
+    first = reports[0]
+    transfers = [report.call.method in TRANSFERS for report in reports]
+    if any(report.call.group != first.call.group for report in reports) or len(set(transfers)) > 1:
+        return _crossed(reports)
+    if any(report.ranks != first.ranks for report in reports):
         lists: dict[tuple[int, ...], list[int]] = {}
-        for statement in statements:
-            lists.setdefault(statement.ranks, []).append(statement.rank)
+        for report in reports:
+            lists.setdefault(report.ranks, []).append(report.rank)
         lines = "\n".join(f"  {name_ranks(holders)}   {list(ranks)}" for ranks, holders in lists.items())
         return CollectiveMismatch(f'the list of ranks of group "{first.call.group}" differs between ranks\n{lines}')
     if transfers[0]:
-        send, receive = sorted(statements, key=lambda statement: statement.call.method != "send")
+        send, receive = sorted(reports, key=lambda report: report.call.method != "send")
         if not are_paired(send.call, first.ranks.index(send.rank), receive.call, first.ranks.index(receive.rank)):
-            return _crossed(statements)
+            return _crossed(reports)
         return find_transfer_mismatch(send.call, send.rank, receive.call, receive.rank)
-    calls = {statement.rank: statement.call for statement in statements}
+    calls = {report.rank: report.call for report in reports}
     return find_mismatch([calls[rank] for rank in first.ranks], first.ranks, first.sequence + 1)
 
 
-def _crossed(statements: Sequence[Statement]) -> CommError:
-    def place(statement: Statement) -> object:
-        return statement.rank if statement.call.method in TRANSFERS else statement.call.group
+def _crossed(reports: Sequence[CallReport]) -> CommError:
+    def place(report: CallReport) -> object:
+        return report.rank if report.call.method in TRANSFERS else report.call.group
 
     @functools.cache
     def elsewhere(here: object) -> tuple[int, ...]:
-        return tuple(other.rank for other in statements if place(other) != here)
+        return tuple(other.rank for other in reports if place(other) != here)
 
-    return deadlock({statement.rank: Wait(statement.call, elsewhere(place(statement))) for statement in statements})
+    return deadlock({report.rank: Wait(report.call, elsewhere(place(report))) for report in reports})
 
 
 def _digest(value: object) -> bytes:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ge_builder._arrays import Array
-from ge_builder.comm.calls import Call
-from ge_builder.comm.membership import Membership
+from ge_builder.comm.calls import PreparedCall
+from ge_builder.comm.endpoint import Endpoint
 from ge_builder.error import ArgumentTypeError, CommError, DTypeError, InvalidValueError, ShapeError
 from ge_builder.exchange.groups import vet_group
 from ge_builder.exchange.request import Origin, Request
@@ -21,20 +21,20 @@ from ge_builder.exchange.signature import WORLD_GROUP
 Counts = Sequence[int] | Array
 
 _CALLS_KEPT = 512
-_NO_DATA = np.empty(0, np.uint8)
+NO_DATA = np.empty(0, np.uint8)
 
 
 @dataclass(eq=False)
 class Lease:
     """One joining of a job, which the world's communicator and those of its groups share."""
 
-    member: Membership
+    endpoint: Endpoint
     release: Callable[[], None]
     released: bool = False
     groups: dict[str, Communicator] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.earlier_runs = self.member.abandoned
+        self.earlier_runs = self.endpoint.abandoned
 
 
 _leases: list[Lease] = []
@@ -50,9 +50,9 @@ class Communicator:
     """
 
     def __init__(self, lease: Lease, name: str = WORLD_GROUP, ranks: tuple[int, ...] | None = None) -> None:
-        self._lease, self._member = lease, lease.member
-        self._group = lease.member.group(name, ranks or tuple(range(len(lease.member.table))))
-        self._is_member = self._member.rank in self._group.ranks
+        self._lease, self._endpoint = lease, lease.endpoint
+        self._group = lease.endpoint.group(name, ranks or tuple(range(len(lease.endpoint.table))))
+        self._is_member = self._endpoint.rank in self._group.ranks
         self._is_shut = False
         if not lease.groups:
             _leases.append(lease)
@@ -75,16 +75,16 @@ class Communicator:
     def rank(self) -> int:
         """This process's position in `ranks`."""
         if not self._is_member:
-            raise InvalidValueError(f'rank {self._member.rank} is not in group "{self.name}", {list(self.ranks)}')
-        return self.ranks.index(self._member.rank)
+            raise InvalidValueError(f'rank {self._endpoint.rank} is not in group "{self.name}", {list(self.ranks)}')
+        return self.ranks.index(self._endpoint.rank)
 
     def group(self, name: str, ranks: Iterable[int]) -> Communicator:
         """The group of these world ranks. This communicates nothing, and only the members need to call it."""
-        members = vet_group(name, ranks, len(self._member.table))
-        known = self._find_group(name)
+        members = vet_group(name, ranks, len(self._endpoint.table))
+        known = self._open_group(name)
         if known and known.ranks != members:
             raise InvalidValueError(f'group "{name}" has ranks {list(known.ranks)} already, not {list(members)}')
-        return known if known and known._lease is self._lease else Communicator(self._lease, name, members)
+        return known if known and known._lease is self._lease else type(self)(self._lease, name, members)
 
     def all_reduce(self, x: ArrayLike, reduction: str = "sum", out: Array | None = None) -> Array:
         """The "sum", "prod", "max" or "min" of every rank's `x`, element by element."""
@@ -186,33 +186,11 @@ class Communicator:
     def _closed(self) -> bool:
         return self._is_shut or self._lease.released
 
-    @property
-    def _waited_ns(self) -> int:
-        """How long this process has waited for other ranks to come to its calls, in any group."""
-        return self._member.waited_ns
-
-    def _find_group(self, name: str) -> Communicator | None:
+    def _open_group(self, name: str) -> Communicator | None:
         for lease in (self._lease, *_leases):
-            if lease.member is self._member and (known := lease.groups.get(name)) and not known._is_shut:
+            if lease.endpoint is self._endpoint and (known := lease.groups.get(name)) and not known._is_shut:
                 return known
         return None
-
-    def _answer(self, request: Request) -> Array | None:
-        """The result of a graph's request; None for a send, and for a merged one that the others merge otherwise."""
-        if request.repeat and request.data is not None and not (self._is_shut or self._lease.released):
-            name, out = request.repeat
-            call = self._group.ready.get(name) or self._prepare(request, name)
-            if call.route.has_gaps:
-                out.fill(0)
-            self._member.run(call, request.data.ravel(), out.ravel())
-            return out
-        key = (request.origin, request.parts, *request.options)
-        result = self._call(request.method, request.data, request.options, None, request, key)
-        return None if result is _NO_DATA or request.method == "send" else result
-
-    def _abandon(self, reason: str, run: int) -> None:
-        """Say that this rank skips the rest of its run number `run`, from 1. The job goes on only if all ranks do."""
-        self._member.abandon(reason, self._lease.earlier_runs + run)
 
     def _call(
         self,
@@ -225,7 +203,7 @@ class Communicator:
     ) -> Array:
         if self._is_shut or self._lease.released:
             raise CommError(f'{method}: the communicator of group "{self.name}" is closed')
-        flat = _NO_DATA if data is None else data
+        flat = NO_DATA if data is None else data
         key = (method, flat.dtype, flat.shape, site, *options.values())
         try:
             call = self._group.ready[key]
@@ -241,21 +219,21 @@ class Communicator:
             if type(out) is np.ndarray and out.flags.c_contiguous and (in_place or not np.may_share_memory(flat, out)):
                 if call.route.has_gaps:
                     out.fill(0)
-                self._member.run(call, flat, out.ravel())
+                self._endpoint.run(call, flat, out.ravel())
                 return out
         result = (np.zeros if call.route.has_gaps else np.empty)(call.shape, call.dtype)
-        if not self._member.run(call, flat, result.ravel()):
-            return _NO_DATA
+        if not self._endpoint.run(call, flat, result.ravel()):
+            return NO_DATA
         if out is None:
             return result
         out[...] = result
         return out
 
-    def _prepare(self, request: Request, key: Hashable) -> Call:
+    def _prepare(self, request: Request, key: Hashable) -> PreparedCall:
         for option, value in request.options.items():
             if value is None and "count" in option:
                 raise ArgumentTypeError(f"{request.origin.operator}: {option} takes a list of integers, not None")
-        call = Call(request, self._group, self.ranks[self.rank], self._member.abandoned)
+        call = PreparedCall(request, self._group, self.ranks[self.rank], self._endpoint.abandoned)
         ready = self._group.ready
         if len(ready) >= _CALLS_KEPT:
             ready.clear()
@@ -264,7 +242,7 @@ class Communicator:
         return call
 
 
-def _unfit(out: object, call: Call) -> Exception:
+def _unfit(out: object, call: PreparedCall) -> Exception:
     name, wanted = call.signature.operator, f"{call.dtype.name}{list(call.shape)}"
     if not isinstance(out, np.ndarray):
         return ArgumentTypeError(f"{name}: out takes a NumPy array, not {type(out).__name__}")

@@ -9,14 +9,15 @@ import threading
 
 from ge_builder.cluster import RankTable
 from ge_builder.comm.communicator import Communicator, Lease
-from ge_builder.comm.membership import Membership
+from ge_builder.comm.endpoint import Endpoint
+from ge_builder.comm.graph_communicator import GraphCommunicator
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, InvalidValueError, UnsupportedError
 
 _lock = threading.RLock()
-_shared: Membership | None = None
+_shared: Endpoint | None = None
 _leases = 0
-_alone = Membership(RankTable.local([0]), 0)
+_alone = Endpoint(RankTable.local([0]), 0)
 _world: Communicator | None = None
 
 
@@ -28,17 +29,24 @@ def world() -> Communicator:
     """
     global _world
     with _lock:
-        if _world is None or _world._closed or (_shared and _world._member is not _shared):
-            _world = join(_shared.table, _shared.rank) if _shared else join(*_job_from_environment())
+        if _world is None or _world._closed or (_shared and _world._endpoint is not _shared):
+            table, rank = (_shared.table, _shared.rank) if _shared else _job_from_environment()
+            _world = Communicator(_lease(table, rank))
         return _world
 
 
-def join(table: RankTable, rank: int) -> Communicator:
-    """A communicator of all ranks, without waiting for them. The job is left when the last of these is closed."""
+def join(table: RankTable, rank: int) -> GraphCommunicator:
+    """A new communicator of all ranks, for the executor. This does not wait for the other ranks."""
+    with _lock:
+        return GraphCommunicator(_lease(table, rank))
+
+
+def _lease(table: RankTable, rank: int) -> Lease:
+    """A new lease on this process's endpoint. The process leaves the job when the last lease is released."""
     global _shared, _leases
     table.rank(rank)
     if len(table) == 1:
-        return Communicator(Lease(_alone, lambda: None))
+        return Lease(_alone, lambda: None)
     with _lock:
         if _shared is None:
             _shared, _leases = _connect(table, rank), 0
@@ -48,11 +56,11 @@ def join(table: RankTable, rank: int) -> Communicator:
                 f"rank {rank} of {table.path or table}; close its communicator or call ge_finalize first"
             )
         _leases += 1
-        member = _shared
-        return Communicator(Lease(member, lambda: _release(member)))
+        endpoint = _shared
+        return Lease(endpoint, lambda: _release(endpoint))
 
 
-def _connect(table: RankTable, rank: int) -> Membership:
+def _connect(table: RankTable, rank: int) -> Endpoint:
     if sys.platform != "linux":
         raise UnsupportedError("ranks in several processes need Linux; ge_builder.simulate runs them in one, anywhere")
     from ge_builder.comm.connection import Connection
@@ -78,27 +86,27 @@ def _leave_with_worker() -> None:
         multiprocessing.util.Finalize(None, leave, exitpriority=0)
 
 
-def _release(member: Membership) -> None:
+def _release(endpoint: Endpoint) -> None:
     global _shared, _leases
     with _lock:
-        if member is _shared:
+        if endpoint is _shared:
             _leases -= 1
             if not _leases:
                 _shared = None
-                member.close()
+                endpoint.close()
 
 
 def _leave_at_exit() -> None:
     global _shared
-    member, _shared = _shared, None
-    if member:
-        member.close(exiting=True)
+    endpoint, _shared = _shared, None
+    if endpoint:
+        endpoint.close(exiting=True)
 
 
 def _disown_after_fork() -> None:
     global _lock, _shared, _world
     _lock = threading.RLock()
-    if _world and _world._member is _alone:  # the child may be given a rank, and must not then sum by itself
+    if _world and _world._endpoint is _alone:  # the child may be given a rank, and must not then sum by itself
         _world = None
     if _shared:
         _shared.disown()

@@ -1,15 +1,29 @@
-"""HCCL's two timeouts."""
+"""HCCL's two timeouts, and the interface through which every long wait keeps them."""
 
 from __future__ import annotations
 
 import math
 import os
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
 from ge_builder.error import InvalidValueError
 
 SLICE = 0.1
-"""Seconds that a wait blocks before it looks at the other ranks' notes."""
+"""Seconds for which a wait blocks between two polls."""
+
+Pending = Callable[[], Collection[int]]
+"""A function that gives the ranks whose data a wait still lacks."""
+
+
+class Waiter(Protocol):
+    """What a transport needs from its owner while it waits for other ranks."""
+
+    waited_ns: int
+    """The time spent waiting for other ranks to reach a call. Transports add to it."""
+
+    def poll(self, pending: Pending, since: float) -> None:
+        """Raise if the wait that began at the monotonic time `since` can't end, or is overdue."""
 
 
 class Timeout(NamedTuple):

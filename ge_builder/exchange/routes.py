@@ -31,13 +31,17 @@ class Route(NamedTuple):
 
 
 def route(call: Signature, rank: int, size: int) -> Route:
-    """The route of a collective whose shape and counts are known."""
+    """The route of a call whose shape and counts are known. A transfer has two ranks, and the sender is the first."""
     shape, count, counts = call.shape, call.count, call.counts
     assert shape is not None and count is not None and counts is not None and call.recv_counts is not None
     whole, nothing = [(0, count)] * size, [_NOTHING] * size
     root_only = [(0, count) if peer == call.root else _NOTHING for peer in range(size)]
     joined = (shape[0] * size, *shape[1:]) if shape else (size,)
     match call.method:
+        case "send":
+            return Route((0,), [_NOTHING, (0, count)], nothing)
+        case "receive":
+            return Route(shape, nothing, [(0, count), _NOTHING])
         case "barrier":
             return Route((0,), nothing, nothing)
         case "all_reduce":

@@ -45,6 +45,11 @@ class Signature(NamedTuple):
     fusion: str = ""
     """Compared and shown as it is. Only the check before a run sets it."""
 
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> Signature:
+        """The signature whose fields went through JSON, which turns tuples into lists."""
+        return cls._make(tuple(value) if isinstance(value, list) else value for value in fields)
+
     def __str__(self) -> str:
         return "  ".join(filter(None, self.cells()))
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ge_builder import _log
 from ge_builder.cluster import RankTable
-from ge_builder.comm import Communicator
+from ge_builder.comm.graph_communicator import GraphCommunicator
 from ge_builder.comm.joining import join
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, InvalidValueError, OperatorError
@@ -38,11 +38,11 @@ class CpuJob:
         self.rank, self.size = own.rank_id, len(table)
         self.threads = thread_count(len(table.ranks_on(own.server_id)))
         self._members = dict(members_of(None, self.size))
-        self._groups: dict[str, tuple[Communicator, Place]] = {}
+        self._groups: dict[str, tuple[GraphCommunicator, Place]] = {}
         self._runs = 0
         self._add_groups(options)
         self._world = join(table, self.rank)
-        self.recorder = Recorder.if_asked(self.rank, lambda: self._world._waited_ns)
+        self.recorder = Recorder.if_asked(self.rank, lambda: self._world.waited_ns)
         known_rank = self.rank if has_table else None
         set_identity(known_rank, device_of(options))
         limits.update(asked_limits)
@@ -90,8 +90,8 @@ class CpuJob:
                 f"this process is one of several ranks ({self._others}), but GE was initialised without its rank; "
                 f'pass "{RANK_TABLE_FILE}" and "{RANK_ID}" to ge_initialize, from RANK_TABLE_FILE and RANK_ID'
             )
-        if group not in self._members and (made := self._world._find_group(group)):
-            self._members[group] = made.ranks
+        if group not in self._members and (ranks := self._world.ranks_of(group)):
+            self._members[group] = ranks
         if self.rank not in self._members.get(group, ()):
             remedy = f'list it in the option "{GROUP_LIST}", as ge_builder.Groups(...).options() does'
             raise OperatorError(absence_from(group, self.rank, self._members, remedy))
@@ -114,13 +114,13 @@ class CpuJob:
         self._abandon(error)
 
     def _abandon(self, error: BaseException) -> None:
-        self._world._abandon(f"{type(error).__name__}: {error}", self._runs)
+        self._world.abandon(f"{type(error).__name__}: {error}", self._runs)
 
     def run(self, program: Running[list[Array]]) -> list[Array]:
         try:
             request = next(program)
             while True:
-                request = program.send(self._groups[request.group][0]._answer(request))
+                request = program.send(self._groups[request.group][0].answer(request))
         except StopIteration as done:
             outputs: list[Array] = done.value
             return outputs

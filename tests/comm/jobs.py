@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from ge_builder.comm import world
 from ge_builder.error import *
-from tests.comm.signals import await_mark, mark, timed
+from tests.comm.signals import await_mark, graph_world, mark, timed
 rank = int(os.environ.get("RANK_ID", 0))
 """
 FIRST_LINE = PRELUDE.count("\n") + 1

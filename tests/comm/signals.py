@@ -5,6 +5,9 @@ import os
 import time
 from pathlib import Path
 
+from ge_builder.cluster import RankTable
+from ge_builder.comm.joining import join
+
 
 def mark(name):
     Path(f"{name}.{os.getpid()}.part").write_text(repr(time.monotonic()))
@@ -26,3 +29,8 @@ def timed():
     except BaseException:
         mark(f"failed-{os.getpid()}")
         raise
+
+
+def graph_world():
+    """The communicator that the executor would get in this process."""
+    return join(RankTable.load(os.environ["RANK_TABLE_FILE"]), int(os.environ["RANK_ID"]))

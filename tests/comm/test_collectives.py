@@ -93,13 +93,13 @@ def test_awkward_arrays(jobs):
 def test_a_send_ends_only_when_it_is_received_and_the_wait_is_counted(jobs):
     ranks = jobs.run(
         """
-        comm = world()
+        comm = graph_world()
         comm.barrier()
         if rank == 0:
-            before = comm._waited_ns
+            before = comm.waited_ns
             mark("sending")
             comm.send(np.int8(1), 1)
-            assert Path("receiving").exists() and comm._waited_ns - before > 0.2e9
+            assert Path("receiving").exists() and comm.waited_ns - before > 0.2e9
         else:
             await_mark("sending")
             time.sleep(0.4)
@@ -131,9 +131,10 @@ def test_merged_calls_that_differ_are_withdrawn(jobs):
     ranks = jobs.run(
         """
         from ge_builder.exchange.request import Origin, Request
+        comm = graph_world()
         def reduce(count, parts=()):
             origin = Origin("HcomAllReduce", "model.py:31")
-            return world()._answer(Request("all_reduce", world().name, origin, np.ones(count), {}, parts))
+            return comm.answer(Request("all_reduce", comm.name, origin, np.ones(count), {}, parts))
         assert reduce(5, (2, 3)).tolist() == [2] * 5
         assert reduce(5, [(2, 3), (3, 2)][rank]) is None
         if rank == 0:

@@ -218,7 +218,7 @@ def test_peers_that_never_start_and_a_line_every_ten_seconds(jobs):
     assert jobs.leftovers() == []
 
 
-def test_a_timeout_says_so_if_the_meeting_place_was_cleaned_away(jobs):
+def test_a_timeout_says_so_if_the_rendezvous_folder_was_cleaned_away(jobs):
     program = jobs.program(
         """
         import shutil
@@ -307,11 +307,11 @@ def test_after_a_timeout_no_call_pairs_with_an_older_one_but_joining_again_works
 def test_a_run_that_only_some_ranks_give_up(jobs):
     ranks = jobs.run(
         """
-        comm = world()
-        comm._abandon("a bad feed everywhere", 1)
+        comm = graph_world()
+        comm.abandon("a bad feed everywhere", 1)
         comm.barrier()
         if rank == 0:
-            comm._abandon("a bad feed here", 2)
+            comm.abandon("a bad feed here", 2)
             await_mark("told")
         try:
             comm.barrier()

@@ -79,7 +79,7 @@ def test_joining_again_and_again_with_one_rank_far_ahead(jobs):
             with join(table, rank) as graphs:
                 if rank == 0: mark("ahead")
                 with world() as arrays:
-                    assert arrays.group("both", [1, 0]) is graphs._find_group("both")
+                    assert arrays.group("both", [1, 0]).ranks == graphs.ranks_of("both") == (1, 0)
                     assert (arrays if rank else graphs).all_reduce(turn) == 2 * turn
                 graphs.barrier()
             if turn == 0:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ge_builder.cluster import Rank, RankTable
-from ge_builder.comm.notes import Note, different_tables
+from ge_builder.comm.rendezvous.state import RankState, different_tables
 from ge_builder.precheck.checks import CHECKS
 from ge_builder.precheck.checks.communication import schedule
 from ge_builder.precheck.job import Job, Parallelism
@@ -232,7 +232,7 @@ def test_a_hidden_device_does_not_pass_untried(on_server, monkeypatch):
 
 def test_other_counts_on_another_host_are_not_called_other_tables():
     tables = grid(2, 2), grid(2, 1)
-    error = different_tables(*(Note.of_this_process(table, 0) for table in tables))
+    error = different_tables(*(RankState.of_this_process(table, 0) for table in tables))
     assert "--nnodes 2 --nproc_per_node 2" in _in_our_terms(error, job_of(tables[0]), have_met=False)
 
 

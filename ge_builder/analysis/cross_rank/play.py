@@ -1,7 +1,7 @@
 """Let every rank go through its calls, as far as its partners come. Each call is looked at a bounded number of times.
 
-A match key is closed after its first error, and where it depends on the data whether ranks meet there. Calls on a closed
-key pass without waiting, so the other keys are still checked.
+A match key is closed after its first error, and where it depends on the data whether ranks meet there. Calls on a
+closed key pass without waiting, so the other keys are still checked.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ except ImportError as error:
 distributed: Any = torch.distributed
 _STORE_TIMEOUT = timedelta(seconds=10)
 _NO_TIMEOUT = timedelta(days=24)
-"""The watch keeps the deadlines, because it can say who is late."""
+"""The watchdog keeps the deadlines, because it can say who is late."""
 _THREADS = 4
 _PIECE = 1 << 20
 """Two hosts swap large blocks in pieces of this many bytes, several at once. In one piece the directions would take
@@ -78,11 +78,11 @@ def first_line(error: BaseException) -> str:
     return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". This is typically")[0][:200]
 
 
-class Link:
-    """`look(since)` is called between the slices of every wait, and raises to end it."""
+class GlooGroup:
+    """`poll(since)` is called between the slices of every wait, and raises to end it."""
 
     def __init__(
-        self, master: Master, prefix: str, address: str, host: int, hosts: int, look: Callable[[float], None]
+        self, master: Master, prefix: str, address: str, host: int, hosts: int, poll: Callable[[float], None]
     ) -> None:
         self._host = host
         outcome: list[Any] = []
@@ -102,7 +102,7 @@ class Link:
         builder.start()
         builder.join(SLICE)
         while builder.is_alive():
-            look(since)
+            poll(since)
             builder.join(SLICE)
         if isinstance(outcome[0], LinkError):
             raise outcome[0]
@@ -110,7 +110,7 @@ class Link:
         self._options = distributed.distributed_c10d.AllToAllOptions()
         self._options.timeout = _NO_TIMEOUT
 
-    def exchange(self, blocks: Sequence[Array], counts: Sequence[int], look: Callable[[float], None]) -> list[Array]:
+    def exchange(self, blocks: Sequence[Array], counts: Sequence[int], poll: Callable[[float], None]) -> list[Array]:
         """Give each host its block, and get `counts[host]` elements from each. gloo sees only bytes."""
         own = blocks[self._host]
         outgoing = [own[:0] if host == self._host else block for host, block in enumerate(blocks)]
@@ -129,7 +129,7 @@ class Link:
         works = [self._group.alltoall_base(*job, self._options) for job in jobs]
         try:
             for work in works:
-                _wait(work, look)
+                _wait(work, poll)
         except BaseException:
             keep((self, works, jobs))
             raise
@@ -138,7 +138,7 @@ class Link:
         return arrived
 
 
-def _wait(work: Any, look: Callable[[float], None]) -> None:
+def _wait(work: Any, poll: Callable[[float], None]) -> None:
     since = time.monotonic()
     while True:
         with contextlib.suppress(RuntimeError):
@@ -146,7 +146,7 @@ def _wait(work: Any, look: Callable[[float], None]) -> None:
             return
         if work.is_completed():
             break
-        look(since)
+        poll(since)
     try:
         work.wait()
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Couriers in one process, around a real store on loopback."""
+"""Heartbeats in one process, around a real store on loopback."""
 
 import itertools
 import json
@@ -10,8 +10,8 @@ from torch.distributed import PrefixStore, TCPStore
 
 from benchmarks._network import free_port
 from ge_builder.cluster import Rank, RankTable
-from ge_builder.comm.hosts import addresses, courier, roster
-from ge_builder.comm.notes import Note
+from ge_builder.comm.hosts import addresses, heartbeat, roster
+from ge_builder.comm.rendezvous.state import RankState
 from ge_builder.comm.timeouts import Timeout
 from ge_builder.error import CommError
 from tests.support.jobs import wait_until
@@ -19,11 +19,11 @@ from tests.support.jobs import wait_until
 
 class Hosts:
     def __init__(self, monkeypatch):
-        self._monkeypatch, self._port, self.couriers = monkeypatch, free_port(), []
+        self._monkeypatch, self._port, self.heartbeats = monkeypatch, free_port(), []
         variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr(courier, "atexit", SimpleNamespace(register=lambda *_: None))
+        monkeypatch.setattr(heartbeat, "atexit", SimpleNamespace(register=lambda *_: None))
         self.new_store()
 
     def new_store(self):
@@ -33,16 +33,16 @@ class Hosts:
     def start(self, servers, rank):
         """A rank of a job that has one on each of `servers`, as a new process would join."""
         table = RankTable(Rank(rank, server, 0) for rank, server in enumerate(servers))
-        seat = SimpleNamespace(
-            note=Note.of_this_process(table, rank), local_ranks={rank}, notes=dict, exit_statuses=dict
+        rendezvous = SimpleNamespace(
+            state=RankState.of_this_process(table, rank), local_ranks={rank}, states=dict, exit_statuses=dict
         )
-        self._monkeypatch.setattr(courier, "_meetings", itertools.count())
-        self.couriers.append(courier.Courier(table, seat, Timeout("HCCL_CONNECT_TIMEOUT", 120)))
-        return self.couriers[-1]
+        self._monkeypatch.setattr(heartbeat, "_generations", itertools.count())
+        self.heartbeats.append(heartbeat.Heartbeat(table, rendezvous, Timeout("HCCL_CONNECT_TIMEOUT", 120)))
+        return self.heartbeats[-1]
 
     def job(self, servers):
         ranks = [self.start(servers, rank) for rank in range(len(servers))]
-        wait_until(lambda: {len(rank.notes()) for rank in ranks} == {len(servers) - 1})
+        wait_until(lambda: {len(rank.states()) for rank in ranks} == {len(servers) - 1})
         return ranks
 
 
@@ -50,7 +50,7 @@ class Hosts:
 def hosts(monkeypatch):
     hosts = Hosts(monkeypatch)
     yield hosts
-    for one in hosts.couriers:
+    for one in hosts.heartbeats:
         one.stop(failed=False)
 
 
@@ -59,15 +59,15 @@ def test_a_later_job_leaves_a_running_one_alone_and_waits_for_its_port(hosts, se
     first, second = hosts.job("ab")
     late = hosts.start(servers, 1)
     wait_until(lambda: "holds that port" in str(late.remarks([0])))
-    second.post(Note(**vars(second._seat.note) | {"left": "exited"}))
-    wait_until(lambda: first.notes()[1].left)
+    second.post(RankState(**vars(second._rendezvous.state) | {"left": "exited"}))
+    wait_until(lambda: first.states()[1].left)
     first.check([1])
-    assert late.notes() == {}
+    assert late.states() == {}
 
     first.stop(failed=False), second.stop(failed=False)
     hosts.new_store()
     master = hosts.start(servers, 0)
-    wait_until(lambda: 0 in late.notes() and 1 in master.notes())
+    wait_until(lambda: 0 in late.states() and 1 in master.states())
     late.check([0])
 
 
@@ -76,10 +76,10 @@ def test_node_0_leaves_loopback_for_the_address_at_which_the_others_reach_it(hos
     master = hosts.start("abc", 0)
     table, store = master._table, PrefixStore(master.prefix, hosts.store)
     for rank, reached_at in {1: "198.51.100.9", 2: "192.0.2.1"}.items():  # the first is a proxy's
-        note = Note.of_this_process(table, rank)
-        store.set(roster.key_of(note), json.dumps([0, vars(note), [], []]))
-        store.append("roster", roster.entry(note, 3, reached_at))
-    wait_until(lambda: len(master.notes()) == 2)
+        state = RankState.of_this_process(table, rank)
+        store.set(roster.key_of(state), json.dumps([0, vars(state), [], []]))
+        store.append("roster", roster.entry(state, 3, reached_at))
+    wait_until(lambda: len(master.states()) == 2)
     assert master.address == "192.0.2.1"
 
 
@@ -94,7 +94,7 @@ def test_a_host_that_is_cut_off_from_the_master_does_not_blame_a_third(hosts):
     mended = threading.Event()
     cut_off._send = lambda *_: mended.wait(60)
     try:
-        remarks = wait_until(lambda: cut_off.notes() and "host a" in str(found := cut_off.remarks([0, 2])) and found)
+        remarks = wait_until(lambda: cut_off.states() and "host a" in str(found := cut_off.remarks([0, 2])) and found)
     finally:
         mended.set()
     assert "host c" not in str(remarks)

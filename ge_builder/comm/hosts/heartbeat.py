@@ -1,4 +1,4 @@
-"""Carries notes between hosts, through the store that rank 0 keeps.
+"""Carries states between hosts, through the store that rank 0 keeps.
 
 A thread does it, so that a store which does not answer holds up nothing, and so that a rank which is busy computing
 still shows that its host is alive and reports the end of a rank beside it.
@@ -20,8 +20,8 @@ from typing import Any
 from ge_builder.cluster import RankTable
 from ge_builder.comm.hosts import addresses
 from ge_builder.comm.hosts.roster import Roster, entry, key_of
-from ge_builder.comm.notes import Note
-from ge_builder.comm.seat import Seat
+from ge_builder.comm.rendezvous.local import LocalRendezvous
+from ge_builder.comm.rendezvous.state import RankState
 from ge_builder.comm.timeouts import Timeout
 from ge_builder.error import CommError, PeerLost
 from ge_builder.exchange.wording import name_ranks
@@ -29,23 +29,24 @@ from ge_builder.exchange.wording import name_ranks
 _TICK = 0.2
 _QUICK_TICK = 0.02
 _SILENT_AFTER = 3.0
-_FAREWELL = 2.0
+_SHUTDOWN_TIMEOUT = 2.0
 _NO_ANSWER = "no answer; another program may have that port"
-_meetings = itertools.count()
+_generations = itertools.count()
 
 
-class Courier:
-    def __init__(self, table: RankTable, seat: Seat, timeout: Timeout) -> None:
+class Heartbeat:
+    def __init__(self, table: RankTable, rendezvous: LocalRendezvous, timeout: Timeout) -> None:
+        self.rank = rendezvous.state.rank
         self.master = addresses.master_of(table)
         self._chosen = self.address = addresses.chosen_address()
         """This host's address for data. By default it is the one from which the master is reached."""
         from ge_builder.comm.hosts import gloo
 
-        self._gloo, self._table, self._seat, self._timeout = gloo, table, seat, timeout
-        self.prefix = f"ge_builder/{next(_meetings)}"
-        self._posted = seat.note.encode()
-        self._identity = Note.decode(self._posted)
-        self._notes: dict[int, Note] = {}
+        self._gloo, self._table, self._rendezvous, self._timeout = gloo, table, rendezvous, timeout
+        self.prefix = f"ge_builder/{next(_generations)}"
+        self._posted = rendezvous.state.encode()
+        self._identity = RankState.decode(self._posted)
+        self._states: dict[int, RankState] = {}
         self._statuses: dict[int, str] = {}
         self._beats: dict[int, tuple[int, float]] = {}
         self._fault: CommError | None = None
@@ -55,24 +56,24 @@ class Courier:
         self._asked_at = self._asking_since = self._answered_at = -_SILENT_AFTER
         self._stopping, self._failed = False, False
         self._wake = threading.Event()
-        if seat.note.rank == 0:
+        if rendezvous.state.rank == 0:
             gloo.serve(self.master)
             atexit.register(self._linger, os.getpid())
-        self._thread = threading.Thread(target=self._work, name="ge_builder courier", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="ge_builder heartbeat", daemon=True)
         self._thread.start()
 
-    def post(self, note: Note) -> None:
-        self._posted = note.encode()
+    def post(self, state: RankState) -> None:
+        self._posted = state.encode()
         self._wake.set()
 
-    def notes(self) -> dict[int, Note]:
-        """The latest notes from other hosts. They are fetched only while somebody keeps asking."""
+    def states(self) -> dict[int, RankState]:
+        """The latest states from other hosts. They are fetched only while somebody keeps asking."""
         now = time.monotonic()
         if now - self._asked_at > 1:
             self._asking_since = now
             self._wake.set()
         self._asked_at = now
-        return {rank: note for rank, note in self._notes.items() if rank not in self._seat.local_ranks}
+        return {rank: state for rank, state in self._states.items() if rank not in self._rendezvous.local_ranks}
 
     def exit_statuses(self) -> dict[int, str]:
         return self._statuses
@@ -101,13 +102,13 @@ class Courier:
         return [rank.rank_id for rank in self._table.ranks_on(server)]
 
     def stop(self, failed: bool) -> None:
-        """Deliver the last note, if the store can be reached soon."""
+        """Deliver the last state, if the store can be reached soon."""
         self._stopping, self._failed = True, failed
         self._wake.set()
-        self._thread.join(_FAREWELL)
+        self._thread.join(_SHUTDOWN_TIMEOUT)
 
     def _silent(self, ranks: Collection[int], seconds: float) -> list[str]:
-        now, own = time.monotonic(), self._seat.note.server
+        now, own = time.monotonic(), self._rendezvous.state.server
         servers = {self._table.rank(rank).server_id for rank in ranks} - {own}
         if self.store_is_gone or not (servers and self._beats):
             return []
@@ -125,32 +126,32 @@ class Courier:
 
     def _heard_from(self, server: str) -> list[float]:
         there = (rank for rank in self._ranks_on(server) if rank in self._beats)
-        return [self._beats[rank][1] for rank in there if not self._notes[rank].left]
+        return [self._beats[rank][1] for rank in there if not self._states[rank].left]
 
     def _work(self) -> None:
         while not (self._stopping or self.store_is_gone):
             try:
-                if (store := self._enrol()) is not None:
-                    self._deliver(store)
+                if (store := self._register()) is not None:
+                    self._beat(store)
             except (OSError, RuntimeError) as error:
                 # Until rank 0 has been seen, the store may be one that the program made and destroyed.
-                if 0 in self._notes:
-                    self._notes[0].vanished = not self._notes[0].left
+                if 0 in self._states:
+                    self._states[0].vanished = not self._states[0].left
                     self.store_is_gone = True
                 else:
                     self._trouble = self._gloo.first_line(error)
                     time.sleep(_TICK / 2)
 
-    def _enrol(self) -> Any:
+    def _register(self) -> Any:
         """The store, or None after waiting for another job to give up the port."""
         # PyTorch's own retries are slow and loud, so it is asked only once somebody listens.
-        with socket.create_connection(self.master, timeout=_FAREWELL / 2) as probe:
+        with socket.create_connection(self.master, timeout=_SHUTDOWN_TIMEOUT / 2) as probe:
             self.address = self.address or probe.getsockname()[0]
             self._trouble = _NO_ANSWER
             store = self._gloo.connect(self.master, self.prefix, patient=True)
             self._send(store, 0)
             store.append("roster", entry(self._identity, len(self._table), probe.getpeername()[0]))
-            if (other := Roster(store.get("roster"), self._seat.note).other_job) is None:
+            if (other := Roster(store.get("roster"), self._rendezvous.state).other_job) is None:
                 self._trouble = ""
                 return store
             self._trouble = (
@@ -163,38 +164,38 @@ class Courier:
                         break
         return None
 
-    def _deliver(self, store: Any) -> None:
+    def _beat(self, store: Any) -> None:
         for beat in itertools.count(1):
             self._wake.clear()
             stopping, now = self._stopping, time.monotonic()
             self._send(store, beat)
             if stopping:
                 return
-            if now - self._asked_at < 1 or 0 not in self._notes:
+            if now - self._asked_at < 1 or 0 not in self._states:
                 self._fetch(store)
             self._wake.wait(_QUICK_TICK if now - self._asking_since < 1 else _TICK)
 
     def _send(self, store: Any, beat: int) -> None:
-        ended = [vars(note) for note in self._seat.notes().values() if note.vanished or note.left]
-        letter = [beat, json.loads(self._posted), ended, list(self._seat.exit_statuses().items())]
-        store.set(key_of(self._seat.note), json.dumps(letter))
+        ended = [vars(state) for state in self._rendezvous.states().values() if state.vanished or state.left]
+        message = [beat, json.loads(self._posted), ended, list(self._rendezvous.exit_statuses().items())]
+        store.set(key_of(self._rendezvous.state), json.dumps(message))
 
     def _fetch(self, store: Any) -> None:
-        roster = Roster(store.get("roster"), self._seat.note)
+        roster = Roster(store.get("roster"), self._rendezvous.state)
         self._fault = roster.fault
         if self.address and not self._chosen:
             self.address = addresses.off_loopback(self.address, roster.master_addresses)
-        letters = store.multi_get([key_of(note) for note in roster.members.values()])
+        messages = store.multi_get([key_of(state) for state in roster.members.values()])
         self._answered_at = time.monotonic()
-        notes, ended, statuses, beats = {}, {}, {}, {}
-        for rank, letter in zip(roster.members, letters, strict=True):
-            beat, own, others, exits = json.loads(letter)
-            notes[rank] = Note(**own)
-            ended.update({other["rank"]: Note(**other) for other in others})
+        states, ended, statuses, beats = {}, {}, {}, {}
+        for rank, message in zip(roster.members, messages, strict=True):
+            beat, own, others, exits = json.loads(message)
+            states[rank] = RankState(**own)
+            ended.update({other["rank"]: RankState(**other) for other in others})
             statuses.update(exits)
             before = self._beats.get(rank)
             beats[rank] = before if before and before[0] == beat else (beat, time.monotonic())
-        self._notes, self._statuses, self._beats = self._notes | notes | ended, statuses, beats
+        self._states, self._statuses, self._beats = self._states | states | ended, statuses, beats
 
     def _linger(self, pid: int) -> None:
         """The store ends with rank 0's process, so that stays while other ranks may need it."""
@@ -203,7 +204,7 @@ class Courier:
         start = time.monotonic()
         try:
             store = self._gloo.connect(self.master, self.prefix)
-            while (waited := time.monotonic() - start) < (_FAREWELL if self._failed else self._timeout.seconds):
+            while (waited := time.monotonic() - start) < (_SHUTDOWN_TIMEOUT if self._failed else self._timeout.seconds):
                 self._fetch(store)
                 if not any(self._may_need_store(rank, waited) for rank in range(1, len(self._table))):
                     return
@@ -212,7 +213,7 @@ class Courier:
             return
 
     def _may_need_store(self, rank: int, waited: float) -> bool:
-        note = self._notes.get(rank)
-        if note and (note.left or note.vanished):
+        state = self._states.get(rank)
+        if state and (state.left or state.vanished):
             return False
         return min(waited, time.monotonic() - self._beats.get(rank, (0, 0.0))[1]) < _SILENT_AFTER

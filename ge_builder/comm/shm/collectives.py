@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ge_builder._arrays import Array
-from ge_builder.comm.channel import SLOT, Channel, Disagreement
+from ge_builder.comm.shm.channel import SLOT, Channel, DigestMismatch
 from ge_builder.exchange.reduction import accumulator, reduce_into, reducer
 from ge_builder.exchange.routes import Route, Span
 from ge_builder.exchange.signature import Signature
@@ -31,7 +31,7 @@ class _Step(NamedTuple):
     own_target: slice
 
 
-class Team:
+class LocalCollectives:
     """The ranks of a channel in a group's order."""
 
     def __init__(self, channel: Channel, order: Sequence[int], rank: int) -> None:
@@ -71,7 +71,7 @@ class Team:
             rows = [slot[: 2 * size].tolist() for slot in slots]
             columns = list(zip(*rows, strict=True))
             if any(tuple(row[size:]) != column for row, column in zip(rows, columns[:size], strict=True)):
-                raise Disagreement
+                raise DigestMismatch
             deal(max(map(max, rows)))(data, out)
 
         return run
@@ -88,22 +88,22 @@ class Team:
 
     def deal(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
         """For calls in which a rank has a block for each other one. A slot has one lane for each of those."""
-        room = self._lane(dtype, self._size - 1)
-        offers = [(lane * room, route.sends[peer]) for lane, peer in enumerate(self._peers)]
-        sources = [(self._me - rank - 1) % self._size * room for rank in range(self._size)]
-        return self._in_steps(route, offers, sources, room, longest, reduction, dtype)
+        capacity = self._lane(dtype, self._size - 1)
+        offers = [(lane * capacity, route.sends[peer]) for lane, peer in enumerate(self._peers)]
+        sources = [(self._me - rank - 1) % self._size * capacity for rank in range(self._size)]
+        return self._in_steps(route, offers, sources, capacity, longest, reduction, dtype)
 
     def _in_steps(
         self,
         route: Route,
         offers: Sequence[tuple[int, Span]],
         sources: Sequence[int],
-        room: int,
+        capacity: int,
         longest: int,
         reduction: str,
         dtype: np.dtype[Any],
     ) -> Algorithm:
-        """Move `room` elements of each block in a step.
+        """Move `capacity` elements of each block in a step.
 
         `offers` says where in this rank's slot each span of its data goes, and `sources` where in each rank's slot
         the block for this rank is. The rank's own block goes through no slot.
@@ -112,7 +112,7 @@ class Team:
 
         def lay_out(turn: int, done: int) -> _Step:
             def window(span: Span) -> slice:
-                return slice(min(span[0] + done, span[1]), min(span[0] + done + room, span[1]))
+                return slice(min(span[0] + done, span[1]), min(span[0] + done + capacity, span[1]))
 
             def inside(rank: int, start: int, span: Span) -> tuple[slice, Array]:
                 part = window(span)
@@ -125,7 +125,7 @@ class Team:
                 window(route.receives[me]),
             )
 
-        starts = range(0, longest or 1, room)
+        starts = range(0, longest or 1, capacity)
         if len(starts) <= _STEPS_KEPT:
             lay_out = functools.cache(lay_out)
 
@@ -165,23 +165,23 @@ class Team:
     def _reduce_pair(self, reduction: str, data: Array, out: Array) -> None:
         """Two ranks each do all of the additions, which costs less than handing half of the sums back."""
         channel, turns, me = self._channel, self._slots(data.dtype), self._me
-        room = len(turns[0][0])
-        for start in range(0, len(data), room):
-            slots, own = turns[channel.turn], data[start : start + room]
+        capacity = len(turns[0][0])
+        for start in range(0, len(data), capacity):
+            slots, own = turns[channel.turn], data[start : start + capacity]
             slots[me][: len(own)] = own
             channel.step()
             theirs = slots[1 - me][: len(own)]
-            reduce_into(out[start : start + room], (theirs, own) if me else (own, theirs), reduction)
+            reduce_into(out[start : start + capacity], (theirs, own) if me else (own, theirs), reduction)
 
     def _reduce_shares(self, reduction: str, data: Array, out: Array) -> None:
         """Each rank adds up its share of a chunk, and hands that out with its data for the next chunk."""
         channel, turns, me, size = self._channel, self._slots(data.dtype), self._me, self._size
-        room = min(self._lane(data.dtype, size), -(-len(data) // size))
-        lanes = [slice(rank * room, (rank + 1) * room) for rank in range(size)]
-        chunk = room * size
+        capacity = min(self._lane(data.dtype, size), -(-len(data) // size))
+        lanes = [slice(rank * capacity, (rank + 1) * capacity) for rank in range(size)]
+        chunk = capacity * size
         for start in range(0, len(data) + chunk, chunk):
             slots, given = turns[channel.turn], data[start : start + chunk]
-            for span in (slice(0, me * room), slice((me + 1) * room, chunk)):
+            for span in (slice(0, me * capacity), slice((me + 1) * capacity, chunk)):
                 piece = given[span]
                 slots[me][span][: len(piece)] = piece
             channel.step()
@@ -191,7 +191,7 @@ class Team:
                     target = finished[lanes[peer]]
                     target[...] = slots[peer][lanes[peer]][: len(target)]
             if len(own := given[lanes[me]]):
-                share = slice(me * room, me * room + len(own))
+                share = slice(me * capacity, me * capacity + len(own))
                 parts = [slot[share] for slot in slots]
                 parts[me], total = own, turns[channel.turn][me][share]
                 reduce_into(total, parts, reduction)

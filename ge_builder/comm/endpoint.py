@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from ge_builder._arrays import Array
 from ge_builder.cluster import RankTable
-from ge_builder.comm.calls import Call, Group, Statement, judge
+from ge_builder.comm.calls import CallReport, Group, PreparedCall, find_fault
 from ge_builder.error import CommError
 from ge_builder.exchange.routes import complete
 
 
-class Membership:
+class Endpoint:
     def __init__(self, table: RankTable, rank: int) -> None:
         self.table, self.rank = table, rank
         self.waited_ns = 0
@@ -24,13 +24,13 @@ class Membership:
     def group(self, name: str, ranks: tuple[int, ...]) -> Group:
         return self._groups.setdefault((name, ranks), Group(name, ranks))
 
-    def run(self, call: Call, data: Array, out: Array) -> bool:
+    def run(self, call: PreparedCall, data: Array, out: Array) -> bool:
         """Fill `out`. False if the call is a merged one that the other ranks do not make."""
         if self.refusal:
             raise self.refusal()
         group = call.group
         if call.signature.method == "all_to_all_v" and (
-            fault := judge([Statement(self.rank, call.located(), group.ranks, group.sequence, (), 0, "")])
+            fault := find_fault([CallReport(self.rank, call.located(), group.ranks, group.sequence, (), 0, "")])
         ):
             raise fault
         out[...] = complete([call.signature], [data])[0].reshape(-1)

@@ -8,85 +8,85 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ge_builder.cluster import RankTable
-from ge_builder.comm.notes import Note
-from ge_builder.comm.seat import Seat
+from ge_builder.comm.rendezvous.local import LocalRendezvous
+from ge_builder.comm.rendezvous.state import RankState
 from ge_builder.comm.timeouts import connect_timeout, exec_timeout
 from ge_builder.error import CommError, PeerLost
 from ge_builder.exchange.signature import Signature
 
 if TYPE_CHECKING:
-    from ge_builder.comm.hosts.courier import Courier
+    from ge_builder.comm.hosts.heartbeat import Heartbeat
 
 
-class Presence:
+class HealthMonitor:
     def __init__(self, table: RankTable, rank: int) -> None:
         self.connect_timeout, self.exec_timeout = connect_timeout(), exec_timeout()
-        self.note = Note.of_this_process(table, rank)
-        self.seat = Seat(table, self.note)
-        self.courier: Courier | None = None
+        self.state = RankState.of_this_process(table, rank)
+        self.rendezvous = LocalRendezvous(table, self.state)
+        self.heartbeat: Heartbeat | None = None
         if len(table.servers) > 1:
             try:
-                from ge_builder.comm.hosts import courier
+                from ge_builder.comm.hosts import heartbeat
 
-                self.courier = courier.Courier(table, self.seat, self.connect_timeout)
+                self.heartbeat = heartbeat.Heartbeat(table, self.rendezvous, self.connect_timeout)
             except BaseException as error:
-                self.note.fault = [CommError.__name__, f"rank {rank} could not join: {error}"]
+                self.state.fault = [CommError.__name__, f"rank {rank} could not join: {error}"]
                 self.leave()
                 raise
 
-    def notes(self) -> dict[int, Note]:
-        local = self.seat.notes()
-        return self.courier.notes() | local if self.courier else local
+    def states(self) -> dict[int, RankState]:
+        local = self.rendezvous.states()
+        return self.heartbeat.states() | local if self.heartbeat else local
 
     def exit_statuses(self) -> dict[int, str]:
-        local = self.seat.exit_statuses()
-        return self.courier.exit_statuses() | local if self.courier else local
+        local = self.rendezvous.exit_statuses()
+        return self.heartbeat.exit_statuses() | local if self.heartbeat else local
 
     def check_hosts(self, ranks: Collection[int]) -> None:
-        if self.courier:
-            self.courier.check(ranks)
+        if self.heartbeat:
+            self.heartbeat.check(ranks)
 
     def remarks_on_hosts(self, ranks: Collection[int]) -> list[str]:
-        return self.courier.remarks(ranks) if self.courier else []
+        return self.heartbeat.remarks(ranks) if self.heartbeat else []
 
     def announce_wait(self, name: str, members: Collection[int], call: Signature) -> None:
-        self.note.waits_in, self.note.members, self.note.call = name, list(members), list(call)
+        self.state.waits_in, self.state.members, self.state.call = name, list(members), list(call)
         self._publish()
 
     def end_wait(self) -> None:
-        self.note.waits_in, self.note.members, self.note.call = "", [], []
+        self.state.waits_in, self.state.members, self.state.call = "", [], []
         self._publish()
 
     def announce_fault(self, name: str, members: Collection[int], call: Signature, error: BaseException) -> None:
         if not isinstance(error, CommError):
             place = f"in {call.operator} at {call.source}"
-            error = PeerLost(f"rank {self.note.rank} is gone: it was stopped by {_summary(error)} {place}")
+            error = PeerLost(f"rank {self.state.rank} is gone: it was stopped by {_summary(error)} {place}")
         elif isinstance(error, PeerLost):
-            self.seat.report_as_victim()
-        self.note.fault = [type(error).__name__, str(error)]
+            self.rendezvous.report_as_victim()
+        self.state.fault = [type(error).__name__, str(error)]
         with contextlib.suppress(OSError):
             self.announce_wait(name, members, call)
 
     def announce_abandonment(self, reason: str, run: int) -> None:
-        self.note.abandoned, self.note.abandoned_for = run, reason
+        self.state.abandoned, self.state.abandoned_for = run, reason
         self._publish()
 
     def leave(self, exiting: bool = False) -> None:
         error = sys.exception() or (getattr(sys, "last_value", None) if exiting else None)
         if error is not None and not isinstance(error, SystemExit):
-            self.note.left = f"raised {_summary(error)}"
+            self.state.left = f"raised {_summary(error)}"
         else:
-            self.note.left = "exited" if exiting or error else "finalised, or closed its communicator"
+            self.state.left = "exited" if exiting or error else "finalised, or closed its communicator"
         with contextlib.suppress(OSError):
             self._publish()
-        if self.courier:
-            self.courier.stop(failed=bool(self.note.fault or error))
-        self.seat.leave()
+        if self.heartbeat:
+            self.heartbeat.stop(failed=bool(self.state.fault or error))
+        self.rendezvous.leave()
 
     def _publish(self) -> None:
-        self.seat.publish()
-        if self.courier:
-            self.courier.post(self.note)
+        self.rendezvous.publish()
+        if self.heartbeat:
+            self.heartbeat.post(self.state)
 
 
 def _summary(error: BaseException) -> str:

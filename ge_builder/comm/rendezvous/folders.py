@@ -1,6 +1,6 @@
 """The private folders in which the ranks of one host meet.
 
-A room holds a note and a socket for each rank, and one lock file. A rank holds a POSIX lock on its own byte of that
+A folder holds a state and a socket for each rank, and one lock file. A rank holds a POSIX lock on its own byte of that
 file: the kernel drops it when the process ends in any way, and a forked child does not inherit it.
 """
 
@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ge_builder._files import write_atomically
 from ge_builder.cluster.job_folder import JOB_DIR
-from ge_builder.comm.notes import Note
+from ge_builder.comm.rendezvous.state import RankState
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, CommTimeout
 
@@ -34,7 +34,7 @@ def job_folder() -> Path | None:
 
 
 def private_root() -> Path:
-    """The folder that holds the rooms: the job's own, or else one for all of this user's jobs."""
+    """The folder that holds the folders: the job's own, or else one for all of this user's jobs."""
     job = job_folder()
     root = job / "ranks" if job else Path(tempfile.gettempdir(), f"ge_builder-{os.geteuid()}")
     advice = f"set {JOB_DIR} to a folder of your own, the same for every rank on this host"
@@ -50,7 +50,7 @@ def private_root() -> Path:
 
 @contextlib.contextmanager
 def exclusively(root: Path) -> Iterator[None]:
-    """Rooms are chosen, made and removed by one process at a time."""
+    """Folders are chosen, made and removed by one process at a time."""
     timeout, start = connect_timeout(), time.monotonic()
     descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -67,7 +67,7 @@ def exclusively(root: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-class Room:
+class RendezvousFolder:
     """One meeting of one job. Its name is the job's key and a number that rises with each meeting."""
 
     def __init__(self, path: Path) -> None:
@@ -76,14 +76,14 @@ class Room:
         self.number = int(number)
 
     @classmethod
-    def all_in(cls, root: Path) -> list[Room]:
-        return sorted((cls(path) for path in root.glob("*-" + "[0-9]" * 8)), key=lambda room: room.number)
+    def all_in(cls, root: Path) -> list[RendezvousFolder]:
+        return sorted((cls(path) for path in root.glob("*-" + "[0-9]" * 8)), key=lambda folder: folder.number)
 
     @classmethod
-    def make(cls, root: Path, key: str, number: int) -> Room:
-        room = cls(root / f"{key}-{number:08}")
-        room.path.mkdir(0o700)
-        return room
+    def make(cls, root: Path, key: str, number: int) -> RendezvousFolder:
+        folder = cls(root / f"{key}-{number:08}")
+        folder.path.mkdir(0o700)
+        return folder
 
     def hold(self, rank: int) -> None:
         descriptor = os.open(self.path / "alive", os.O_RDWR | os.O_CREAT, 0o600)
@@ -108,27 +108,27 @@ class Room:
             query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, rank or 0, rank is not None, 0)
             return bool(_FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK)
 
-    def write(self, name: int | str, note: Note) -> None:
+    def write(self, name: int | str, state: RankState) -> None:
         if self.path.is_dir():  # the launcher may have removed the job's folder, which must not come back
-            write_atomically(self.path / f"{name}.note", note.encode(), 0o600)
+            write_atomically(self.path / f"{name}.state", state.encode(), 0o600)
 
-    def read(self, name: int | str) -> Note | None:
+    def read(self, name: int | str) -> RankState | None:
         try:
-            return Note.decode((self.path / f"{name}.note").read_bytes())
+            return RankState.decode((self.path / f"{name}.state").read_bytes())
         except (FileNotFoundError, ValueError, TypeError):  # a power cut or another release can leave any content
             return None
 
-    def notes(self) -> dict[int, Note]:
+    def states(self) -> dict[int, RankState]:
         found = {}
-        for path in self.path.glob("[0-9]*.note"):
-            note = self.read(path.stem)
-            if note and note.pid != os.getpid() and not note.left and not self.is_held(note.rank):
+        for path in self.path.glob("[0-9]*.state"):
+            state = self.read(path.stem)
+            if state and state.pid != os.getpid() and not state.left and not self.is_held(state.rank):
                 # It may have left in good order since the first reading.
-                note = self.read(path.stem)
-                if note:
-                    note.vanished = not note.left
-            if note:
-                found[note.rank] = note
+                state = self.read(path.stem)
+                if state:
+                    state.vanished = not state.left
+            if state:
+                found[state.rank] = state
         return found
 
     def remove(self) -> None:

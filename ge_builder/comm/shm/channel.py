@@ -13,16 +13,15 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ge_builder._arrays import Array
-from ge_builder.comm import semaphores
-from ge_builder.comm.seat import Seat
-from ge_builder.comm.semaphores import post, try_wait
-from ge_builder.comm.timeouts import SLICE
-from ge_builder.comm.watch import Pending
+from ge_builder.comm.rendezvous.local import LocalRendezvous
+from ge_builder.comm.shm import semaphores
+from ge_builder.comm.shm.semaphores import post, try_wait
+from ge_builder.comm.timeouts import SLICE, Waiter
 
 SLOT = 512 * 1024
 """Bytes. Small enough for a slot to be read while it is still in cache."""
@@ -38,14 +37,8 @@ _MFD_CLOEXEC = 1
 _MOVE_AFTER = 2.0
 
 
-class Disagreement(Exception):
+class DigestMismatch(Exception):
     """The digests of a step differ. Every rank of the channel finds that, in the same step."""
-
-
-class Waiter(Protocol):
-    waited_ns: int
-
-    def look(self, pending: Pending, since: float) -> None: ...
 
 
 def _new_memory() -> int:
@@ -57,7 +50,7 @@ def _new_memory() -> int:
 
 
 class Channel:
-    def __init__(self, seat: Seat, name: str, members: Sequence[int], waiter: Waiter) -> None:
+    def __init__(self, rendezvous: LocalRendezvous, name: str, members: Sequence[int], waiter: Waiter) -> None:
         """Blocks until the first of `members`, which makes the memory, and this rank have met."""
         self.members = members
         self.turn = 0
@@ -65,20 +58,20 @@ class Channel:
         self.arriving = False
         """Whether the next step is a call's first, in which waiting is for peers and not for their data."""
         self._waiter = waiter
-        self._me, size = members.index(seat.note.rank), len(members)
+        self._me, size = members.index(rendezvous.state.rank), len(members)
         self._slots_at = -(-size * size * _LINE // mmap.PAGESIZE) * mmap.PAGESIZE + _SKEW
-        descriptor = _new_memory() if self._me == 0 else self._receive(seat, name)
+        descriptor = _new_memory() if self._me == 0 else self._receive(rendezvous, name)
         try:
             self._map(descriptor)
             if self._me == 0:
-                self._distribute(seat, name, descriptor)
+                self._distribute(rendezvous, name, descriptor)
         finally:
             os.close(descriptor)
         peers = [peer for peer in range(size) if peer != self._me]
         self._outgoing = [[self._line(peer, self._me, turn) for peer in peers] for turn in (0, 1)]
         self._incoming = [[self._line(self._me, peer, turn) for peer in peers] for turn in (0, 1)]
         self._peers = [members[peer] for peer in peers]
-        has_a_core = len(seat.local_ranks) <= len(os.sched_getaffinity(0))
+        has_a_core = len(rendezvous.local_ranks) <= len(os.sched_getaffinity(0))
         self._spins, self._yields = (range(40), range(300)) if has_a_core else (range(0), range(20))
         self._bytes = self.slots(np.dtype(np.uint8), members)
 
@@ -98,21 +91,25 @@ class Channel:
         digest = start + semaphores.SIZE + turn * DIGEST
         return semaphores.at(self._address + start), slice(digest, digest + DIGEST)
 
-    def _distribute(self, seat: Seat, name: str, descriptor: int) -> None:
-        since = looked = time.monotonic()
+    def _distribute(self, rendezvous: LocalRendezvous, name: str, descriptor: int) -> None:
+        since = polled = time.monotonic()
         lacking = list(self.members[1:])
-        while lacking := [rank for rank in lacking if not seat.hand_over(rank, name, descriptor)]:
+        while lacking := [rank for rank in lacking if not rendezvous.send_descriptor(rank, name, descriptor)]:
             time.sleep(0.005)
-            if time.monotonic() - looked > SLICE:
-                self._waiter.look(lacking.copy, since)
-                looked = time.monotonic()
+            if time.monotonic() - polled > SLICE:
+                self._waiter.poll(lacking.copy, since)
+                polled = time.monotonic()
 
-    def _receive(self, seat: Seat, name: str) -> int:
+    def _receive(self, rendezvous: LocalRendezvous, name: str) -> int:
         since, maker = time.monotonic(), self.members[0]
-        while (descriptor := seat.take(name)) is None:
-            self._waiter.look(lambda: [maker], since)
-            if time.monotonic() - since > _MOVE_AFTER and len(seat.note.entered) == 1 and maker not in seat.notes():
-                seat.move_to(maker)
+        while (descriptor := rendezvous.receive_descriptor(name)) is None:
+            self._waiter.poll(lambda: [maker], since)
+            if (
+                time.monotonic() - since > _MOVE_AFTER
+                and len(rendezvous.state.entered) == 1
+                and maker not in rendezvous.states()
+            ):
+                rendezvous.move_to(maker)
         return descriptor
 
     def slots(self, dtype: np.dtype[Any], order: Sequence[int]) -> list[list[Array]]:
@@ -139,7 +136,7 @@ class Channel:
                 agreed = False
         self.arriving = False
         if not agreed:
-            raise Disagreement
+            raise DigestMismatch
 
     def _wait(self, semaphore: Any) -> None:
         for _ in self._spins:
@@ -153,7 +150,7 @@ class Channel:
         since = time.monotonic()
         try:
             while not semaphores.wait(semaphore, SLICE):
-                self._waiter.look(self._pending_from(semaphore), since)
+                self._waiter.poll(self._pending_from(semaphore), since)
         except BaseException:
             # A rank that comes later must not get a result from a call that has failed here.
             for _, place in self._outgoing[self.turn ^ 1]:

@@ -1,4 +1,4 @@
-"""What a rank tells the others about itself. Notes are written only on joining, leaving, failing and long waits."""
+"""What a rank tells the others about itself. States are written only on joining, leaving, failing and long waits."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from typing import Any
 
 from ge_builder import error
 from ge_builder.cluster import RankTable
-from ge_builder.exchange.signature import Signature
 
 
 @dataclass
-class Note:
+class RankState:
     rank: int
     server: str
     pid: int
@@ -40,14 +39,14 @@ class Note:
     """Set by the reader: the process has ended without leaving."""
 
     @classmethod
-    def of_this_process(cls, table: RankTable, rank: int) -> Note:
+    def of_this_process(cls, table: RankTable, rank: int) -> RankState:
         program = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] else "python"
         path = "a table in memory" if table.path is None else os.path.realpath(table.path)
         server = table.rank(rank).server_id
         return cls(rank, server, os.getpid(), os.getppid(), program, path, table.fingerprint, time.time())
 
     @classmethod
-    def decode(cls, data: bytes) -> Note:
+    def decode(cls, data: bytes) -> RankState:
         return cls(**json.loads(data))
 
     def encode(self) -> bytes:
@@ -69,22 +68,17 @@ class Note:
         return next((cls for cls in relayed if cls.__name__ == kind), error.CommError)(text)
 
 
-def signature_from(fields: list[Any]) -> Signature:
-    """Undo JSON's turning of tuples into lists."""
-    return Signature._make(tuple(value) if isinstance(value, list) else value for value in fields)
-
-
-def double_claim(first: Note, second: Note) -> error.CommError:
-    claims = "\n".join(f"  {note.process}, on {note.server}, with {note.table}" for note in (first, second))
+def double_claim(first: RankState, second: RankState) -> error.CommError:
+    claims = "\n".join(f"  {state.process}, on {state.server}, with {state.table}" for state in (first, second))
     return error.CommError(
         f"two processes claim rank {first.rank}\n{claims}\n"
         "Give each process its own RANK_ID, or end the one that is left over from an earlier job."
     )
 
 
-def different_tables(*notes: Note) -> error.CommError:
+def different_tables(*states: RankState) -> error.CommError:
     readers = "\n".join(
-        f"  rank {note.rank} ({note.process}) read {note.table}, with fingerprint {note.fingerprint}"
-        for note in sorted(notes, key=lambda note: note.rank)
+        f"  rank {state.rank} ({state.process}) read {state.table}, with fingerprint {state.fingerprint}"
+        for state in sorted(states, key=lambda state: state.rank)
     )
     return error.CommError(f"ranks read different rank tables\n{readers}\nGive every rank of a job the same table.")

@@ -1,0 +1,1 @@
+"""How the ranks of one host find each other: a private folder with a state file and a socket for each."""

@@ -1,0 +1,1 @@
+"""The shared-memory transport, and the collectives of one host on top of it."""
