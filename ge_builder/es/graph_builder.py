@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -31,12 +31,16 @@ from ge_builder.graph._arguments import (
     wrong_type,
 )
 from ge_builder.graph._attributes import stored_value
+from ge_builder.graph._torch import TorchTensor, is_torch_tensor
+from ge_builder.graph._weight import Weight
 from ge_builder.graph.tensor import native
 from ge_builder.ir import UNKNOWN_RANK, Array, Desc, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import from_numpy
 from ge_builder.ops.registry import prototype
 
 __all__ = ["GraphBuilder", "InputType", "TensorHolder", "attr_scope", "control_dependency_scope", "name_scope"]
+
+Elements: TypeAlias = Array | Tensor | Weight | TorchTensor | Sequence[Any] | float
 
 
 class InputType(Enum):
@@ -96,12 +100,12 @@ class GraphBuilder(NotCopyable):
         *,
         shape: Ints | None = None,
         data_type: DataType | None = None,
-        value: Array | Tensor | Sequence[Any] | float | Callable[[], Array] | None = None,
+        value: Elements | Callable[[], Array] | None = None,
     ) -> TensorHolder:
         """A tensor that belongs to the Session and is shared by `name` among its graphs.
 
         `value` is what it holds until the first write. A function, with `shape` and `data_type`, is called once per
-        Session when the value is first needed. A writable array is copied; a read-only one is shared.
+        Session when the value is first needed. Any other value is taken as `create_const` takes it.
         """
         draft = self._open()
         attrs: dict[str, Any] = {"index": stored_value("index", expect_int("index", index))}
@@ -113,10 +117,11 @@ class GraphBuilder(NotCopyable):
             self, draft.add_named(prototype("Variable"), expect("name", name, str), attrs, desc, user_source())
         )
 
-    def create_const(
-        self, value: Array | Tensor | Sequence[Any] | float, data_type: DataType | None = None
-    ) -> TensorHolder:
-        """A Const with an array's dtype and shape. A writable array is copied; a read-only one is shared."""
+    def create_const(self, value: Elements, data_type: DataType | None = None) -> TensorHolder:
+        """A Const with the dtype and shape of an array, a torch tensor or a `Weight`.
+
+        A torch tensor or a writable array is copied, a read-only array is shared, and a Weight is read when needed.
+        """
         return self._add_const(_data_of(value, data_type))
 
     def create_const_int64(self, value: int | Ints, shape: Ints | None = None) -> TensorHolder:
@@ -265,6 +270,9 @@ def _declaration(data_type: DataType | None, shape: Ints | None, format: Format)
 
 
 def _data_of(value: Any, data_type: DataType | None) -> TensorData:
+    if isinstance(value, Weight) or is_torch_tensor(value):
+        weight = Weight.of(value)
+        return (weight if data_type is None else weight.astype(data_type))._data()
     if isinstance(value, Tensor):
         if data_type in (None, value.data_type):
             return value._snapshot()
@@ -280,7 +288,8 @@ def _initial_value(name: str, value: Any, desc: Desc) -> TensorData:
     declared = TensorType(desc.dtype, desc.shape)
     if not callable(value):
         data = _data_of(value, desc.dtype if declared.typed else None)
-        if data.array is not None and declared.static and data.type.rank <= 1 and data.type.size == declared.size:
+        flat = data.origin is None and data.type.rank <= 1
+        if flat and data.array is not None and declared.static and data.type.size == declared.size:
             data = TensorData.of(data.array.reshape(desc.shape))  # GE's convention: a flat list, and a shape
         if not declared.admits(data.type):
             raise InvalidValueError(f'variable "{name}" is declared {declared}, but its value is {data.type}')

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ge_builder._source import Source
 from ge_builder.error import FormatError
+from ge_builder.formats.origins import origin_text
 from ge_builder.ir import (
     UNKNOWN,
     UNKNOWN_RANK,
@@ -32,6 +33,7 @@ SOURCE = "_ge_builder_source"
 SCOPE = "_ge_builder_scope"
 DECLARED = "_ge_builder_declared"
 INCOMPLETE = "_ge_builder_incomplete"
+ORIGIN = "_ge_builder_origin"
 
 CONST_TYPES = frozenset({"Const", "Constant"})
 DECLARING_TYPES = INPUT_TYPES | CONST_TYPES | {"Variable"}
@@ -146,9 +148,18 @@ def subgraph_roles(node: Node) -> list[str]:
     return names if len(names) == len(node.subgraphs) else [f"_graph_{k}" for k in range(len(node.subgraphs))]
 
 
-def origin_attrs(node: Node) -> dict[str, str]:
-    attrs = {SOURCE: f"{node.source.file}:{node.source.line}"} if node.source else {}
-    return attrs | {SCOPE: node.scope} if node.scope else attrs
+def written_attrs(node: Node) -> dict[str, Any]:
+    """The node's attributes, with those that keep its line, its scope and its weight's origin."""
+    attrs = dict(node.attrs)
+    if node.source:
+        attrs[SOURCE] = f"{node.source.file}:{node.source.line}"
+    if node.scope:
+        attrs[SCOPE] = node.scope
+    if isinstance(weight := attrs.get("value"), TensorData) and weight.origin is not None:
+        attrs[ORIGIN] = origin_text(weight.origin)
+        if not weight.present:
+            del attrs["value"]
+    return attrs
 
 
 def parse_source(text: object) -> Source | None:

@@ -13,6 +13,7 @@ from ge_builder.formats.attributes import can_hold, read_attr, read_attrs, read_
 from ge_builder.formats.external import path_inside, read_weight
 from ge_builder.formats.literals import decode
 from ge_builder.formats.model_writer import PEER_INDEX, StoredGraph, StoredNode, graph_header
+from ge_builder.formats.origins import restore_origin
 from ge_builder.formats.schema import ATTR_FIELD, DATA_PATH, GRAPH_FIELD, OP_FIELD, GraphDef, Message, ModelDef, OpDef
 from ge_builder.formats.signatures import NodePorts, list_of, records_signature, resolve, with_attrs
 from ge_builder.formats.tensors import byte_size
@@ -128,6 +129,8 @@ class _Reader:
         self._read_descs(op, node)
         if op.type in ge.DECLARING_TYPES:
             self._read_weight(op, node)
+            if ge.ORIGIN in attrs:
+                restore_origin(node, attrs.pop(ge.ORIGIN))
         return node
 
     def _signature(self, op: Message, recorded: Sequence[str]) -> tuple[NodePorts, list[str]]:
@@ -171,7 +174,7 @@ class _Reader:
         path = path_inside(self.folder, location) if isinstance(location, str) and location else None
         if not isinstance(tensor, TensorData):
             if op.type in ge.CONST_TYPES:
-                self._lacks(node, _NOT_DUMPED)
+                self._lacks(node, "was not given, or " * (ge.ORIGIN in node.attrs) + _NOT_DUMPED)
         elif tensor.present:
             return
         elif tensor.dtype not in COMPUTABLE or not tensor.type.static:

@@ -115,7 +115,7 @@ class _Writer:
         op.input.extend(ge.edges_into(node))
         op.subgraph_name.extend([graph.name for graph in node.subgraphs])
         declared = node.proto.attr
-        for name, value in (node.attrs | ge.origin_attrs(node)).items():
+        for name, value in ge.written_attrs(node).items():
             if name not in op.attr:
                 write_attr(op.attr[name], value, declared[name].type if name in declared else None)
         for value in node.outputs:

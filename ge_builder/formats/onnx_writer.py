@@ -85,7 +85,7 @@ def _nodes(graph: Graph, detail: Detail, indent: str) -> Iterator[str]:
 
 
 def _attrs_of(node: Node) -> dict[str, Any]:
-    attrs = node.attrs | ge.origin_attrs(node)
+    attrs = ge.written_attrs(node)
     if node.input_counts or node.output_counts:
         attrs |= ge.count_attrs(node)
     if node.op_type not in operators() or node.proto is not operators()[node.op_type].proto:

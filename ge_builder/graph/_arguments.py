@@ -10,8 +10,9 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError
+from ge_builder.graph._torch import from_torch_dtype
 from ge_builder.ir import UNKNOWN_RANK, Array, DataType, Shape
-from ge_builder.ir.dtypes import INTEGRAL, dtype_name, to_numpy
+from ge_builder.ir.dtypes import BY_NAME, INTEGRAL, dtype_name, from_numpy, to_numpy
 
 T = TypeVar("T")
 Ints: TypeAlias = Sequence[int] | Array
@@ -65,6 +66,22 @@ def expect_shape(name: str, values: Any) -> Shape:
     if shape != UNKNOWN_RANK and not all(-1 <= size < 2**63 for size in shape):
         raise InvalidValueError(f"{name} is {list(shape)}; a size is 0 or more, or -1 if unknown ([-2]: unknown rank)")
     return shape
+
+
+def expect_dtype(name: str, value: Any) -> DataType:
+    """A DataType, or NumPy's or torch's dtype of the same meaning, also by its name."""
+    if isinstance(value, DataType):
+        return value
+    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        return from_torch_dtype(value)
+    if isinstance(value, str) and value in BY_NAME:
+        return BY_NAME[value]
+    try:
+        if isinstance(value, np.dtype | type | str) and (dtype := np.dtype(value)).kind != "O":
+            return from_numpy(dtype)
+    except (TypeError, SyntaxError):
+        pass
+    raise wrong_type(name, "a DataType or a NumPy dtype", value)
 
 
 def expect_path(name: str, value: Any) -> str:

@@ -3,6 +3,7 @@
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format
 from ge_builder.ir.graph import Desc, Graph, Node, Value
+from ge_builder.ir.origin import Origin, Piece, WeightSource
 from ge_builder.ir.proto import Attr, AttrType, Kind, Port, Proto, Subgraph
 from ge_builder.ir.types import UNKNOWN, UNKNOWN_RANK, Shape, TensorData, TensorType
 
@@ -18,6 +19,8 @@ __all__ = [
     "Graph",
     "Kind",
     "Node",
+    "Origin",
+    "Piece",
     "Port",
     "Proto",
     "Shape",
@@ -25,4 +28,5 @@ __all__ = [
     "TensorData",
     "TensorType",
     "Value",
+    "WeightSource",
 ]

@@ -134,7 +134,7 @@ _ML_DTYPES_NAMES = {
     DataType.DT_FLOAT8_E4M3FN: "float8_e4m3fn",
 }
 _NAMES = _NUMPY_NAMES | _ML_DTYPES_NAMES
-_BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
+BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
 
 COMPUTABLE = frozenset(_NAMES)
 """The dtypes that have an array type on the CPU."""
@@ -163,6 +163,6 @@ def to_numpy(dtype: DataType) -> np.dtype[Any]:
 
 @functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DataType:
-    if dtype.name not in _BY_NAME:
+    if dtype.name not in BY_NAME:
         raise DTypeError(f"NumPy's {dtype} is not a GE data type; convert the array with astype()")
-    return _BY_NAME[dtype.name]
+    return BY_NAME[dtype.name]

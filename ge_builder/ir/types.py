@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format, dtype_name, from_numpy
+from ge_builder.ir.origin import Origin
 
 Shape: TypeAlias = tuple[int, ...]
 """Sizes, with -1 for one that is known only at run time."""
@@ -100,11 +101,18 @@ class TensorData:
     """Never written to, so graphs share it."""
     format: Format = Format.FORMAT_ND
     loader: Callable[[], Array] | None = None
-    """Reads the data when it is first needed. The result is not kept here."""
+    """Reads the data when it is first needed, into an array that nothing else writes to. It is not kept here."""
+    origin: Origin | None = None
+    """Which elements of which whole weights these are, where that is known."""
 
     @classmethod
     def of(cls, array: Array, format: Format = Format.FORMAT_ND) -> TensorData:
         return cls(from_numpy(array.dtype), array.shape, array, format)
+
+    @classmethod
+    def from_origin(cls, origin: Origin) -> TensorData:
+        """A weight that is read when it is needed, or that has no elements if a source has no reader."""
+        return cls(origin.dtype, origin.shape, loader=origin.read if origin.readable else None, origin=origin)
 
     @property
     def type(self) -> TensorType:

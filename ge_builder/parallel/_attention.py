@@ -9,8 +9,9 @@ from ge_builder.error import ShardingError
 from ge_builder.es import TensorHolder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
+from ge_builder.graph._weight import Weight
 from ge_builder.parallel._group import Group, shape_of
-from ge_builder.parallel._weights import Weight, zeros
+from ge_builder.parallel._weights import zeros
 
 
 class KvCache:

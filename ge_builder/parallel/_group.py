@@ -10,8 +10,10 @@ from ge_builder.error import ShapeError, ShardingError
 from ge_builder.es import GraphBuilder, TensorHolder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
+from ge_builder.graph._weight import Weight
+from ge_builder.ir.dtypes import to_numpy
 from ge_builder.parallel._split import length, shard
-from ge_builder.parallel._weights import Parts, Weight, numpy_dtype, stacked, zeros
+from ge_builder.parallel._weights import Parts, stacked, zeros
 
 
 def shape_of(layer: str, x: TensorHolder) -> list[int]:
@@ -48,13 +50,10 @@ class Group:
         """A variable of `weight`; a Session reads a file when it first needs it."""
         weight = self._converted(weight)
         self._variables += 1
-        value = weight._initial_value()
-        return self.builder.create_variable(
-            self._variables - 1, name, shape=weight.shape, data_type=weight.dtype, value=value
-        )
+        return self.builder.create_variable(self._variables - 1, name, value=weight)
 
     def _converted(self, weight: Weight) -> Weight:
-        exact = numpy_dtype(weight.dtype).kind in "biu"
+        exact = to_numpy(weight.dtype).kind in "biu"
         return weight if self.dtype is None or exact else weight.astype(self.dtype)
 
     def linear(self, path: str, x: TensorHolder, weight: Weight, bias: Weight | None = None) -> TensorHolder:

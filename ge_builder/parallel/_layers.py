@@ -11,10 +11,11 @@ from ge_builder.error import InvalidValueError, ShardingError
 from ge_builder.es import GraphBuilder, TensorHolder, name_scope
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
+from ge_builder.graph._weight import Weight
 from ge_builder.parallel._attention import KvCache, attend
 from ge_builder.parallel._group import Group, matmul, require_inputs, shape_of, size_on
 from ge_builder.parallel._split import length, require_splittable, scaled, shard_heads
-from ge_builder.parallel._weights import Parts, Weight, linear_parts
+from ge_builder.parallel._weights import Parts, linear_parts
 
 _TOKENS = -2
 

@@ -76,7 +76,8 @@ class Checkpoint:
     def weight(self, name: str, *shape: int) -> Weight:
         """The weight `name`, which the configuration says has this shape. Nothing is read yet."""
         if name not in self._weights:
-            self._weights[name] = Weight(shape, DataType.DT_FLOAT) if self._files is None else self._open(name, shape)
+            weightless = Weight(shape, DataType.DT_FLOAT, name=name)
+            self._weights[name] = weightless if self._files is None else self._open(name, shape)
         return self._weights[name]
 
     def tables(self, embedding: str, *shape: int) -> tuple[Weight, Weight]:
@@ -111,7 +112,7 @@ class Checkpoint:
             self.on_read(len(self._reached) / len(self._weights))
             return stored[region].read()
 
-        return Weight(shape, stored.dtype, read)
+        return Weight(shape, stored.dtype, read, name)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
         return Linear(

@@ -194,6 +194,7 @@ def test_lazy_slices_of_files(normal):
     np.save("w.npy", weight)
     for lazy in (
         np.load("w.npy", mmap_mode="r"),
+        torch.nn.Parameter(T(weight)),
         safe_open("w.safetensors", "numpy").get_slice("w"),
         Weight.from_safetensors("w.safetensors", "turned").T[2:-1],
     ):
@@ -245,7 +246,7 @@ def test_an_array_packed_behind_a_lazy_weight_is_still_copied_at_the_call(normal
     [
         (lambda tp, x, w: tp.column_linear("c", x, w.T), "c: x has 10 features, but the weight takes 4"),
         (lambda tp, x, w: tp.output_head("h", x, w.T), "h: x has 10 features, but the weight takes 4"),
-        (lambda tp, x, w: tp.column_linear("c", x, T(w)), r"not torch.Tensor; pass .*numpy\(\)"),
+        (lambda tp, x, w: tp.column_linear("c", x, w.tolist()), "a torch tensor or a Weight, not list"),
         (lambda tp, x, w: tp.gated_mlp("m", x, w.astype(np.float16), w, w.T), "parts are DT_FLOAT16, DT_FLOAT"),
         (lambda tp, x, w: tp.split_tokens(x[0]), "has no axis -2"),
         (lambda tp, x, w: TensorParallel(tp.builder, "0", "2"), "must be integers, not '0' and '2'"),
