@@ -45,7 +45,9 @@ def limits_of(op: type[Op]) -> list[str]:
         f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} refused on the CPU: {reason}."
         for reason, names in by_reason.items()
     )
-    return [*op.notes, *refusals]
+    mixed = ["Operands of two dtypes promote as in Add (a guess), with a warning."] if op.one_dtype else []
+    ranks = [f"Warns of more than {op.most_axes} axes."] if op.most_axes else []
+    return [*op.notes, *mixed, *ranks, *refusals]
 
 
 def _bullets(sentences: Iterable[str]) -> str:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ge_builder._source import warn
+from ge_builder.error import PortabilityWarning
 from ge_builder.ir import AttrType, DataType, Graph, Kind, Node, Proto, TensorType
 
 _FAMILIES = "ge_builder.ops.families."
@@ -13,6 +15,7 @@ DECLARED: dict[str, type[Op]] = {}
 """Filled as the family modules are imported; read it through `registry`."""
 EXPANDED_FROM = "_expanded_from"
 """An attribute of each node that `expand` makes: the type of the operator that the user called."""
+MAY_DIFFER = "runs on the CPU, but a board may give another result"
 
 
 class Op:
@@ -26,6 +29,8 @@ class Op:
         computed, and checks an operand's `.value` where that is known. It runs at the call, and again on the real
         arrays before `kernel`, so the kernel needs no checks of its own.
     limits: `TensorType`s to one phrase for each limit of the boards that this call breaks.
+    guesses: `TensorType`s to one phrase for each point that GE's source leaves open and this call's result depends on.
+        A kernel that sees such a point only in the elements calls `warn_of_guess`.
     kernel: NumPy arrays to NumPy arrays: the definition, for every dtype and attribute. Narrow floats arrive as
         float32, and each result is rounded to its inferred dtype. `self.results` has the inferred types.
     lower: an `Emitter` and `Operand`s to `Operand`s: the same computation in ONNX, for speed and for export. Every rank
@@ -49,6 +54,10 @@ class Op:
     """Dynamic ports and attributes that state one number; those that the caller leaves out are derived."""
     promotes: ClassVar[Sequence[str]] = ()
     """Inputs that are converted to their common dtype before any hook but `limits` sees them."""
+    one_dtype: ClassVar[bool] = False
+    """Whether the boards' kernels take only one dtype for `promotes`, so that promoting is a guess."""
+    most_axes: ClassVar[int | None] = None
+    """The highest rank that the boards take for an operand."""
     moves: ClassVar[Sequence[str]] = ()
     """Inputs whose elements are only moved or stored: they arrive in their own dtype, not widened."""
     any_rank: ClassVar[bool] = False
@@ -65,6 +74,7 @@ class Op:
 
     infer: ClassVar[Callable[..., Any]]
     limits: ClassVar[Callable[..., Iterable[str]] | None] = None
+    guesses: ClassVar[Callable[..., Iterable[str]] | None] = None
     kernel: ClassVar[Callable[..., Any] | None] = None
     lower: ClassVar[Callable[..., Any] | None] = None
     communicate: ClassVar[Callable[..., Any] | None] = None
@@ -120,6 +130,10 @@ class Op:
     def implied_count(types: Sequence[TensorType], attrs: Mapping[str, Any]) -> int | None:
         """The number of `same_count` where the caller states it nowhere, if the operands' types show it."""
         return None
+
+    def warn_of_guess(self, phrase: str) -> None:
+        """Warn, at the call's own line, that the result being computed depends on what GE's source leaves open."""
+        warn(f"{self.node.label} {MAY_DIFFER}: {phrase}", PortabilityWarning, self.node.source)
 
     def check_attrs(self) -> None:
         """Raise an `OperatorError` for attributes that no operand could make valid."""

@@ -8,12 +8,12 @@ import pytest
 
 from ge_builder.compiler.pipeline import compile_graph
 from ge_builder.compiler.plan import Segment
-from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeError, UnsupportedError
+from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.ir import TensorType
-from tests.support.graphs import compute, graph_of, run
+from tests.support.graphs import graph_of, run
 from tests.support.operators import BF16
 
 FLOAT, INT32, INT64 = DataType.DT_FLOAT, DataType.DT_INT32, DataType.DT_INT64
@@ -105,11 +105,6 @@ def test_a_bad_value_at_run_time_names_the_line(call, fed, words):
     with pytest.raises(OperatorError, match=re.escape(words)) as caught:
         run(graph, X, np.array(fed, np.int32))
     assert f"test_basic_rules.py:{call.__code__.co_firstlineno}" in str(caught.value).splitlines()[-1]
-
-
-def test_a_flag_with_no_documented_meaning_is_refused_by_name():
-    with pytest.raises(UnsupportedError, match="is_preprocessed"):
-        compute(lambda x: ge.Gather(x, [0], is_preprocessed=True), X)
 
 
 @pytest.mark.parametrize(

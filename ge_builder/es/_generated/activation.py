@@ -21,17 +21,26 @@ _Holders = list[TensorHolder]
 
 
 def FastGelu(x: TensorHolder) -> TensorHolder:
-    """y = x * sigmoid(1.702 * x)."""
+    """y = x * sigmoid(1.702 * x).
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("FastGelu"), (x,), {}))
 
 
 def Gelu(x: TensorHolder) -> TensorHolder:
-    """y = 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))): the tanh form, unlike PyTorch's default."""
+    """y = 0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))): the tanh form, unlike PyTorch's default.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Gelu"), (x,), {}))
 
 
 def GeluV2(x: TensorHolder, *, approximate: str = "none") -> TensorHolder:
-    """y = 0.5 * x * (1 + erf(x / sqrt(2))); with `approximate="tanh"`, the same as Gelu."""
+    """y = 0.5 * x * (1 + erf(x / sqrt(2))); with `approximate="tanh"`, the same as Gelu.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("GeluV2"), (x,), {"approximate": approximate}))
 
 
@@ -41,12 +50,18 @@ def LeakyRelu(x: TensorHolder, *, negative_slope: float = 0.0) -> TensorHolder:
 
 
 def LogSoftmaxV2(logits: TensorHolder, *, axes: _Ints = [-1]) -> TensorHolder:
-    """logsoftmax = logits - log(sum(exp(logits))), summed over all of `axes` together."""
+    """logsoftmax = logits - log(sum(exp(logits))), summed over all of `axes` together.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("LogSoftmaxV2"), (logits,), {"axes": axes}))
 
 
 def Relu(x: TensorHolder) -> TensorHolder:
-    """y = max(x, 0)."""
+    """y = max(x, 0).
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Relu"), (x,), {}))
 
 
@@ -56,7 +71,10 @@ def Sigmoid(x: TensorHolder) -> TensorHolder:
 
 
 def SoftmaxV2(x: TensorHolder, *, axes: _Ints = [-1], half_to_float: bool = False) -> TensorHolder:
-    """y = exp(x) / sum(exp(x)), summed over all of `axes` together. With `half_to_float`, float16 gives float32."""
+    """y = exp(x) / sum(exp(x)), summed over all of `axes` together. With `half_to_float`, float16 gives float32.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("SoftmaxV2"), (x,), {"axes": axes, "half_to_float": half_to_float}))
 
 
@@ -66,7 +84,10 @@ def SwiGlu(x: TensorHolder, *, dim: int = -1) -> TensorHolder:
 
 
 def Swish(x: TensorHolder, *, scale: float = 1.0) -> TensorHolder:
-    """y = x * sigmoid(scale * x); SiLU by default."""
+    """y = x * sigmoid(scale * x); SiLU by default.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Swish"), (x,), {"scale": scale}))
 
 

@@ -21,27 +21,42 @@ _Holders = list[TensorHolder]
 
 
 def Equal(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 == x2, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 == x2, with broadcasting.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Equal"), (x1, x2), {}))
 
 
 def Greater(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 > x2, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 > x2, with broadcasting.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Greater"), (x1, x2), {}))
 
 
 def GreaterEqual(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 >= x2, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 >= x2, with broadcasting.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("GreaterEqual"), (x1, x2), {}))
 
 
 def Less(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 < x2, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 < x2, with broadcasting.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Less"), (x1, x2), {}))
 
 
 def LessEqual(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 <= x2, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 <= x2, with broadcasting.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("LessEqual"), (x1, x2), {}))
 
 
@@ -66,15 +81,21 @@ def MaskedFill(x: TensorLike, mask: TensorLike, value: TensorLike) -> TensorHold
 
 
 def NotEqual(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 != x2, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 != x2, with broadcasting.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("NotEqual"), (x1, x2), {}))
 
 
 def Select(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 where condition holds, and x2 elsewhere.
 
-    As in TensorFlow (a guess), a vector `condition` chooses along the first axis of operands that have more axes.
-    Otherwise all three broadcast, as in SelectV2. Dtypes promote as in Add (suggested).
+    `condition` lines up with the leading axes, so a vector chooses whole rows. SelectV2 lines up the last axes.
+
+    - Warns when x1 and x2 differ in shape or `condition` is larger; they broadcast here.
+    - Warns when a `condition` of several axes fits only the last ones; it is lined up with those here.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("Select"), (condition, x1, x2), {}))
 
@@ -82,6 +103,6 @@ def Select(condition: TensorLike, x1: TensorLike, x2: TensorLike) -> TensorHolde
 def SelectV2(condition: TensorLike, then: TensorLike, in_else: TensorLike) -> TensorHolder:
     """result = then where condition holds, and else elsewhere; all three broadcast.
 
-    Dtypes promote as in Add (suggested).
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("SelectV2"), (condition, then, in_else), {}))

@@ -21,7 +21,10 @@ _Holders = list[TensorHolder]
 
 
 def AvgPool(x: TensorHolder, *, ksize: _Ints, strides: _Ints, padding: str, data_format: str = "NHWC") -> TensorHolder:
-    """y = the mean of each window, placed as in MaxPool. Padding does not count, as in TensorFlow (a guess)."""
+    """y = the mean of each window, placed as in MaxPool. Padding does not count, as in TensorFlow.
+
+    - Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`.
+    """
     return _cast(TensorHolder, _call(_prototype("AvgPool"), (x,), {"ksize": ksize, "strides": strides, "padding": padding, "data_format": data_format}))
 
 
@@ -40,13 +43,18 @@ def Conv2D(
 ) -> TensorHolder:
     """y[n,h,w,o] = bias[o] + sum of x[n, h * stride + i * dilation, w * stride + j * dilation, c] * filter[i,j,c,o].
 
-    `strides` and `dilations` have four entries in the order of `data_format`, and `pads` is [top, bottom, left, right].
-    With `groups`, each share of the output channels sees its share of x's channels. int8 operands give int32.
+    `strides` and `dilations` have four entries in the order of x's format, and `pads` is [top, bottom, left, right].
+    With `groups`, each share of the output channels sees its share of x's channels. int8 operands give int32, and
+    their padding is filled with `offset_x`.
 
-    The filter is laid out as its format tag says: HWCN, NCHW or NHWC, with N for the output channels. Without a tag it
-    is taken as HWCN beside an NHWC x, as in TensorFlow, and as NCHW beside an NCHW x, as in PyTorch (a guess).
+    As in GE, the operands' format tags decide the layouts: x is NHWC or NCHW, and the filter HWCN, NCHW or NHWC, with
+    N for the output channels. An x without a tag follows `data_format`. A filter without one is HWCN beside an NHWC x,
+    and NCHW beside an NCHW x (a guess, with a warning where HWCN would fit too).
 
-    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
+    - Warns of an image above 100000 by 4096, a filter side above 511, a stride above 63, a pad or a dilation above
+      255, and an `offset_x` outside int8.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    - `offset_w` is refused on the CPU: GE reserves it, and defines no meaning.
     """
     return _cast(TensorHolder, _call(_prototype("Conv2D"), (x, filter, bias, offset_w), {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "data_format": data_format, "offset_x": offset_x}))
 
@@ -55,6 +63,8 @@ def MaxPool(x: TensorHolder, *, ksize: _Ints, strides: _Ints, padding: str, data
     """y = the maximum of each window. `ksize` and `strides` have four entries in the order of `data_format`.
 
     `padding` "VALID" pads nothing. "SAME" gives ceil(size / stride) windows, with any odd padding at the end.
+
+    - Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`.
     """
     return _cast(TensorHolder, _call(_prototype("MaxPool"), (x,), {"ksize": ksize, "strides": strides, "padding": padding, "data_format": data_format}))
 
@@ -73,6 +83,8 @@ def MaxPoolV3(
     """y = the maximum of each window, as in MaxPool; `global_pooling` takes the whole image as one window.
 
     `padding_mode` "CALCULATED" pads by `pads`, [top, bottom, left, right]. With `ceil_mode` it also keeps a last window
-    that hangs over the end, unless that starts in the padding (PyTorch's rule; a guess).
+    that hangs over the end, unless that starts in the padding, as in PyTorch.
+
+    - Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`.
     """
     return _cast(TensorHolder, _call(_prototype("MaxPoolV3"), (x,), {"ksize": ksize, "strides": strides, "padding_mode": padding_mode, "pads": pads, "data_format": data_format, "global_pooling": global_pooling, "ceil_mode": ceil_mode}))

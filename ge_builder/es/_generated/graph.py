@@ -32,7 +32,12 @@ def Assign(
 
 
 def AssignAdd(ref: TensorLike, value: TensorLike, *, use_locking: bool = False) -> TensorHolder:
-    """ref += value, in place; returns `ref`. `use_locking` is reserved, as in GE."""
+    """ref += value, in place; returns `ref`. `use_locking` is reserved, as in GE.
+
+    A float32 `ref` also takes a half-precision `value`.
+
+    - Warns of an int64 `ref` with more than one element.
+    """
     return _cast(TensorHolder, _call(_prototype("AssignAdd"), (ref, value), {"use_locking": use_locking}))
 
 
@@ -56,8 +61,8 @@ def FileConstant(
 ) -> TensorHolder:
     """A weight held as raw bytes in `file_path`.
 
-    The private attributes `location`, `offset` and `length` select part of a file. As suggested for a CPU, the file
-    is mapped when the graph first runs, and its pages are read as they are used.
+    The private attributes `location`, `offset` and `length` select part of a file. The file is mapped when the graph
+    first runs, and its pages are read as they are used.
 
     - `file_id` is refused on the CPU: the table that maps ids to files is not documented; pass file_path.
     """

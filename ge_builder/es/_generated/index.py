@@ -34,13 +34,17 @@ def Gather(
     A negative index counts from the end with `negative_index_support`. Any other index out of range is an error,
     whatever `validate_indices` says.
 
-    - `is_preprocessed` is refused on the CPU: its meaning is not documented.
+    - `is_preprocessed` steers a board's cache, and does not change the result.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("Gather"), (x, indices), {"validate_indices": validate_indices, "batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
 
 
 def GatherElements(x: TensorLike, index: TensorLike, *, dim: int = 0) -> TensorHolder:
-    """y[i, j] = x[index[i, j], j] for dim=0, and so on: `torch.gather`. An index must not be negative."""
+    """y[i, j] = x[index[i, j], j] for dim=0, and so on: `torch.gather`. An index must not be negative.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("GatherElements"), (x, index), {"dim": dim}))
 
 
@@ -48,6 +52,8 @@ def GatherNd(x: TensorLike, indices: TensorLike, *, negative_index_support: bool
     """y[i...] = x[tuple(indices[i...])]: the last axis of `indices` holds coordinates along x's leading axes.
 
     A negative index counts from the end with `negative_index_support`; any other index out of range is an error.
+
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("GatherNd"), (x, indices), {"negative_index_support": negative_index_support}))
 
@@ -66,7 +72,8 @@ def GatherV2(
     The `batch_dims` leading axes are shared by x and indices, as in TensorFlow. A negative index counts from the end
     with `negative_index_support`; any other index out of range is an error.
 
-    - `is_preprocessed` is refused on the CPU: its meaning is not documented.
+    - `is_preprocessed` steers a board's cache, and does not change the result.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("GatherV2"), (x, indices, axis), {"batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
 
@@ -94,6 +101,7 @@ def ScatterElements(
     A negative index counts from the end.
 
     - Updates of another dtype are converted, with a warning.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("ScatterElements"), (data, indices, updates), {"axis": axis, "reduction": reduction}))
 
@@ -111,6 +119,8 @@ def ScatterNdUpdate(
     indices wins, and `use_locking` changes nothing.
 
     - Updates of another dtype are converted, with a warning.
+    - Warns when a repeated index is given different updates: a board keeps no order.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("ScatterNdUpdate"), (var, indices, updates), {"use_locking": use_locking}))
 
@@ -128,5 +138,7 @@ def ScatterUpdate(
     indices wins, and `use_locking` changes nothing.
 
     - Updates of another dtype are converted, with a warning.
+    - Warns when a repeated index is given different updates: a board keeps no order.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("ScatterUpdate"), (var, indices, updates), {"use_locking": use_locking}))

@@ -23,7 +23,7 @@ _Holders = list[TensorHolder]
 def ArgMaxV2(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType.DT_INT64) -> TensorHolder:
     """y = the index of the greatest element along `dimension`, which is dropped.
 
-    The first of equal elements wins (suggested), and NaN counts as the greatest.
+    The first of equal elements wins, and NaN counts as the greatest.
     """
     return _cast(TensorHolder, _call(_prototype("ArgMaxV2"), (x, dimension), {"dtype": dtype}))
 
@@ -104,7 +104,7 @@ def ReduceMax(
     """y = the greatest of x over `axes`: NaN if any element is, and the dtype's lowest if there is none.
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
-    `noop_with_empty_axes`.
+    `noop_with_empty_axes`, which warns because an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceMax"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -116,10 +116,11 @@ def ReduceMean(
     keep_dims: bool = False,
     noop_with_empty_axes: bool = True,
 ) -> TensorHolder:
-    """y = the mean of x over `axes`. Half precision accumulates in float32, and integers truncate.
+    """y = the mean of x over `axes`. Half precision accumulates in float32. The mean of integers is exact, then truncated;
+    a board sums them in their own dtype, which may wrap around.
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
-    `noop_with_empty_axes`.
+    `noop_with_empty_axes`, which warns because an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceMean"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -134,7 +135,7 @@ def ReduceMin(
     """y = the least of x over `axes`: NaN if any element is, and the dtype's highest if there is none.
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
-    `noop_with_empty_axes`.
+    `noop_with_empty_axes`, which warns because an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceMin"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -149,7 +150,7 @@ def ReduceProd(
     """y = the product of x over `axes`. Half precision accumulates in float32.
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
-    `noop_with_empty_axes`.
+    `noop_with_empty_axes`, which warns because an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceProd"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -164,7 +165,7 @@ def ReduceSum(
     """y = the sum of x over `axes`. Half precision accumulates in float32, and integers wrap around.
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
-    `noop_with_empty_axes`.
+    `noop_with_empty_axes`, which warns because an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceSum"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -187,6 +188,8 @@ def Sort(
     """y1 = x sorted along `axis`, and y2 = where each element was, as `y2_dtype`. NaN counts as the greatest.
 
     Equal elements keep their order. Without `stable` a board may give them in any order; here it is the same.
+
+    - Warns of more than 8 axes.
     """
     return SortOutput(*_call(_prototype("Sort"), (x,), {"axis": axis, "descending": descending, "stable": stable, "y2_dtype": y2_dtype}))
 
@@ -201,8 +204,10 @@ class TopKOutput(_NamedTuple):
 def TopK(x: TensorLike, k: TensorLike, *, sorted: bool = True, largest: bool = True, dim: int = -1) -> TopKOutput:
     """values, indices = the k greatest elements along `dim`, or the least without `largest`, best first.
 
-    Equal elements come lowest index first (suggested), and NaN counts as the greatest. With `sorted=False` a board
+    Equal elements come lowest index first, and NaN counts as the greatest. With `sorted=False` a board
     may give any order; here it is the same.
+
+    - Warns of more than 8 axes.
     """
     return TopKOutput(*_call(_prototype("TopK"), (x, k), {"sorted": sorted, "largest": largest, "dim": dim}))
 
@@ -223,9 +228,11 @@ def TopKV2(
     largest: bool = True,
     indices_dtype: int = 3,
 ) -> TopKV2Output:
-    """values, indices = the k greatest elements along `dim`, or the least without `largest`, best first.
+    """values, indices = as TopK, with `indices` of `indices_dtype`.
 
-    Equal elements come lowest index first (suggested), and NaN counts as the greatest. With `sorted=False` a board
-    may give any order; here it is the same.
+    Equal elements come lowest index first, as in TopK (a guess).
+
+    - Warns of a scalar x.
+    - Warns of more than 8 axes.
     """
     return TopKV2Output(*_call(_prototype("TopKV2"), (x, k), {"sorted": sorted, "dim": dim, "largest": largest, "indices_dtype": indices_dtype}))

@@ -49,6 +49,8 @@ def _lower_swish(onnx: Emitter, x: Operand, scale: float) -> Operand:
 
 
 class _Activation(Op):
+    most_axes = 8
+
     def infer(self, x: TensorType) -> TensorType:
         require_float("x", x)
         return x
@@ -64,6 +66,7 @@ class Relu(Op):
     """y = max(x, 0)."""
 
     proto = _unary(_WITH_DOUBLE | d.SIGNED | d.dtypes("UINT8 UINT16 QINT8"))
+    most_axes = 8
 
     def infer(self, x: TensorType) -> TensorType:
         require_dtype("x", x, FLOATING | INTEGRAL, "a floating-point or integer")
@@ -170,6 +173,7 @@ class SwiGlu(Op):
 
 class _Softmax(Op):
     logarithmic = False
+    most_axes = 8
 
     def check_attrs(self) -> None:
         if not self.axes:
@@ -208,7 +212,7 @@ class SoftmaxV2(_Softmax):
 
     def result_dtypes(self, *operands: Any) -> list[DataType]:
         dtype = operands[0].dtype
-        return [d.FLOAT if self.half_to_float and dtype in d.HALVES else dtype]
+        return [d.FLOAT if self.half_to_float and dtype is d.FLOAT16 else dtype]
 
 
 class LogSoftmaxV2(_Softmax):

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import Array, DataType, Proto, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, DataType, Proto, Shape, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.inference.rules import broadcast, differ, require_real
+from ge_builder.ops.inference.rules import broadcast, broadcast_shapes, broadcasts_to, differ, may_equal, require_real
 from ge_builder.ops.lowering.emitter import Emitter, Operand
-from ge_builder.ops.lowering.forms import as_bool, as_number, where
+from ge_builder.ops.lowering.forms import as_bool, as_number, only_for_export, where
 
 _BOOL = frozenset({d.BOOL})
 
@@ -38,6 +38,7 @@ class _Predicate(Op):
 
 class _Comparison(_Predicate):
     promotes = ("x1", "x2")
+    one_dtype = True
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         if self.onnx_type != "Equal":
@@ -61,7 +62,7 @@ for _name, _sign, _dtypes, _numpy, _onnx_type in (
     define(
         _name,
         _Comparison,
-        f"y = x1 {_sign} x2, with broadcasting. Dtypes promote as in Add (suggested).",
+        f"y = x1 {_sign} x2, with broadcasting.",
         _proto(_dtypes),
         numpy=_numpy,
         onnx_type=_onnx_type,
@@ -104,14 +105,12 @@ class LogicalNot(Op):
 
 
 class SelectV2(Op):
-    """result = then where condition holds, and else elsewhere; all three broadcast.
-
-    Dtypes promote as in Add (suggested).
-    """
+    """result = then where condition holds, and else elsewhere; all three broadcast."""
 
     _TYPES = d.REAL_NUMBER | d.dtypes("COMPLEX64 COMPLEX128 BOOL")
     proto = Proto([Input("condition", _BOOL), Input("then", _TYPES), Input("else", _TYPES)], [Output("result", _TYPES)])
     promotes = ("then", "else")
+    one_dtype = True
     any_rank = any_dtype = True
 
     def infer(self, condition: TensorType, then: TensorType, otherwise: TensorType) -> TensorType:
@@ -127,21 +126,38 @@ class SelectV2(Op):
 class Select(Op):
     """y = x1 where condition holds, and x2 elsewhere.
 
-    As in TensorFlow (a guess), a vector `condition` chooses along the first axis of operands that have more axes.
-    Otherwise all three broadcast, as in SelectV2. Dtypes promote as in Add (suggested).
+    `condition` lines up with the leading axes, so a vector chooses whole rows. SelectV2 lines up the last axes.
     """
 
     _TYPES = d.BASIC | d.dtypes("BOOL STRING")
     proto = Proto([Input("condition", _BOOL), Input("x1", _TYPES), Input("x2", _TYPES)], [Output("y", _TYPES)])
     promotes = ("x1", "x2")
-    any_rank = any_dtype = True
+    one_dtype = any_rank = any_dtype = True
+    notes = (
+        "Warns when x1 and x2 differ in shape or `condition` is larger; they broadcast here.",
+        "Warns when a `condition` of several axes fits only the last ones; it is lined up with those here.",
+    )
 
-    def _added_axes(self, condition_rank: int, rank: int) -> tuple[int, ...]:
-        return tuple(range(1, rank)) if condition_rank == 1 else ()
+    @staticmethod
+    def _added_axes(condition: Shape, shape: Shape) -> tuple[int, ...]:
+        """The axes of size 1 to append to `condition`, so that it broadcasts along the leading axes of `shape`."""
+        if UNKNOWN_RANK in (condition, shape) or not condition:
+            return ()
+        if len(condition) > 1 and broadcast_shapes(condition, shape[: len(condition)]) is None:
+            return ()
+        return tuple(range(len(condition), len(shape)))
+
+    @staticmethod
+    def _is_open(condition: Shape, shape: Shape) -> bool:
+        """Whether it shows only at run time that `condition` fits the leading axes of `shape`."""
+        pairs = zip(condition, shape, strict=False)
+        return 1 < len(condition) < len(shape) and any(min(a, b) < 0 for a, b in pairs)
 
     def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
         shape = broadcast(x1=x1, x2=x2)
-        if condition.ranked and (added := self._added_axes(condition.rank, len(shape))):
+        if self._is_open(condition.shape, shape):
+            return TensorType(x1.dtype, tuple(-1 if size == 1 else size for size in shape))
+        if added := self._added_axes(condition.shape, shape):
             if 1 not in (condition.shape[0], shape[0]) and differ(condition.shape[0], shape[0]):
                 raise ShapeError(
                     f"the vector condition {condition} must have one element per row of x1 {x1}; "
@@ -150,11 +166,21 @@ class Select(Op):
             condition = TensorType(condition.dtype, condition.shape + (1,) * len(added))
         return TensorType(x1.dtype, broadcast(condition=condition, x1=x1, x2=x2))
 
+    def limits(self, condition: TensorType, x1: TensorType, x2: TensorType) -> Iterator[str]:
+        if not may_equal(x1.shape, x2.shape):
+            yield f"x1 {x1} and x2 {x2} must have one shape; SelectV2 broadcasts"
+        elif not broadcasts_to(condition.shape, x1.shape[: condition.rank]):
+            yield f"condition {condition} must fit the leading axes of x1 {x1}; SelectV2 lines up the last axes"
+
     def kernel(self, condition: Array, x1: Array, x2: Array) -> Array:
-        return np.where(np.expand_dims(condition, self._added_axes(condition.ndim, max(x1.ndim, x2.ndim))), x1, x2)
+        added = self._added_axes(condition.shape, np.broadcast_shapes(x1.shape, x2.shape))
+        return np.where(np.expand_dims(condition, added), x1, x2)
 
     def lower(self, onnx: Emitter, condition: Operand, x1: Operand, x2: Operand) -> Operand:
-        added = self._added_axes(condition.rank, max(x1.rank, x2.rank))
+        shape = broadcast_shapes(x1.shape, x2.shape) or ()
+        if self._is_open(condition.shape, shape):
+            only_for_export(onnx, "the axes that the condition fits are known only at run time")
+        added = self._added_axes(condition.shape, shape)
         return where(onnx, as_bool(onnx, onnx.Unsqueeze(condition, added) if added else condition), x1, x2)
 
 

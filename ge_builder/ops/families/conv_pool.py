@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Node, Proto, TensorType
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.families.matmul import OFFSETS, accumulator
+from ge_builder.ops.families.matmul import accumulator
+from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
     promote,
@@ -28,6 +30,7 @@ from ge_builder.ops.inference.rules import (
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
 _FORMATS = ("NHWC", "NCHW")
+_FILTER_FORMATS = (*_FORMATS, "HWCN")
 _CONVOLVED = d.FLOATS | d.dtypes("INT8 HIFLOAT8")
 _MAX_POOLED = d.SIGNED | d.dtypes("FLOAT16 FLOAT DOUBLE UINT8 UINT16 QINT8")
 _AVERAGED = d.FLOATS | {d.DOUBLE}
@@ -76,6 +79,11 @@ def _onnx_pads(slides: Sequence[_Slide]) -> list[int]:
     return [slide.before for slide in slides] + [slide.after for slide in slides]
 
 
+def _above(name: str, numbers: Sequence[int], most: int) -> Iterator[str]:
+    if max(numbers) > most:
+        yield f"{name} is {max(numbers)}, and the limit is {most}"
+
+
 class _Sliding(Op):
     def spatial(self, items: Sequence[int]) -> list[int]:
         return [items[self.data_format.index(axis)] for axis in "HW"]
@@ -112,11 +120,13 @@ class _Sliding(Op):
 class Conv2D(_Sliding):
     """y[n,h,w,o] = bias[o] + sum of x[n, h * stride + i * dilation, w * stride + j * dilation, c] * filter[i,j,c,o].
 
-    `strides` and `dilations` have four entries in the order of `data_format`, and `pads` is [top, bottom, left, right].
-    With `groups`, each share of the output channels sees its share of x's channels. int8 operands give int32.
+    `strides` and `dilations` have four entries in the order of x's format, and `pads` is [top, bottom, left, right].
+    With `groups`, each share of the output channels sees its share of x's channels. int8 operands give int32, and
+    their padding is filled with `offset_x`.
 
-    The filter is laid out as its format tag says: HWCN, NCHW or NHWC, with N for the output channels. Without a tag it
-    is taken as HWCN beside an NHWC x, as in TensorFlow, and as NCHW beside an NCHW x, as in PyTorch (a guess).
+    As in GE, the operands' format tags decide the layouts: x is NHWC or NCHW, and the filter HWCN, NCHW or NHWC, with
+    N for the output channels. An x without a tag follows `data_format`. A filter without one is HWCN beside an NHWC x,
+    and NCHW beside an NCHW x (a guess, with a warning where HWCN would fit too).
     """
 
     proto = Proto(
@@ -138,13 +148,38 @@ class Conv2D(_Sliding):
     )
     choices = {"data_format": _FORMATS}
     promotes = ("x", "filter")
-    refuses = OFFSETS
+    one_dtype = True
+    refuses = {"offset_w": "GE reserves it, and defines no meaning"}
+    notes = (
+        "Warns of an image above 100000 by 4096, a filter side above 511, a stride above 63, a pad or a dilation "
+        "above 255, and an `offset_x` outside int8.",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        if tag := tagged_format(node, 0, _FORMATS):
+            self.data_format = tag
 
     @property
     def _filter_format(self) -> str:
-        source = self.node.inputs[1]
-        tag = source.desc.format.name.removeprefix("FORMAT_") if source and source.desc else ""
-        return tag if tag in (*_FORMATS, "HWCN") else "HWCN" if self.data_format == "NHWC" else "NCHW"
+        return tagged_format(self.node, 1, _FILTER_FORMATS) or ("HWCN" if self.data_format == "NHWC" else "NCHW")
+
+    def limits(self, x: TensorType, weights: TensorType, *_: object) -> Iterator[str]:
+        rows, columns = self._slides(x.shape, weights.shape)
+        yield from _above("x's height", [rows.size], 100000)
+        yield from _above("x's width", [columns.size], 4096)
+        yield from _above("a side of the filter", [rows.window, columns.window], 511)
+        yield from _above("a stride", self.strides, 63)
+        yield from _above("a pad", self.pads, 255)
+        yield from _above("a dilation", self.dilations, 255)
+        if not -128 <= self.offset_x <= 127:
+            yield f"offset_x={self.offset_x} lies outside int8"
+
+    def guesses(self, x: TensorType, weights: TensorType, *_: object) -> Iterator[str]:
+        if self.data_format == "NCHW" and not tagged_format(self.node, 1, _FILTER_FORMATS):
+            as_hwcn = map(_Slide, x.shape[2:], weights.shape[:2], (1, 1), self.pads[::2], self.pads[1::2])
+            if weights.shape[2] * self.groups == x.shape[1] > 0 and all(slide.steps for slide in as_hwcn):
+                yield f"filter {weights} fits as NCHW, which is taken, and as HWCN; say which with set_format"
 
     def _slides(self, x: Sequence[int], weights: Sequence[int]) -> list[_Slide]:
         window = [weights[self._filter_format.index(axis)] for axis in "HW"]
@@ -192,7 +227,8 @@ class Conv2D(_Sliding):
         shape = (len(x), slides[0].steps, slides[1].steps)
         pixels = shape[0] * shape[1] * shape[2]
         total = np.zeros((self.groups, pixels, outputs // self.groups), dtype)
-        for window, tap in zip(self.windows(x, slides, 0), taps, strict=True):
+        x, fill = (x.astype(dtype), self.offset_x) if x.dtype.kind in "iu" else (x, 0)
+        for window, tap in zip(self.windows(x, slides, fill), taps, strict=True):
             total += window.reshape(pixels, self.groups, inputs).swapaxes(0, 1) @ tap
         y = total.swapaxes(0, 1).reshape(*shape, outputs)
         return self.from_nhwc(y if bias is None else y + bias)
@@ -200,6 +236,8 @@ class Conv2D(_Sliding):
     def lower(self, onnx: Emitter, x: Operand, weights: Operand, bias: Operand | None, _: object) -> Operand:
         if x.dtype is not d.FLOAT and x.ge_dtype is not d.INT8:
             raise NoOnnxForm("ONNX Runtime convolves only float32 and int8")
+        if x.dtype is not d.FLOAT and self.offset_x and any(self.pads):
+            raise NoOnnxForm("ONNX fills the padding of a convolution only with zeros")
         slides = self._slides(x.shape, weights.shape)
         attrs = {"strides": self.spatial(self.strides), "dilations": self.spatial(self.dilations)}
         attrs |= {"pads": _onnx_pads(slides), "group": self.groups}
@@ -217,6 +255,7 @@ class Conv2D(_Sliding):
 
 class _Pool(_Sliding):
     global_pooling = ceil_mode = False
+    notes = ("Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`.",)
 
     @property
     def mode(self) -> str:
@@ -231,6 +270,15 @@ class _Pool(_Sliding):
             self.require_pads()
             if any(pad >= self.spatial(self.ksize)[k // 2] for k, pad in enumerate(self.pads)):
                 raise OperatorError(f"pads={self.pads} must be smaller than the window, ksize={self.ksize}")
+
+    def limits(self, x: TensorType) -> Iterator[str]:
+        if (tag := tagged_format(self.node, 0, _FORMATS)) not in (None, self.data_format):
+            yield f'x is tagged {tag}, which a board goes by, but data_format="{self.data_format}" is followed here'
+        if not self.global_pooling:
+            yield from _above("the window's area", [math.prod(self.ksize)], 255)
+            yield from _above("a stride", self.strides, 63)
+            if self.ceil_mode and self.mode != "CALCULATED":
+                yield f'ceil_mode needs padding_mode="CALCULATED", and changes nothing with "{self.mode}"'
 
     def slides(self, shape: Sequence[int]) -> list[_Slide]:
         sizes = self.spatial(shape)
@@ -307,7 +355,7 @@ class MaxPoolV3(_MaxPool):
     """y = the maximum of each window, as in MaxPool; `global_pooling` takes the whole image as one window.
 
     `padding_mode` "CALCULATED" pads by `pads`, [top, bottom, left, right]. With `ceil_mode` it also keeps a last window
-    that hangs over the end, unless that starts in the padding (PyTorch's rule; a guess).
+    that hangs over the end, unless that starts in the padding, as in PyTorch.
     """
 
     proto = Proto(
@@ -326,7 +374,7 @@ class MaxPoolV3(_MaxPool):
 
 
 class AvgPool(_Pool):
-    """y = the mean of each window, placed as in MaxPool. Padding does not count, as in TensorFlow (a guess)."""
+    """y = the mean of each window, placed as in MaxPool. Padding does not count, as in TensorFlow."""
 
     proto = Proto([Input("x", _AVERAGED)], [Output("y", _AVERAGED)], _POOL_ATTRS)
     choices = MaxPool.choices

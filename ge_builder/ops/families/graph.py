@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,8 +93,8 @@ define(
 class FileConstant(Op):
     """A weight held as raw bytes in `file_path`.
 
-    The private attributes `location`, `offset` and `length` select part of a file. As suggested for a CPU, the file
-    is mapped when the graph first runs, and its pages are read as they are used.
+    The private attributes `location`, `offset` and `length` select part of a file. The file is mapped when the graph
+    first runs, and its pages are read as they are used.
     """
 
     proto = Proto(
@@ -144,7 +144,10 @@ class Assign(_Write):
 
 
 class AssignAdd(_Write):
-    """ref += value, in place; returns `ref`. `use_locking` is reserved, as in GE."""
+    """ref += value, in place; returns `ref`. `use_locking` is reserved, as in GE.
+
+    A float32 `ref` also takes a half-precision `value`.
+    """
 
     proto = Proto(
         [Input("ref", d.BASIC), Input("value", d.BASIC)],
@@ -153,6 +156,16 @@ class AssignAdd(_Write):
     )
 
     moves = ("ref",)
+    notes = ("Warns of an int64 `ref` with more than one element.",)
+
+    def infer(self, ref: TensorType, value: TensorType) -> TensorType:
+        if ref.dtype is d.FLOAT and value.dtype in d.HALVES:
+            value = TensorType(d.FLOAT, value.shape)
+        return super().infer(ref, value)
+
+    def limits(self, ref: TensorType, value: TensorType) -> Iterator[str]:
+        if ref.dtype is d.INT64 and ref.size > 1:
+            yield f"an int64 ref must have one element, and is {ref}"
 
     def kernel(self, ref: Array, value: Array) -> Array:
         ref[...] = np.add(ref, value, dtype=value.dtype)

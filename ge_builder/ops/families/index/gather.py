@@ -74,6 +74,7 @@ def coordinates_of(onnx: Emitter, indices: Operand) -> Operand:
 class _Reader(Op):
     moves = ("x",)
     any_rank = any_dtype = True
+    most_axes = 8
     negative_index_support = False
 
     def _checked(self, onnx: Emitter, indices: Operand) -> Operand:
@@ -84,7 +85,7 @@ class _Reader(Op):
 
 
 class _Gather(_Reader):
-    refuses = {"is_preprocessed": "its meaning is not documented"}
+    notes = ("`is_preprocessed` steers a board's cache, and does not change the result.",)
 
     def _batch(self, rank: int) -> int:
         if not -rank <= self.batch_dims <= rank:

@@ -29,6 +29,7 @@ from ge_builder.ops.lowering.forms import as_number, require_no_negatives, shape
 
 class _Writer(Op):
     any_rank = any_dtype = True
+    most_axes = 8
     notes = ("Updates of another dtype are converted, with a warning.",)
 
     def limits(self, target: TensorType, indices: TensorType, updates: TensorType) -> Iterator[str]:
@@ -86,6 +87,19 @@ class ScatterElements(_Writer):
         return y if data.rank else onnx.Squeeze(y)
 
 
+class _InPlaceWriter(_Writer):
+    moves = ("var", "updates")
+    notes = (*_Writer.notes, "Warns when a repeated index is given different updates: a board keeps no order.")
+
+    def _write(self, var: Array, index: tuple[Array, ...], updates: Array) -> None:
+        updates = converted_like(updates, var)
+        var[index] = updates
+        if updates.ndim and index[0].size > 1:
+            places = np.ravel_multi_index(index, var.shape[: len(index)])
+            if np.unique(places).size < places.size and var[index].tobytes() != updates.tobytes():
+                self.warn_of_guess("indices names one place twice with different updates; here the last one wins")
+
+
 def _in_place(allowed: frozenset[DataType]) -> Proto:
     return Proto(
         [Input("var", allowed), Input("indices", d.INDEX), Input("updates", allowed)],
@@ -94,7 +108,7 @@ def _in_place(allowed: frozenset[DataType]) -> Proto:
     )
 
 
-class ScatterNdUpdate(_Writer):
+class ScatterNdUpdate(_InPlaceWriter):
     """var[tuple(indices[i...])] = updates[i...], in place; returns `var`.
 
     The last axis of `indices` holds coordinates along var's leading axes, none of them negative. The last of repeated
@@ -102,7 +116,6 @@ class ScatterNdUpdate(_Writer):
     """
 
     proto = _in_place(d.BASIC | d.FLOAT8S | {d.BOOL})
-    moves = ("var", "updates")
 
     def infer(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         if (shape := nd_result(indices, "var", var, negatives=False)) != UNKNOWN_RANK:
@@ -110,7 +123,7 @@ class ScatterNdUpdate(_Writer):
         return var
 
     def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
-        var[None][nd_index(indices)] = converted_like(updates, var)
+        self._write(var[None], nd_index(indices), updates)
         return var
 
     def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand) -> Operand:
@@ -118,7 +131,7 @@ class ScatterNdUpdate(_Writer):
         return onnx.ScatterND(var, coordinates_of(onnx, indices), self._like(onnx, updates, var))
 
 
-class ScatterUpdate(_Writer):
+class ScatterUpdate(_InPlaceWriter):
     """var[indices] = updates along the first axis, in place; returns `var`.
 
     `updates` has the shape of `var[indices]`, or is a scalar. An index must not be negative. The last of repeated
@@ -126,7 +139,6 @@ class ScatterUpdate(_Writer):
     """
 
     proto = _in_place(d.FLOATS | d.INDEX | FLOAT8S | d.dtypes("INT8 UINT8 UINT32 UINT64"))
-    moves = ("var", "updates")
 
     def infer(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         require_integer("indices", indices)
@@ -140,7 +152,7 @@ class ScatterUpdate(_Writer):
         return var
 
     def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
-        var[indices] = converted_like(updates, var)
+        self._write(var, (indices,), updates)
         return var
 
     def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand) -> Operand:

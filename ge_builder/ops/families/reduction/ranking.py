@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _ABOVE_FLOAT32 = 1e300
 class ArgMaxV2(Op):
     """y = the index of the greatest element along `dimension`, which is dropped.
 
-    The first of equal elements wins (suggested), and NaN counts as the greatest.
+    The first of equal elements wins, and NaN counts as the greatest.
     """
 
     proto = Proto(
@@ -62,6 +63,7 @@ class ArgMaxV2(Op):
 
 class _TopK(Op):
     any_rank = any_dtype = True
+    most_axes = 8
     indices_dtype = int(d.INT32)
 
     def infer(self, x: TensorType, k: TensorType) -> tuple[TensorType, TensorType]:
@@ -115,7 +117,7 @@ _SORTED, _LARGEST, _DIM = Attr("sorted", d.Bool, True), Attr("largest", d.Bool, 
 class TopK(_TopK):
     """values, indices = the k greatest elements along `dim`, or the least without `largest`, best first.
 
-    Equal elements come lowest index first (suggested), and NaN counts as the greatest. With `sorted=False` a board
+    Equal elements come lowest index first, and NaN counts as the greatest. With `sorted=False` a board
     may give any order; here it is the same.
     """
 
@@ -127,10 +129,18 @@ class TopK(_TopK):
 
 
 class TopKV2(_TopK):
-    __doc__ = TopK.__doc__
+    """values, indices = as TopK, with `indices` of `indices_dtype`.
+
+    Equal elements come lowest index first, as in TopK (a guess).
+    """
 
     proto = Proto(
         [Input("x", d.REAL_NUMBER), Input("k", d.INDEX)],
         [Output("values", d.REAL_NUMBER), Output("indices", d.INDEX)],
         [_SORTED, _DIM, _LARGEST, Attr("indices_dtype", d.Int, int(d.INT32))],
     )
+    notes = ("Warns of a scalar x.",)
+
+    def limits(self, x: TensorType, k: TensorType) -> Iterator[str]:
+        if not x.rank:
+            yield f"x {x} must have an axis"

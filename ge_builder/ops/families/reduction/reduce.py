@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -25,7 +25,7 @@ _PROTO = Proto(
     [_KEEP_DIMS, Attr("noop_with_empty_axes", d.Bool, True)],
 )
 _AXES = "Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing"
-_ALL_AXES = f"{_AXES}, or everything without\n`noop_with_empty_axes`."
+_ALL_AXES = f"{_AXES}, or everything without\n`noop_with_empty_axes`, which warns because an A2 ignores it."
 
 
 def _require_number(x: TensorType) -> None:
@@ -49,6 +49,10 @@ class _Reduction(Op):
 
     def infer(self, x: TensorType, axes: TensorType) -> TensorType:
         return TensorType(self._dtype(x), self._shape(x, integer_vector("axes", axes)))
+
+    def limits(self, x: TensorType, axes: TensorType) -> Iterator[str]:
+        if not self.noop_with_empty_axes and axes.size == 0 and x.rank:
+            yield "an A2 ignores noop_with_empty_axes=False; name the axes"
 
     def _shape(self, x: TensorType, given: tuple[int | None, ...] | None) -> Shape:
         if not x.ranked:
@@ -85,8 +89,15 @@ def _sum(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    total, count = _sum(x, axes), math.prod(x.shape[axis] for axis in axes)
-    return total / count if x.dtype.kind in "fc" else (total - np.fmod(total, count)) // count
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype.kind in "fc":
+        return _sum(x, axes) / count
+    # The sum of 64-bit integers may not fit, so each is divided first and the remainders are carried.
+    divisor = max(count, 1)
+    quotients, remainders = np.divmod(x.astype(np.uint64 if x.dtype.kind == "u" else np.int64), divisor)
+    carried, left = np.divmod(_sum(remainders, axes), divisor)
+    floor = _sum(quotients, axes) + carried
+    return np.asarray(floor + ((floor < 0) & (left != 0)))
 
 
 def _bounds(x: Array) -> tuple[complex, complex]:
@@ -116,15 +127,32 @@ def _integer_product(onnx: Emitter, y: Operand, axis: int, size: int) -> Operand
     return y
 
 
+def _integer_mean(onnx: Emitter, y: Operand, count: Operand, total: Callable[[Operand], Operand]) -> Operand:
+    """As `_mean`, with ONNX's division, which truncates."""
+    quotients = y / count
+    remainder = total(y - quotients * count)
+    carried = remainder / count
+    whole, left = total(quotients) + carried, remainder - carried * count
+    return whole - onnx.Sign(whole) * onnx.cast(onnx.Less(onnx.Sign(whole) * left, 0), d.INT64)
+
+
 def _emit_arithmetic(op_type: str) -> Callable[..., Operand]:
     def emit(onnx: Emitter, x: Operand, axes: tuple[int, ...], keepdims: int) -> Operand:
+        def reduced(y: Operand) -> Operand:
+            for axis in axes:
+                y = (_integer_product if op_type == "ReduceProd" else _integer_sum)(onnx, y, axis, x.shape[axis])
+            return y if keepdims else onnx.Squeeze(y, axes)
+
         if not is_float(x):  # ONNX Runtime's own reductions take integers through floating point
             only_for_export(onnx, "NumPy reduces integers faster than the exact form in ONNX")
             y = onnx.cast(x, d.INT64)
-            for axis in axes:
-                y = (_integer_product if op_type == "ReduceProd" else _integer_sum)(onnx, y, axis, x.shape[axis])
-            y = y if keepdims else onnx.Squeeze(y, axes)
-            return y / onnx.Max(_count(onnx, x, axes), 1) if op_type == "ReduceMean" else y
+            if op_type != "ReduceMean":
+                return reduced(y)
+            count = onnx.Max(_count(onnx, x, axes), 1)
+            if x.dtype is not d.UINT64:
+                return _integer_mean(onnx, y, count, reduced)
+            quotients = onnx.cast(x / onnx.cast(count, d.UINT64), d.INT64)
+            return reduced(quotients) + reduced(y - quotients * count) / count
         if op_type == "ReduceMean" and min(x.shape[axis] for axis in axes) < 1:
             # ONNX leaves the mean of nothing undefined.
             return onnx.ReduceSum(x, axes, keepdims=keepdims) / onnx.cast(_count(onnx, x, axes), x.dtype)
@@ -153,7 +181,12 @@ def _emit_extreme(op_type: str) -> Callable[..., Operand]:
 
 for _name, _formula, _over in (
     ("ReduceSum", "the sum of x over `axes`. Half precision accumulates in float32, and integers wrap around.", _sum),
-    ("ReduceMean", "the mean of x over `axes`. Half precision accumulates in float32, and integers truncate.", _mean),
+    (
+        "ReduceMean",
+        "the mean of x over `axes`. Half precision accumulates in float32. The mean of integers is exact, then "
+        "truncated;\na board sums them in their own dtype, which may wrap around.",
+        _mean,
+    ),
     ("ReduceProd", "the product of x over `axes`. Half precision accumulates in float32.", np.prod),
 ):
     define(_name, _Arithmetic, f"y = {_formula}\n\n{_ALL_AXES}", _PROTO, over=_over, emit=_emit_arithmetic(_name))
