@@ -26,7 +26,7 @@ from ge_builder.graph._arguments import (
     expect_int,
     expect_ints,
     expect_list,
-    expect_shape,
+    expect_named_shape,
     to_array,
     wrong_type,
 )
@@ -68,9 +68,12 @@ class GraphBuilder(NotCopyable):
         type_str: InputType = InputType.DATA,
         data_type: DataType | None = None,
         format: Format = Format.FORMAT_ND,
-        shape: Ints | None = None,
+        shape: Ints | Sequence[int | str] | None = None,
     ) -> TensorHolder:
-        """The graph's input number `index`. A dtype or shape that is left out is taken from what is fed."""
+        """The graph's input number `index`. A dtype or shape that is left out is taken from what is fed.
+
+        A size that varies is -1, or a name: `["tokens", 64]`. Sizes of one name must be fed equal.
+        """
         draft = self._open()
         index = expect_int("index", index)
         name = f"input_{index}" if name is None else expect("name", name, str) or f"input_{index}"
@@ -263,10 +266,12 @@ class GraphBuilder(NotCopyable):
         expect("tensor", tensor, TensorHolder)._desc().attrs[name] = stored_value(name, value)
 
 
-def _declaration(data_type: DataType | None, shape: Ints | None, format: Format) -> Desc:
-    sizes = None if shape is None else expect_shape("shape", shape)
+def _declaration(data_type: DataType | None, shape: Ints | Sequence[int | str] | None, format: Format) -> Desc:
     dtype = DataType.DT_UNDEFINED if data_type is None else expect("data_type", data_type, DataType)
-    return Desc(dtype, UNKNOWN_RANK if sizes is None else sizes, expect("format", format, Format), sizes, format)
+    desc = Desc(dtype, UNKNOWN_RANK, expect("format", format, Format), None, format)
+    if shape is not None:
+        desc.set_shape(*expect_named_shape("shape", shape))
+    return desc
 
 
 def _data_of(value: Any, data_type: DataType | None) -> TensorData:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from ge_builder.error import ArgumentTypeError, GeError
 from ge_builder.es._indexing import strided_slice_arguments
-from ge_builder.graph._arguments import Ints, expect, expect_shape
+from ge_builder.graph._arguments import Ints, expect, expect_named_shape
 from ge_builder.graph.tensor_desc import Shape
 from ge_builder.graph.types import DataType, Format
 from ge_builder.ir import Desc, TensorType, Value
@@ -72,10 +73,10 @@ class TensorHolder:
         self._builder._draft.redeclared(self._value)
         return self
 
-    def set_shape(self, shape: Ints) -> Self:
+    def set_shape(self, shape: Ints | Sequence[int | str]) -> Self:
         """Declare the shape of an input or a variable, or of an operator that has no shape rule."""
-        sizes, desc = expect_shape("shape", shape), self._desc()
-        desc.shape = desc.origin_shape = sizes
+        sizes, names = expect_named_shape("shape", shape)
+        self._desc().set_shape(sizes, names)
         self._builder._draft.redeclared(self._value)
         return self
 

@@ -84,6 +84,17 @@ def expect_dtype(name: str, value: Any) -> DataType:
     raise wrong_type(name, "a DataType or a NumPy dtype", value)
 
 
+def expect_named_shape(name: str, values: Any) -> tuple[Shape, list[str]]:
+    """A shape in which a str stands for a -1 of that name, and each axis's name or ""."""
+    if not (isinstance(values, list | tuple) and any(isinstance(value, str) for value in values)):
+        return expect_shape(name, values), []
+    names = [value if isinstance(value, str) else "" for value in values]
+    for text in (value for value in values if isinstance(value, str)):
+        if not text.isprintable() or not any(letter.isalpha() for letter in text):
+            raise InvalidValueError(f'{name} holds {text!r}; a size is an int, or a name such as "tokens"')
+    return expect_shape(name, [-1 if text else value for text, value in zip(names, values, strict=True)]), names
+
+
 def expect_path(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise wrong_type(name, "a str or a path", value)

@@ -5,6 +5,7 @@ from ge_builder.ir.dtypes import DataType, Format
 from ge_builder.ir.graph import Desc, Graph, Node, Value
 from ge_builder.ir.origin import Origin, Piece, WeightSource
 from ge_builder.ir.proto import Attr, AttrType, Kind, Port, Proto, Subgraph
+from ge_builder.ir.sizes import Size
 from ge_builder.ir.types import UNKNOWN, UNKNOWN_RANK, Shape, TensorData, TensorType
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Port",
     "Proto",
     "Shape",
+    "Size",
     "Subgraph",
     "TensorData",
     "TensorType",

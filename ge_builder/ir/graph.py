@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ge_builder._source import Source
 from ge_builder.error import GeError
+from ge_builder.ir import polynomial, sizes
 from ge_builder.ir.dtypes import DataType, Format
 from ge_builder.ir.proto import Kind, Port, Proto
 from ge_builder.ir.types import UNKNOWN, UNKNOWN_RANK, Shape, TensorType
@@ -30,6 +31,13 @@ class Desc:
     origin_shape: Shape | None = None
     origin_format: Format = Format.FORMAT_ND
     attrs: dict[str, Any] = field(default_factory=dict)
+
+    def set_shape(self, shape: Shape, names: Sequence[str] = ()) -> None:
+        """Declare the shape. `names` has one for each axis, or "" where its size has none."""
+        self.shape = self.origin_shape = shape
+        self.attrs.pop(sizes.SIZE_NAMES, None)
+        if any(names):
+            self.attrs[sizes.SIZE_NAMES] = list(names)
 
     def copy(self) -> Desc:
         return dataclasses.replace(self, attrs=dict(self.attrs))
@@ -53,7 +61,15 @@ class Value:
 
     @property
     def declared(self) -> TensorType:
-        return UNKNOWN if self.desc is None else TensorType(self.desc.dtype, self.desc.shape)
+        desc = self.desc
+        if desc is None:
+            return UNKNOWN
+        if -1 not in desc.shape:
+            return TensorType(desc.dtype, desc.shape)
+        if self.node.op_type not in INPUT_TYPES:
+            return TensorType(desc.dtype, sizes.named(desc.shape, self.name))
+        owner, names = f"input_{input_index(self.node)}", desc.attrs.get(sizes.SIZE_NAMES)
+        return TensorType(desc.dtype, sizes.named(desc.shape, owner, polynomial.Kind.INPUT, names))
 
     def declare(self) -> Desc:
         if self.desc is None:

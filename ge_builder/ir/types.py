@@ -10,13 +10,12 @@ from typing import TypeAlias
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format, dtype_name, from_numpy
 from ge_builder.ir.origin import Origin
+from ge_builder.ir.sizes import Size
 
 Shape: TypeAlias = tuple[int, ...]
-"""Sizes, with -1 for one that is known only at run time."""
+"""Sizes, with -1 for one that is known only at run time. Inference makes each of those a `Size`."""
 UNKNOWN_RANK: Shape = (-2,)
 _UNDEFINED = DataType.DT_UNDEFINED  # looking a member up costs more than the test that uses it
-HOLE = -(2**31)
-"""Stands in `TensorType.partial` for an element that is known only at run time."""
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -28,7 +27,7 @@ class TensorType:
     value: Array | None = field(default=None, compare=False)
     """The elements, where all are known."""
     partial: Array | None = field(default=None, compare=False)
-    """The elements of a small integer tensor of which some are `HOLE`: the shape of a tensor with -1 sizes."""
+    """The elements of a small integer tensor, such as a shape, as objects: an int, a `Size` or None for each."""
 
     @classmethod
     def of(cls, array: Array) -> TensorType:
@@ -58,10 +57,17 @@ class TensorType:
     @property
     def ints(self) -> tuple[int | None, ...] | None:
         """The flat elements of a short index tensor, None for each unknown one; None if their number is unknown."""
-        if self.value is not None:
-            return tuple(self.value.ravel().tolist())
-        if self.partial is not None:
-            return tuple(None if item == HOLE else item for item in self.partial.ravel().tolist())
+        items = self.elements
+        if self.partial is None or items is None:
+            return items
+        return tuple(None if type(item) is Size else item for item in items)
+
+    @property
+    def elements(self) -> tuple[int | None, ...] | None:
+        """Like `ints`, with a `Size` for each element that follows from sizes. Tell it from a -1 by its type."""
+        known = self.partial if self.value is None else self.value
+        if known is not None:
+            return tuple(known.ravel().tolist())
         return (None,) * self.size if 0 <= self.size <= 4096 else None
 
     def bare(self) -> TensorType:

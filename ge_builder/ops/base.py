@@ -10,6 +10,9 @@ from ge_builder._source import warn
 from ge_builder.error import PortabilityWarning
 from ge_builder.ir import AttrType, DataType, Graph, Kind, Node, Proto, TensorType
 
+if TYPE_CHECKING:
+    from ge_builder.ops.indexing.rule import IndexRule
+
 _FAMILIES = "ge_builder.ops.families."
 DECLARED: dict[str, type[Op]] = {}
 """Filled as the family modules are imported; read it through `registry`."""
@@ -25,9 +28,9 @@ class Op:
     and `communicate` take one argument per input port, in IR order: None for an absent optional input and a tuple for
     a dynamic one. They return one result, or a tuple or list with one per output slot.
 
-    infer: `TensorType`s to `TensorType`s. Sizes may be -1. It raises an `OperatorError` for whatever can't be
-        computed, and checks an operand's `.value` where that is known. It runs at the call, and again on the real
-        arrays before `kernel`, so the kernel needs no checks of its own.
+    infer: `TensorType`s to `TensorType`s. Sizes may be -1; see `ir.sizes`. It raises an `OperatorError`
+        for whatever can't be computed, and checks an operand's `.value` where that is known. It runs at the call, and
+        again on the real arrays before `kernel`, so the kernel needs no checks of its own.
     limits: `TensorType`s to one phrase for each limit of the boards that this call breaks.
     guesses: `TensorType`s to one phrase for each point that GE's source leaves open and this call's result depends on.
         A kernel that sees such a point only in the elements calls `warn_of_guess`.
@@ -37,6 +40,10 @@ class Op:
         is known. It raises `NoOnnxForm` where ONNX Runtime would not be exact, and the kernel runs instead.
     communicate: in place of `kernel`, a generator that yields `Request`s and is sent their results.
     expand: in place of `kernel`, an `Expansion` and `Value`s to `Value`s: the same computation in other operators.
+    index_rule: `TensorType`s to an `IndexRule`, or to None if this call can't be split. Every rank is known, and
+        `self.results` has the inferred types.
+    decompose: like `expand`, but beside a `kernel`: a fused operator in simpler ones, equal over the reals, or None if
+        this call has no such form. The prover and the partitioner use it where the index rule keeps a factor whole.
     """
 
     proto: ClassVar[Proto]
@@ -79,6 +86,10 @@ class Op:
     lower: ClassVar[Callable[..., Any] | None] = None
     communicate: ClassVar[Callable[..., Any] | None] = None
     expand: ClassVar[Callable[..., Any] | None] = None
+    index_rule: ClassVar[Callable[..., IndexRule | None] | None] = None
+    decompose: ClassVar[Callable[..., Any] | None] = None
+    on_sizes: ClassVar[Callable[..., Any] | None] = None
+    """For an element-wise operator, its result for integers of which some are polynomials, as in a shape tensor."""
 
     results: Sequence[TensorType] = ()
     """The inferred type of each output slot, during `kernel`, `lower` and `communicate`."""

@@ -1,7 +1,8 @@
 """The harness behind every operator's test rows.
 
 A row gives the operator, its inputs and an independent oracle. `check` runs it over each dtype, and in each way that
-the executor may compute it: with static shapes, with every size -1, and by its NumPy kernel alone.
+the executor may compute it: with static shapes, with every size -1, and by its NumPy kernel alone. For the row's first
+dtype it also holds the operator's index rule and decomposition against the kernel.
 """
 
 import contextlib
@@ -17,8 +18,10 @@ import pytest
 from ge_builder.error import PortabilityWarning
 from ge_builder.es import GraphBuilder
 from ge_builder.graph import Tensor
+from ge_builder.ir.sizes import evaluated, is_expressed, number_of
 from ge_builder.ops.registry import operators
 from tests.support.graphs import flatten, input_like, run
+from tests.support.index_rules import check_decomposition, check_index_rule
 
 BF16 = ml_dtypes.bfloat16
 FLOATS = (np.float32, np.float16, BF16)
@@ -175,6 +178,28 @@ def check(row, dtype):
         for holder, output, wanted in zip(holders, outputs, expected, strict=True):
             assert_close(output, wanted, row.tolerance)
             _assert_inferred(holder, output, way, exact=way == "static" and row.static)
+            _assert_symbols(holder, output, feeds)
+        if way == "static" and dtype is row.over[0]:
+            _check_rules(row, holders[0]._value.node, feeds, outputs)
+
+
+def _check_rules(row, node, feeds, outputs):
+    if operators()[node.op_type].kernel is None:
+        return
+    arrays = [x and (feeds[x.node.attrs["index"]] if x.type.value is None else x.type.value) for x in node.inputs]
+    dtypes = [x.dtype.name for x in (*arrays, *outputs) if x is not None]
+    bound = max(TOLERANCES.get(name, 0) for name in ("float64", *dtypes)) * row.tolerance
+    check_index_rule(node, arrays, bound)
+    check_decomposition(node, arrays, bound)
+
+
+def _assert_symbols(holder, output, feeds):
+    """A size that the shape rule expressed in the inputs' sizes has that value. Those are taken to be at least 1."""
+    fed = {f"input_{index}.shape[{axis}]": n for index, x in enumerate(feeds) for axis, n in enumerate(x.shape)}
+    if holder.shape is not None and 0 not in fed.values():
+        for size, actual in zip(holder._type.shape, output.shape, strict=True):
+            if is_expressed(size):
+                assert evaluated(size, fed) == actual, f"{number_of(size)} for {fed} gave {output.shape}"
 
 
 def _assert_inferred(holder, output, way, exact):

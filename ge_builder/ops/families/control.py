@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from ge_builder.error import DTypeError, OperatorError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Attr, Graph, Proto, Subgraph, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Attr, Graph, Proto, Subgraph, TensorType, sizes
 from ge_builder.ir.graph import input_index
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
@@ -20,8 +20,21 @@ _INPUTS, _OUTPUTS = DynamicInput("input", d.ALL), [DynamicOutput("output", d.ALL
 def either(a: TensorType, b: TensorType) -> TensorType:
     """What is known of a tensor that has type `a` or type `b`."""
     same_rank = a.ranked and b.ranked and a.rank == b.rank
-    shape = tuple(x if x == y else -1 for x, y in zip(a.shape, b.shape, strict=True)) if same_rank else UNKNOWN_RANK
+    shape = (
+        tuple(x if sizes.same(x, y) else -1 for x, y in zip(a.shape, b.shape, strict=True))
+        if same_rank
+        else UNKNOWN_RANK
+    )
     return TensorType(a.dtype if a.dtype is b.dtype else d.UNDEFINED, shape)
+
+
+def _outside(x: TensorType) -> TensorType:
+    """`x` without the unknowns that only its subgraph can tell apart."""
+    return TensorType(x.dtype, tuple(n if n == -2 or sizes.is_expressed(n) else -1 for n in x.shape), x.value)
+
+
+def _same_sizes(a: TensorType, b: TensorType) -> bool:
+    return list(map(sizes.number_of, a.shape)) == list(map(sizes.number_of, b.shape))
 
 
 class ControlFlow(Op):
@@ -42,7 +55,7 @@ class ControlFlow(Op):
         if outputs is not None and len(graph.outputs) != outputs:
             raise OperatorError(f'subgraph "{graph.name}" declares {len(graph.outputs)} outputs, and needs {outputs}')
         results = self.infer_subgraph(graph, [x.bare() for x in operands])
-        return [] if outputs == 0 else results
+        return [] if outputs == 0 else [_outside(x) for x in results]
 
     def any_branch(self, graphs: Sequence[Graph], operands: Operands) -> list[TensorType]:
         results = [self.call(graph, operands, len(self.node.outputs)) for graph in graphs]
@@ -119,7 +132,7 @@ class While(ControlFlow):
                 if before.typed and after.typed and before.dtype is not after.dtype:
                     raise DTypeError(f'its body "{body.name}" turns loop value {index} from {before} into {after}')
             general = [TensorType(x.dtype, either(x, y).shape) for x, y in zip(carried, results, strict=True)]
-            if general == carried:
+            if all(_same_sizes(x, y) for x, y in zip(general, carried, strict=True)):
                 break
             carried = general
         if len(self.call(cond, carried, None)) != 1:

@@ -13,6 +13,7 @@ from ge_builder.ir.dtypes import INTEGRAL, dtype_name
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import broadcast_shapes, broadcasts_to, differ, promote, require_integer
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 
@@ -83,6 +84,15 @@ class _Product(Op):
             if y.dtype in INTEGRAL:
                 require_integer("bias", bias)
         return y
+
+    def index_rule(self, x1: TensorType, x2: TensorType, bias: TensorType | None = None, _: object = None) -> IndexRule:
+        flip1, flip2 = self.transposes
+        inputs = {"x1": "... k m" if flip1 else "... m k", "x2": "... n k" if flip2 else "... k n"}
+        if bias is not None:
+            inputs["bias"] = ("", "n", "... m n")[min(bias.rank, 2)]
+        return IndexRule(
+            inputs, {"y": "... m n"}, reduced={"k": "sum"}, linear=["x1", "x2"], added=["bias"], product=True
+        )
 
     def limits(self, x1: TensorType, x2: TensorType, *_: object) -> Iterator[str]:
         if x1.dtype is not x2.dtype:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from ge_builder.error import DTypeError, GeError, OperatorError, UnsupportedError
-from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, DataType, Graph, Kind, Node, Port, TensorType
+from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, DataType, Graph, Kind, Node, Port, TensorType, sizes
 from ge_builder.ir.graph import INPUT_TYPES, input_index
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import as_list, promoted_types
@@ -28,7 +28,15 @@ def infer_call(op: Op, types: Types) -> list[TensorType]:
     check_attrs(op)
     _check_ports(op, types)
     results = apply_rule(op, types)
+    for index, x in enumerate(results):
+        if -1 in x.shape:
+            results[index] = _named(x, f"{op.node.name}:{index}")
     return fold(op, types, results) if op.kernel is not None and not op.aliases else results
+
+
+def _named(x: TensorType, owner: str) -> TensorType:
+    """`x` with a fresh unknown for each size that has no polynomial."""
+    return TensorType(x.dtype, sizes.named(x.shape, owner), x.value, x.partial)
 
 
 def apply_rule(op: Op, types: Types) -> list[TensorType]:
@@ -153,7 +161,10 @@ def infer_graph(
     for node in graph.ordered() if strict else _any_order(graph):
         if node.proto.name in INPUT_TYPES and node.outputs:
             index, value = input_index(node), node.outputs[0]
-            value.type = feeds[index].filled_from(value.declared) if 0 <= index < len(feeds) else value.declared
+            value.type = value.declared
+            if 0 <= index < len(feeds):
+                declared = TensorType(value.type.dtype, sizes.plain(value.type.shape))
+                value.type = _named(feeds[index].filled_from(declared), f"{graph.name}/{node.name}")
             continue
         op = op_for(node)
         if node.subgraphs:

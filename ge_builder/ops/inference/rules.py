@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Collection, Iterable
 from itertools import zip_longest
 
 import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, DataType, Shape, TensorType
+from ge_builder.ir import UNKNOWN_RANK, DataType, Shape, Size, TensorType, sizes
 from ge_builder.ir.dtypes import COMPLEX, FLOATING, INTEGRAL, dtype_name, from_numpy, to_numpy
+from ge_builder.ir.sizes import product as product
 
 _WIDE_UNSIGNED = {DataType.DT_UINT16, DataType.DT_UINT32, DataType.DT_UINT64}
 
@@ -27,20 +27,14 @@ def may_equal(a: Shape, b: Shape) -> bool:
 
 def merge(a: Shape, b: Shape) -> Shape:
     """What is known of a shape that is both `a` and `b`."""
-    return tuple(map(max, a, b))
-
-
-def product(sizes: Iterable[int]) -> int:
-    """The product of sizes, or -1."""
-    sizes = tuple(sizes)
-    return -1 if min(sizes, default=0) < 0 and 0 not in sizes else math.prod(sizes)
+    return tuple(map(sizes.agreed, a, b))
 
 
 def broadcast(**operands: TensorType) -> Shape:
     """The shape that the named operands broadcast to."""
     result: Shape | None = None
     for operand in operands.values():
-        if result is None or result == operand.shape:
+        if result is None or sizes.same_shape(result, operand.shape):
             result = operand.shape
         elif (result := broadcast_shapes(result, operand.shape)) is None:
             raise ShapeError(" and ".join(f"{name} {x}" for name, x in operands.items()) + " don't broadcast together")
@@ -51,12 +45,12 @@ def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
     """None if they don't broadcast."""
     if UNKNOWN_RANK in (a, b):
         return UNKNOWN_RANK
-    sizes = []
+    found = []
     for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1):
         if x != 1 and y != 1 and differ(x, y):
             return None
-        sizes.append(y if x == 1 else x if y == 1 else max(x, y))
-    return tuple(reversed(sizes))
+        found.append(y if x == 1 else x if y == 1 else max(x, y) if max(x, y) >= 0 else sizes.broadcast_size(x, y))
+    return tuple(reversed(found))
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -146,13 +140,18 @@ def integer_vector(name: str, x: TensorType) -> tuple[int | None, ...] | None:
 
 
 def sizes_in(name: str, x: TensorType) -> Shape:
-    """The shape that the vector `x` holds, with -1 for each size that is known only at run time."""
+    """The shape that the vector `x` holds, with a `Size` or -1 for each size that is known only at run time."""
     given = integer_vector(name, x)
     if given is None:
         return UNKNOWN_RANK
     if (least := min((size or 0 for size in given), default=0)) < 0:
         raise ShapeError(f"{name} holds {least}, and must not be negative")
-    return tuple(-1 if size is None else size for size in given)
+    return tuple(-1 if size is None else size for size in x.elements or ())
+
+
+def is_known(element: int | None) -> bool:
+    """Whether an item of `TensorType.elements` is a plain number."""
+    return element is not None and type(element) is not Size
 
 
 def index_dtype(name: str, number: int) -> DataType:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, polynomial
 from ge_builder.ir.dtypes import to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.indexing.rule import IndexRule, axes, elementwise
 from ge_builder.ops.inference.rules import broadcast, require_rank, require_real, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_number, is_float, only_for_export
@@ -26,9 +28,13 @@ def binary_proto(allowed: frozenset[DataType]) -> Proto:
 class Binary(Op):
     promotes = ("x1", "x2")
     any_rank = any_dtype = True
+    linear: ClassVar[Sequence[str]] = ()
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         return TensorType(x1.dtype, broadcast(x1=x1, x2=x2))
+
+    def index_rule(self, x1: TensorType, x2: TensorType) -> IndexRule:
+        return elementwise(self, linear=() if x1.dtype is d.BOOL else self.linear)
 
 
 class _Simple(Binary):
@@ -58,6 +64,8 @@ for _name, _formula, _dtypes, _numpy in (
         binary_proto(_dtypes),
         numpy=_numpy,
         onnx_type=_name,
+        linear=("x1", "x2") if _name == "Mul" else ("x1 x2",),
+        on_sizes=getattr(operator, _name.lower()),
     )
 
 
@@ -75,6 +83,7 @@ for _name, _onnx_type, _extreme in (("Maximum", "Max", np.maximum), ("Minimum", 
         binary_proto(d.FLOATS | d.INDEX | d.dtypes("DOUBLE INT8 UINT8")),
         numpy=_extreme,
         onnx_type=_onnx_type,
+        on_sizes=polynomial.greatest if _name == "Maximum" else polynomial.least,
     )
 
 
@@ -125,6 +134,9 @@ class ClipByValue(Op):
     def infer(self, x: TensorType, low: TensorType, high: TensorType) -> TensorType:
         return TensorType(x.dtype, broadcast(x=x, clip_value_min=low, clip_value_max=high))
 
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        return elementwise(self)
+
     def kernel(self, x: Array, low: Array, high: Array) -> Array:
         return np.asarray(np.minimum(np.maximum(x, low), high))
 
@@ -155,6 +167,10 @@ class BiasAdd(Op):
                 raise ShapeError(f"x {x} has no channel axis in the format {self.data_format}")
             require_shape("bias", bias, (x.shape[axis],), f"the channels of x {x} in the format {self.data_format}")
         return x
+
+    def index_rule(self, x: TensorType, bias: TensorType) -> IndexRule:
+        spelt = axes(x.rank)
+        return IndexRule({"x": spelt, "bias": f"a{self._axis(x.rank)}"}, {"y": spelt}, linear=["x bias"])
 
     def kernel(self, x: Array, bias: Array) -> Array:
         return np.asarray(x + np.expand_dims(bias, tuple(range(1, x.ndim - self._axis(x.ndim)))))

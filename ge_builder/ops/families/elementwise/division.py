@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from ge_builder.error import OperatorError
@@ -10,6 +12,7 @@ from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.elementwise.binary import Binary, binary_proto
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
 from ge_builder.ops.inference.rules import require_real
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_number, is_float
@@ -24,6 +27,9 @@ class _Division(Binary):
         if y.dtype in _WHOLE and x2.value is not None and not x2.value.all():
             raise OperatorError(f"x2 {x2} holds a zero, and integers can't be divided by zero")
         return y
+
+    def index_rule(self, x1: TensorType, x2: TensorType) -> IndexRule:
+        return elementwise(self, linear=() if x1.dtype in _WHOLE else self.linear)
 
 
 class _Flooring(_Division):
@@ -59,6 +65,8 @@ class Div(_Division):
     """
 
     proto = binary_proto(_REALS | d.COMPLEXES)
+    linear = ("x1",)
+    on_sizes = operator.floordiv
 
     def kernel(self, x1: Array, x2: Array) -> Array:
         return np.asarray(x1 / x2 if x1.dtype.kind in "fc" else x1 // x2)
@@ -75,6 +83,7 @@ class RealDiv(_Division):
 
     _TYPES = _REALS | d.dtypes("COMPLEX64 COMPLEX128")
     proto = Proto([Input("x1", _TYPES | {d.BOOL}), Input("x2", _TYPES | {d.BOOL})], [Output("y", _TYPES)])
+    linear = ("x1",)
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         if x1.dtype is d.BOOL:
@@ -100,6 +109,7 @@ class FloorDiv(_Flooring):
     """
 
     proto = binary_proto(_REALS)
+    on_sizes = operator.floordiv
 
     def kernel(self, x1: Array, x2: Array) -> Array:
         return np.asarray(x1 // x2)
@@ -122,6 +132,7 @@ class FloorMod(_Flooring):
     """
 
     proto = binary_proto(d.FLOATS | d.INDEX | {d.DOUBLE})
+    on_sizes = operator.mod
 
     def kernel(self, x1: Array, x2: Array) -> Array:
         return np.asarray(x1 % x2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeVar
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError
 from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
-from ge_builder.ir.dtypes import INTEGRAL
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
 from ge_builder.ops.inference.rules import dtype_attr, require_real
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import is_float, only_for_export
@@ -34,6 +36,9 @@ class _Unary(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         return x
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return elementwise(self)
 
 
 class _Analytic(_Unary):
@@ -136,6 +141,10 @@ class Neg(_Unary):
     """y = -x"""
 
     proto = _proto(_INEXACT | d.INDEX | {d.INT8})
+    on_sizes = operator.neg
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return elementwise(self, linear=["x"])
 
     def infer(self, x: TensorType) -> TensorType:
         if x.dtype is d.BOOL:
@@ -231,6 +240,9 @@ class Muls(_Unary):
     def _is_whole(self) -> bool:
         return bool(float(self.value).is_integer() and abs(self.value) < 2**63)
 
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return elementwise(self, linear=["x"] * (x.dtype not in _WHOLE or self._is_whole))
+
     def kernel(self, x: Array) -> Array:
         if x.dtype.kind in "fc":
             return np.asarray(x * self.value)
@@ -265,6 +277,11 @@ class Cast(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(dtype_attr("dst_type", self.dst_type), x.shape)
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        y = self.results[0]
+        keeps_values = x.dtype is y.dtype or (y.dtype in FLOATING and x.dtype in FLOATING | INTEGRAL)
+        return elementwise(self, linear=["x"] * (keeps_values and x.dtype is not d.BOOL), copies=keeps_values)
 
     def kernel(self, x: Array) -> Array:
         return converted(x, self.results[0].dtype)

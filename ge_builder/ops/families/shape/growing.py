@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.compute.conversion import converted_like, emit_converted
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.shape.views import Mover
+from ge_builder.ops.indexing.rule import IndexRule, axes
 from ge_builder.ops.inference.rules import (
     broadcasts_to,
     may_equal,
@@ -41,18 +43,21 @@ class BroadcastTo(Mover):
         if not broadcasts_to(x.shape, target):
             raise ShapeError(f"x {x} does not broadcast to shape {list(target)}")
         own = (1,) * (len(target) - x.rank) + x.shape
-        return TensorType(
-            x.dtype, tuple(new if old == 1 else max(old, new) for old, new in zip(own, target, strict=True))
-        )
+        return TensorType(x.dtype, tuple(old if old > 1 else new for old, new in zip(own, target, strict=True)))
+
+    def index_rule(self, x: TensorType, shape: TensorType) -> IndexRule:
+        y = axes(self.results[0].rank)
+        own = " ".join(y.split()[self.results[0].rank - x.rank :])
+        return IndexRule({"x": own}, {"y": y}, linear=["x"], states={"shape": y}, copies=True)
 
     def kernel(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, self.results[0].shape)
 
     def lower(self, onnx: Emitter, x: Operand, shape: Operand) -> Operand:
-        sizes = int64_vector(onnx, shape)
-        y = onnx.Expand(widened_if(onnx, x, [d.BF16]), sizes)
+        wanted = int64_vector(onnx, shape)
+        y = onnx.Expand(widened_if(onnx, x, [d.BF16]), wanted)
         if shape.value is None or -1 in x.shape:
-            onnx.require(onnx.Equal(onnx.Shape(y), sizes))  # ONNX would also broadcast the shape to x
+            onnx.require(onnx.Equal(onnx.Shape(y), wanted))  # ONNX would also broadcast the shape to x
         return y
 
 
@@ -68,6 +73,20 @@ class Tile(Mover):
             return TensorType(x.dtype, UNKNOWN_RANK)
         extra = len(times) - x.rank
         return TensorType(x.dtype, tuple(map(product, zip((1,) * extra + x.shape, (1,) * -extra + times, strict=True))))
+
+    def index_rule(self, x: TensorType, multiples: TensorType) -> IndexRule | None:
+        rank, times = self.results[0].rank, sizes_in("multiples", multiples)
+        if not all(map(sizes.is_expressed, times)):
+            return None
+        repeats = {f"r{k}": n for k, n in enumerate((1,) * (rank - len(times)) + times)}
+        return IndexRule(
+            {"x": " ".join(axes(rank).split()[rank - x.rank :])},
+            {"y": " ".join(f"(r{k} a{k})" for k in range(rank))},
+            repeats | {f"a{k}": n for k, n in enumerate((1,) * (rank - x.rank) + x.shape)},
+            linear=["x"],
+            states={"multiples": " ".join(list(repeats)[rank - len(times) :])},
+            copies=True,
+        )
 
     def kernel(self, x: Array, multiples: Array) -> Array:
         return np.tile(x, multiples.ravel().tolist())
@@ -111,7 +130,32 @@ class _Pad(Mover):
         if paddings.ranked and not any(may_equal(paddings.shape, layout) for layout in layouts):
             raise ShapeError(f"paddings {paddings} must have shape [{x.rank}, 2] or [{2 * x.rank}], to pad x {x}")
         sides = self._sides(paddings.ints or (None,) * 2 * x.rank)
-        return TensorType(x.dtype, tuple(self._size(x, k, pair) for k, pair in enumerate(zip(*sides, strict=True))))
+        shape = [self._size(x, k, pair) for k, pair in enumerate(zip(*sides, strict=True))]
+        for k, pair in enumerate(self._pairs(x, paddings)):
+            if shape[k] < 0 and None not in pair:
+                shape[k] = sizes.total([x.shape[k], *pair])
+        return TensorType(x.dtype, tuple(shape))
+
+    def _pairs(self, x: TensorType, paddings: TensorType) -> list[tuple[Any, Any]]:
+        return list(zip(*self._sides(paddings.elements or (None,) * 2 * x.rank), strict=True))
+
+    def index_rule(self, x: TensorType, paddings: TensorType, value: TensorType | None = None) -> IndexRule:
+        padded = {k: pair for k, pair in enumerate(self._pairs(x, paddings)) if pair != (0, 0)}
+        zeros = value is None or (value.value is not None and not value.value.any())
+        grows = all(n is not None and (n >= 0 or type(n) is sizes.Size) for pair in padded.values() for n in pair)
+        if not (self.mode == "constant" and zeros and grows):
+            kept = axes(x.rank, dict.fromkeys(padded, "_"))
+            return IndexRule({"x": kept}, {"y": kept}, linear=["x"] * (self.mode != "constant" or zeros))
+        sides = [[f"{side}{k}" if k in padded else "0" for k in range(x.rank)] for side in "be"]
+        stated = [*chain(*zip(*sides, strict=True))] if self.paddings_contiguous else [*chain(*sides)]
+        return IndexRule(
+            {"x": axes(x.rank)},
+            {"y": axes(x.rank, {k: f"[b{k}|a{k}|e{k}]" for k in padded})},
+            {f"{side}{k}": n for k, pair in padded.items() for side, n in zip("be", pair, strict=True)},
+            linear=["x"],
+            states={"paddings": " ".join(stated)},
+            copies=True,
+        )
 
     def _size(self, x: TensorType, axis: int, pair: Sequence[int | None]) -> int:
         size, known = x.shape[axis], [amount for amount in pair if amount is not None]

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ge_builder.error import OperatorError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
 from ge_builder.ops.families.shape.views import Mover
+from ge_builder.ops.indexing.rule import IndexRule, axes
 from ge_builder.ops.inference.rules import axis_of, differ, integer_scalar, integer_vector, may_equal, merge, with_size
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import int64_vector, known_int
@@ -49,9 +50,20 @@ class _Join(Mover):
         if axis is None:
             shape = self._common_shape([TensorType(t.dtype, (-1,) * t.rank) if t.ranked else t for t in x])
         elif (shape := self._common_shape(x, axis)) != UNKNOWN_RANK:
-            sizes = [item.shape[axis] if item.ranked else -1 for item in x]
-            shape = with_size(shape, axis, -1 if -1 in sizes else sum(sizes))
+            shape = with_size(shape, axis, sizes.total(item.shape[axis] if item.ranked else -1 for item in x))
         return TensorType(x[0].dtype, shape)
+
+    def _concatenation(self, x: Sequence[TensorType], concat_dim: TensorType) -> IndexRule | None:
+        if concat_dim.value is None:
+            return None
+        parts, joined = _pieces(x[0].rank, concat_dim.value.item(), len(x))
+        return IndexRule({"x": parts}, {"y": joined}, linear=["x"], copies=True)
+
+
+def _pieces(rank: int, axis: int, count: int) -> tuple[list[str], str]:
+    """The axes of `count` tensors that differ along `axis`, and those of the tensor that joins them."""
+    names = [f"p{k}" for k in range(count)]
+    return [axes(rank, {axis: name}) for name in names], axes(rank, {axis: f"[{'|'.join(names)}]"})
 
 
 class Concat(_Join):
@@ -61,6 +73,9 @@ class Concat(_Join):
 
     def infer(self, concat_dim: TensorType, x: Sequence[TensorType]) -> TensorType:
         return self._concatenated(x, concat_dim)
+
+    def index_rule(self, concat_dim: TensorType, x: Sequence[TensorType]) -> IndexRule | None:
+        return self._concatenation(x, concat_dim)
 
     def kernel(self, concat_dim: Array, x: Sequence[Array]) -> Array:
         return np.concatenate(x, concat_dim.item())
@@ -79,11 +94,22 @@ class ConcatV2(_Join):
     def infer(self, x: Sequence[TensorType], concat_dim: TensorType) -> TensorType:
         return self._concatenated(x, concat_dim)
 
+    def index_rule(self, x: Sequence[TensorType], concat_dim: TensorType) -> IndexRule | None:
+        return self._concatenation(x, concat_dim)
+
     def kernel(self, x: Sequence[Array], concat_dim: Array) -> Array:
         return np.concatenate(x, concat_dim.item())
 
     def lower(self, onnx: Emitter, x: Sequence[Operand], concat_dim: Operand) -> Operand:
         return onnx.Concat(*x, axis=known_int(concat_dim))
+
+
+def _stack(rank: int, axis: int, count: int) -> tuple[list[str], str, dict[str, int]]:
+    """Like `_pieces`, for tensors that lack the axis. Each has its piece, of size 1, as a factor of its first axis."""
+    names = [f"p{k}" for k in range(count)]
+    first, *others = axes(rank, {axis: ""}).split()
+    parts = [" ".join([f"({name} {first})", *others]) for name in names]
+    return parts, _pieces(rank, axis, count)[1], dict.fromkeys(names, 1)
 
 
 class Pack(_Join):
@@ -98,6 +124,12 @@ class Pack(_Join):
             axis = axis_of(self.axis, len(shape) + 1)
             shape = (*shape[:axis], len(x), *shape[axis:])
         return TensorType(x[0].dtype, shape)
+
+    def index_rule(self, x: Sequence[TensorType]) -> IndexRule | None:
+        if not x[0].rank:
+            return None
+        part, stacked, ones = _stack(x[0].rank + 1, self.axis, len(x))
+        return IndexRule({"x": part}, {"y": stacked}, ones, linear=["x"], copies=True)
 
     def kernel(self, x: Sequence[Array]) -> Array:
         return np.stack(x, self.axis)
@@ -139,7 +171,15 @@ class Split(_Split):
         size = x.shape[axis]
         if size > 0 and size % count:
             raise ShapeError(f"axis {axis} of x {x} does not divide into {count} equal parts; SplitV takes sizes")
-        return [TensorType(x.dtype, with_size(x.shape, axis, -1 if size < 0 else size // count))] * count
+        return [TensorType(x.dtype, with_size(x.shape, axis, sizes.quotient(size, count)))] * count
+
+    def index_rule(self, split_dim: TensorType, x: TensorType) -> IndexRule | None:
+        if split_dim.value is None:
+            return None
+        axis, names = split_dim.value.item(), [f"p{k}" for k in range(self.num_split)]
+        joined = axes(x.rank, {axis: f"[{'|'.join(f'({name} n)' for name in names)}]"})
+        parts = [axes(x.rank, {axis: f"({name} n)"}) for name in names]
+        return IndexRule({"x": joined}, {"y": parts}, dict.fromkeys(names, 1), linear=["x"], copies=True)
 
     def kernel(self, split_dim: Array, x: Array) -> list[Array]:
         return self._parts(x, split_dim)
@@ -148,8 +188,8 @@ class Split(_Split):
         axis, count = known_int(split_dim), self.num_split
         size = x.shape[axis]
         # Given the sizes, ONNX refuses an uneven split; given only their number, it makes one.
-        sizes = [size // count] * count if size >= 0 else onnx.Expand(onnx.dim(x, axis) / count, [count])
-        return onnx.multi("Split", count, x, sizes, axis=axis)
+        parts = [size // count] * count if size >= 0 else onnx.Expand(onnx.dim(x, axis) / count, [count])
+        return onnx.multi("Split", count, x, parts, axis=axis)
 
 
 class SplitV(_Split):
@@ -175,13 +215,22 @@ class SplitV(_Split):
         axis = self._axis(x, split_dim)
         if axis is None:
             return self._unknown_parts(x)
-        sizes = [-1 if size is None else size for size in given or [None] * self.num_split]
-        if x.shape[axis] >= 0 and len(known) == len(sizes):
+        parts = [-1 if size is None else size for size in size_splits.elements or [None] * self.num_split]
+        if x.shape[axis] >= 0 and len(known) == len(parts):
             rest = x.shape[axis] - sum(size for size in known if size >= 0)
             if rest < 0 or (rest and -1 not in known):
                 raise ShapeError(f"size_splits {known} must add up to {x.shape[axis]}, axis {axis} of x {x}")
-            sizes = [rest if size == -1 else size for size in known]
-        return [TensorType(x.dtype, with_size(x.shape, axis, size)) for size in sizes]
+        if given is not None and -1 in known:
+            last = given.index(-1)
+            parts[last] = sizes.minus(x.shape[axis], sizes.total(parts[:last] + parts[last + 1 :]))
+        return [TensorType(x.dtype, with_size(x.shape, axis, size)) for size in parts]
+
+    def index_rule(self, x: TensorType, size_splits: TensorType, split_dim: TensorType) -> IndexRule | None:
+        if split_dim.value is None:
+            return None
+        parts, joined = _pieces(x.rank, split_dim.value.item(), self.num_split)
+        states = {"size_splits": " ".join(f"p{k}" for k in range(self.num_split))}
+        return IndexRule({"x": joined}, {"y": parts}, linear=["x"], states=states, copies=True)
 
     def kernel(self, x: Array, size_splits: Array, split_dim: Array) -> list[Array]:
         return self._parts(x, split_dim)
@@ -194,9 +243,9 @@ class SplitV(_Split):
         given = int64_vector(onnx, size_splits)
         is_rest = onnx.Equal(given, -1)
         onnx.require(onnx.LessOrEqual(onnx.ReduceSum(onnx.cast(is_rest, d.INT64)), 1))
-        sizes = onnx.Where(is_rest, onnx.dim(x, axis) - onnx.ReduceSum(given) - 1, given)
-        onnx.require(onnx.GreaterOrEqual(sizes, 0))
-        return onnx.multi("Split", self.num_split, x, sizes, axis=axis)
+        parts = onnx.Where(is_rest, onnx.dim(x, axis) - onnx.ReduceSum(given) - 1, given)
+        onnx.require(onnx.GreaterOrEqual(parts, 0))
+        return onnx.multi("Split", self.num_split, x, parts, axis=axis)
 
 
 class Unpack(Mover):
@@ -218,6 +267,12 @@ class Unpack(Mover):
         if differ(x.shape[axis], self.num):
             raise ShapeError(f"num={self.num} must be {x.shape[axis]}, the size of axis {axis} of x {x}")
         return [TensorType(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])] * int(self.num)
+
+    def index_rule(self, x: TensorType) -> IndexRule | None:
+        if x.rank == 1 or not self.num:
+            return None
+        parts, stacked, ones = _stack(x.rank, self.axis, self.num)
+        return IndexRule({"x": stacked}, {"y": parts}, ones, linear=["x"], copies=True)
 
     def kernel(self, x: Array) -> list[Array]:
         return list(np.moveaxis(x, self.axis, 0))

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ge_builder import ir
 from ge_builder.error import OutOfRangeError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
-from ge_builder.ir.dtypes import to_numpy
-from ge_builder.ir.types import HOLE
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.inference.fold import with_holes
+from ge_builder.ops.indexing.rule import IndexRule, axes
+from ge_builder.ops.indexing.views import reshaping
+from ge_builder.ops.inference.fold import with_elements
 from ge_builder.ops.inference.rules import (
     axis_of,
     differ,
@@ -48,8 +48,7 @@ class Shape(Mover):
             return TensorType(dtype, (-1,))
         if dtype is d.INT32 and max(x.shape, default=0) >= 2**31:
             raise OutOfRangeError(f"a size of x {x} does not fit in int32; pass dtype=DataType.DT_INT64")
-        sizes = np.array([HOLE if size < 0 else size for size in x.shape], to_numpy(dtype))
-        return with_holes(TensorType(dtype, (x.rank,)), sizes)
+        return with_elements(TensorType(dtype, (x.rank,)), [None if type(n) is int and n < 0 else n for n in x.shape])
 
     def kernel(self, x: Array) -> Array:
         return np.array(x.shape, np.int64)
@@ -61,6 +60,9 @@ class Shape(Mover):
 class _View(Mover):
     def kernel(self, x: Array, *_: Array) -> Array:
         return x.reshape(self.results[0].shape)
+
+    def index_rule(self, x: TensorType, *_: TensorType) -> IndexRule | None:
+        return reshaping(x.shape, self.results[0].shape)
 
 
 class Reshape(_View):
@@ -101,38 +103,44 @@ class Reshape(_View):
         if not x.ranked:
             return TensorType(x.dtype, tuple(size or -1 for size in wanted))
         start, stop = self._span(x.rank)
-        return TensorType(x.dtype, x.shape[:start] + self._resolved(x, x.shape[start:stop], wanted) + x.shape[stop:])
+        return TensorType(x.dtype, x.shape[:start] + self._resolved(x, x.shape[start:stop], shape) + x.shape[stop:])
 
-    def _resolved(self, x: TensorType, old: ir.Shape, wanted: Sequence[int | None]) -> ir.Shape:
+    def _resolved(self, x: TensorType, old: ir.Shape, shape: TensorType) -> ir.Shape:
+        wanted, elements = shape.ints or (), shape.elements or ()
         literal = self._allows_zero or (0 in x.shape and -1 not in wanted)
         copied = [] if literal else [k for k, size in enumerate(wanted) if size == 0]
         if copied and copied[-1] >= len(old):
             if -1 in x.shape and -1 not in wanted:  # x may turn out to be empty
                 return tuple(size or -1 for size in wanted)
             raise ShapeError(f"the 0 at index {copied[-1]} of shape {_listed(wanted)} has no size of x {x} to copy")
-        sizes = [old[k] if k in copied else -1 if size is None else size for k, size in enumerate(wanted)]
-        if None in wanted:
-            return tuple(sizes)
+        new = [old[k] if k in copied else -1 if size is None else size for k, size in enumerate(elements)]
         # Copied sizes cancel, so the rest can be worked out even where they are unknown.
         have = product(size for k, size in enumerate(old) if k not in copied)
-        given = math.prod(size for k, size in enumerate(sizes) if k not in copied and size != -1)
-        if differ(have, given) if -1 not in wanted else not given or (have >= 0 and have % given):
+        given = product(size for k, size in enumerate(new) if k not in copied and wanted[k] != -1)
+        if None not in wanted and (
+            differ(have, given) if -1 not in wanted else not given or (have >= 0 and have % given)
+        ):
             raise ShapeError(f"the elements of x {x} don't fill shape {_listed(wanted)} exactly")
-        if -1 in wanted and have >= 0:
-            sizes[wanted.index(-1)] = have // given
-        return tuple(sizes)
+        if -1 in wanted:
+            new[wanted.index(-1)] = sizes.quotient(have, given)
+        return tuple(new)
+
+    def index_rule(self, x: TensorType, shape: TensorType) -> IndexRule:  # type: ignore[override]
+        y = self.results[0]
+        start, stop = self._span(x.rank)
+        return reshaping(x.shape, y.shape, stated=("shape", slice(start, y.rank - x.rank + stop)))
 
     def lower(self, onnx: Emitter, x: Operand, shape: Operand) -> Operand:
         y = self.results[0]
         if y.static and shape.value is not None and -1 not in x.shape:
             return onnx.Reshape(x, y.shape, allowzero=1)
-        sizes = int64_vector(onnx, shape)
+        wanted = int64_vector(onnx, shape)
         if -1 in x.shape and (shape.value is None or not shape.value.all()):
             onnx.require(onnx.Greater(onnx.Shape(x), 0))  # an empty x reads a 0 differently, so the kernel takes over
         if not self._whole:
             start, stop = self._span(x.rank)
-            sizes = onnx.Concat(onnx.Shape(x, end=start), sizes, onnx.Shape(x, start=stop), axis=0)
-        return onnx.Reshape(x, sizes, allowzero=int(self._allows_zero))
+            wanted = onnx.Concat(onnx.Shape(x, end=start), wanted, onnx.Shape(x, start=stop), axis=0)
+        return onnx.Reshape(x, wanted, allowzero=int(self._allows_zero))
 
 
 def _listed(sizes: Sequence[int | None]) -> str:
@@ -156,15 +164,21 @@ class Squeeze(_View):
     def _axes(self, shape: ir.Shape) -> tuple[int, ...]:
         return distinct_axes(self.axis, len(shape), "axis") or tuple(k for k, size in enumerate(shape) if size == 1)
 
+    def index_rule(self, x: TensorType, *_: TensorType) -> IndexRule | None:
+        squeezed = self._axes(x.shape)
+        if not squeezed:  # a part of size 1 would lose its axis
+            return None
+        return replace(reshaping(x.shape, self.results[0].shape), states={"axis": " ".join(map(str, squeezed))})
+
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
         axes = self._axes(x.shape)
         return onnx.Squeeze(x, axes) if axes else x
 
 
 def _with_ones(shape: ir.Shape, axes: Sequence[int], name: str) -> ir.Shape:
-    rank, sizes = len(shape) + len(axes), iter(shape)
+    rank, old = len(shape) + len(axes), iter(shape)
     added = distinct_axes(axes, rank, name)
-    return tuple(1 if k in added else next(sizes) for k in range(rank))
+    return tuple(1 if k in added else next(old) for k in range(rank))
 
 
 class Unsqueeze(_View):
@@ -209,6 +223,12 @@ class Transpose(Mover):
             raise ShapeError(f"perm {_listed(order)} must name each of the {x.rank} axes of x {x}")
         distinct_axes((axis for axis in order if axis is not None), len(shape), "perm")
         return TensorType(x.dtype, tuple(-1 if axis is None else shape[axis] for axis in order))
+
+    def index_rule(self, x: TensorType, perm: TensorType) -> IndexRule | None:
+        if perm.value is None:
+            return None
+        order = " ".join(f"a{axis % x.rank}" for axis in perm.value.ravel().tolist())
+        return IndexRule({"x": axes(x.rank)}, {"y": order}, linear=["x"], copies=True)
 
     def kernel(self, x: Array, perm: Array) -> Array:
         return x.transpose(perm.ravel().tolist())
