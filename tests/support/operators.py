@@ -180,7 +180,8 @@ def check(row, dtype):
             _assert_inferred(holder, output, way, exact=way == "static" and row.static)
             _assert_symbols(holder, output, feeds)
         if way == "static" and dtype is row.over[0]:
-            _check_rules(row, holders[0]._value.node, feeds, outputs)
+            with warnings.catch_warnings(action="ignore", category=PortabilityWarning):
+                _check_rules(row, holders[0]._value.node, feeds, outputs)
 
 
 def _check_rules(row, node, feeds, outputs):
