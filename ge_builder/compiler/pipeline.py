@@ -14,10 +14,11 @@ from ge_builder.compiler.passes.prune import prune
 from ge_builder.compiler.plan import Plan, describe_steps
 from ge_builder.compiler.schedule import schedule
 from ge_builder.formats.stages import Stage, StageDumps
-from ge_builder.ir import Graph, Node, TensorType
+from ge_builder.ir import Graph, TensorType
+from ge_builder.ops.editing.editor import Editor
 from ge_builder.ops.inference.infer import infer_graph, input_types
 from ge_builder.ops.inference.vet import warn_if_unportable
-from ge_builder.ops.registry import op_for, prototype
+from ge_builder.ops.registry import op_for
 
 
 def compile_graph(
@@ -74,14 +75,9 @@ def _warn(graph: Graph) -> None:
 
 def _add_outputs(graph: Graph, fetch: Sequence[tuple[int, int]]) -> None:
     """An Identity right after each producer keeps the value as it was then, whatever is written later."""
-    taps: dict[int, list[Node]] = {}
-    outputs = graph.outputs
-    for position, index in fetch:
-        value = graph.nodes[position].outputs[index]
-        name = f"fetch_{len(outputs)}_{value.node.name}"
-        tap = Node(name, prototype("Identity"), [value], {}, 1, value.node.source, value.node.scope)
-        tap.outputs[0].type = value.type
-        taps.setdefault(position, []).append(tap)
-        outputs.append(tap.outputs[0])
-    graph.nodes = [member for position, node in enumerate(graph.nodes) for member in (node, *taps.get(position, ()))]
-    graph.set_outputs(outputs)
+    editor, outputs = Editor(graph), graph.outputs
+    for value in [graph.nodes[position].outputs[index] for position, index in fetch]:
+        with editor.after(value.node):
+            outputs.append(editor.call("Identity", value))
+        editor.rename(outputs[-1].node, f"fetch_{len(outputs) - 1}_{value.node.name}")
+    editor.set_outputs(outputs)

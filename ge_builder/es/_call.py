@@ -6,27 +6,24 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ge_builder._source import Source, user_source
-from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, OperatorError, OutOfRangeError, ShapeError
+from ge_builder.error import GeError, InvalidValueError, OperatorError, OutOfRangeError, ShapeError
 from ge_builder.es._draft import Draft
 from ge_builder.es._literals import literal_data
 from ge_builder.es._placeholders import infer_without_placeholders
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.graph import Graph, Tensor
-from ge_builder.graph._arguments import expect, expect_int, expect_list, wrong_type
-from ge_builder.ir import AttrType, DataType, Desc, Kind, Node, Proto, Value
-from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS, to_float
+from ge_builder.graph._arguments import expect, expect_list, wrong_type
+from ge_builder.ir import AttrType, DataType, Kind, Node, Port, Proto, Value
+from ge_builder.ops.editing.nodes import Derived, describe_constant, settle_counts
+from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS, is_default
 from ge_builder.ops.inference.infer import infer_node, input_types
 from ge_builder.ops.inference.vet import warn_if_unportable
-from ge_builder.ops.registry import op_for, operators
+from ge_builder.ops.registry import op_for
 
 if TYPE_CHECKING:
     from ge_builder.es.graph_builder import GraphBuilder
 
-_MOST_OUTPUTS = 1 << 16
-
-
-class Derived(int):
-    """The default of a count such as `N`: equal to GE's default, yet known to be left out."""
+__all__ = ["Derived", "call"]
 
 
 class _NoTensor(InvalidValueError, AttributeError):
@@ -55,15 +52,11 @@ def call(
     draft.refresh()
     source = user_source()
     staged: list[Node] = []
-    slots = _slots(proto, inputs, draft, staged, source)
+    operands = _operands(proto, inputs, draft, staged, source)
     if proto.has_dynamic_input or proto.has_dynamic_output:
-        counts = _settle_counts(proto, inputs, slots, attrs, counts)
+        counts = settle_counts(proto, operands, attrs, counts)
     handed: list[Tensor | Graph] = []
-    output_count = len(proto.outputs) - len(counts) + sum(counts)
-    node = draft.stage(staged, proto, slots, _stored_attrs(proto, attrs, handed), output_count, source)
-    node.output_counts = counts
-    if proto.has_dynamic_input:
-        node.input_counts = [len(x) for port, x in zip(proto.inputs, inputs, strict=True) if port.kind is Kind.DYNAMIC]
+    node = draft.stage(staged, proto, operands, _stored_attrs(proto, attrs, handed), counts, source)
     if subgraphs:
         node.subgraphs = _subgraphs(proto, subgraphs, handed)
 
@@ -77,8 +70,8 @@ def call(
     for value, result in zip(node.outputs, results, strict=True):
         value.type = result
     warn_if_unportable(op, types)
-    if op.knows_values and not slots and (data := node.attrs.get("value")):
-        node.outputs[0].desc = Desc(data.dtype, data.shape, data.format, data.shape, data.format)
+    if op.knows_values and not operands and (data := node.attrs.get("value")):
+        describe_constant(node, data)
 
     draft.add(staged)
     for item in handed:
@@ -126,45 +119,25 @@ def _find_builder(proto: Proto, inputs: Sequence[Any], builder: Any) -> GraphBui
     raise _NoTensor(f"{proto.name}: no input is a TensorHolder, so no graph is known; use builder.create_const")
 
 
-def _slots(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[Node], source: Source) -> list[Value | None]:
-    slots: list[Value | None] = []
-    for port, given in zip(proto.inputs, inputs, strict=True):
-        for x in given if port.kind is Kind.DYNAMIC else (given,):
-            if isinstance(x, TensorHolder):
-                if x._builder._draft is not draft:
-                    draft.require_own(x._value, x._builder._draft, f"{proto.name}: its input {port.name}")
-                if x._value.index < 0:
-                    raise OperatorError(f"{proto.name}: {x._value.node.label} has no output to pass as {port.name}")
-                slots.append(x._value)
-            elif x is None and port.kind is Kind.OPTIONAL:
-                slots.append(None)
-            else:
-                doubles = any(isinstance(y, TensorHolder) and y.dtype is DataType.DT_DOUBLE for y in inputs)
-                slots.append(draft.stage_const(staged, literal_data(f"{proto.name}: {port.name}", x, doubles), source))
-    return slots
+def _operands(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[Node], source: Source) -> list[Any]:
+    """A Value or None for each port, and a list for a dynamic one. Literals are staged as constants."""
 
+    def operand(port: Port, x: Any) -> Value | None:
+        if isinstance(x, TensorHolder):
+            if x._builder._draft is not draft:
+                draft.require_own(x._value, x._builder._draft, f"{proto.name}: its input {port.name}")
+            if x._value.index < 0:
+                raise OperatorError(f"{proto.name}: {x._value.node.label} has no output to pass as {port.name}")
+            return x._value
+        if x is None and port.kind is Kind.OPTIONAL:
+            return None
+        doubles = any(isinstance(y, TensorHolder) and y.dtype is DataType.DT_DOUBLE for y in inputs)
+        return draft.stage_const(staged, literal_data(f"{proto.name}: {port.name}", x, doubles), source)
 
-def _settle_counts(
-    proto: Proto, inputs: Sequence[Any], slots: Sequence[Value | None], attrs: dict[str, Any], counts: Sequence[Any]
-) -> list[int]:
-    """The number of tensors in each dynamic output. Counts that were left out are derived, in `attrs` too."""
-    outputs = dict(zip((port.name for port in proto.outputs if port.kind is Kind.DYNAMIC), counts, strict=True))
-    lengths = {port.name: len(x) for port, x in zip(proto.inputs, inputs, strict=True) if port.kind is Kind.DYNAMIC}
-    linked = operators()[proto.name].same_count if proto.name in operators() else ()
-    stated = ((lengths | outputs | attrs).get(name) for name in linked)
-    count = next((n for n in stated if n is not None and not isinstance(n, Derived)), None)
-    if linked and count is None:
-        count = operators()[proto.name].implied_count([value.type for value in slots if value], attrs)
-    for name in linked:
-        for given in (outputs, attrs):
-            if name in given and (given[name] is None or isinstance(given[name], Derived)):
-                if count is None:
-                    raise ArgumentTypeError(f"{proto.name}: say how many outputs it has, as {linked[-1]}=...")
-                given[name] = count
-    settled = [expect_int(f"{proto.name}: {name}_num", n) for name, n in outputs.items()]
-    if not all(0 <= n <= _MOST_OUTPUTS for n in settled):
-        raise OperatorError(f"{proto.name}: the number of outputs must be from 0 to {_MOST_OUTPUTS}, not {settled}")
-    return settled
+    return [
+        [operand(port, x) for x in given] if port.kind is Kind.DYNAMIC else operand(port, given)
+        for port, given in zip(proto.inputs, inputs, strict=True)
+    ]
 
 
 def _stored_attrs(proto: Proto, attrs: Mapping[str, Any], handed: list[Tensor | Graph]) -> dict[str, Any]:
@@ -186,7 +159,7 @@ def _stored_attrs(proto: Proto, attrs: Mapping[str, Any], handed: list[Tensor | 
             raise OperatorError(f"{proto.name}: {name}={value} is too large for an attribute") from None
         except BAD_VALUE:
             raise wrong_type(f"{proto.name}: {name}", f"of type {attr.type.value}", value) from None
-        if value != (to_float(default) if attr.type is AttrType.Float and default is not None else default):
+        if not is_default(attr, value):
             stored[name] = value
     return stored
 

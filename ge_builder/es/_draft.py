@@ -11,6 +11,7 @@ from ge_builder._source import Source
 from ge_builder.error import GeError, InvalidValueError
 from ge_builder.es._scopes import active
 from ge_builder.ir import UNKNOWN_RANK, Desc, Graph, Node, Proto, TensorData, Value
+from ge_builder.ops.editing.nodes import describe_constant, make_node
 from ge_builder.ops.inference.infer import ensure_inferred, infer_leniently, input_types
 from ge_builder.ops.registry import op_for, prototype
 
@@ -37,16 +38,16 @@ class Draft:
         self,
         staged: list[Node],
         proto: Proto,
-        inputs: list[Value | None],
+        operands: Sequence[Any],
         attrs: dict[str, Any],
-        output_count: int,
+        counts: Sequence[int],
         source: Source,
         name: str | None = None,
     ) -> Node:
         """A new node under the active scopes, appended to `staged`."""
         if name is None:
             name = f"{proto.name}_{self._count + len(staged)}"
-        node = Node(name, proto, inputs, attrs, output_count, source, active.name)
+        node = make_node(name, proto, operands, attrs, counts, source, active.name)
         if active.attrs:
             attrs.update(active.attrs)
         for tensor in active.control:
@@ -58,11 +59,7 @@ class Draft:
         return node
 
     def stage_const(self, staged: list[Node], data: TensorData, source: Source) -> Value:
-        node = self.stage(staged, prototype("Const"), [], {"value": data}, 1, source)
-        value = node.outputs[0]
-        value.type, value.desc = data.type, Desc(data.dtype, data.shape, data.format, data.shape, data.format)
-        node.vetted = True
-        return value
+        return describe_constant(self.stage(staged, prototype("Const"), [], {"value": data}, (), source), data)
 
     def add(self, staged: Sequence[Node]) -> None:
         self.graph.nodes += staged
@@ -75,7 +72,7 @@ class Draft:
             raise InvalidValueError("a node's name must not be empty")
         if name in self.named:
             raise InvalidValueError(f'the name "{name}" is taken by {self.named[name].label}; reuse that tensor')
-        node = self.named[name] = self.stage([], proto, [None], attrs, 1, source, name)
+        node = self.named[name] = self.stage([], proto, [None], attrs, (), source, name)
         self.graph.nodes.append(node)
         value = node.outputs[0]
         value.desc = desc

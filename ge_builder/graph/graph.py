@@ -11,6 +11,7 @@ from ge_builder.error import GeError
 from ge_builder.graph._arguments import NotCopyable, PathLike, expect, expect_int, expect_path
 from ge_builder.graph._attributes import read_value, stored_value
 from ge_builder.graph.node import Node
+from ge_builder.ops.editing.editor import Editor
 
 __all__ = ["DumpFormat", "Graph"]
 
@@ -84,13 +85,13 @@ class Graph(NotCopyable):
         value, slot = src_node._output(src_port_index), dst_node._slot(dst_port_index)
         if (present := dst_node._node.inputs[slot]) is not None:
             raise GeError(f"input {slot} of {dst_node.name} already reads {present.name}; call remove_edge first")
-        dst_node._node.inputs[slot] = value
-        self._rewired(dst_node)
+        Editor.of(dst_node._graph).set_input(dst_node._node, slot, value)
+        dst_node._edited()
 
     def add_control_edge(self, src_node: Node, dst_node: Node) -> None:
         self._require_members(src_node, dst_node)
-        dst_node._node.run_after(src_node._node)
-        self._rewired(dst_node)
+        Editor.of(dst_node._graph).run_after(dst_node._node, src_node._node)
+        dst_node._edited()
 
     def remove_edge(self, src_node: Node, src_port_index: int, dst_node: Node, dst_port_index: int) -> None:
         """Ports -1 and -1 mean the control edge."""
@@ -98,35 +99,27 @@ class Graph(NotCopyable):
         source, target = src_node._node, dst_node._node
         ports = expect_int("src_port_index", src_port_index), expect_int("dst_port_index", dst_port_index)
         if ports == (-1, -1) and source in target.control_inputs:
-            target.control_inputs = [node for node in target.control_inputs if node is not source]
+            Editor.of(dst_node._graph).drop_control_edge(target, source)
         elif ports != (-1, -1) and target.inputs[dst_node._slot(ports[1])] is src_node._output(ports[0]):
-            target.inputs[ports[1]] = None
+            Editor.of(dst_node._graph).set_input(target, ports[1], None)
         else:
             raise GeError(f"there is no edge from {source.name}:{ports[0]} to {target.name}:{ports[1]}")
-        self._rewired(dst_node)
+        dst_node._edited()
 
     def remove_node(self, node: Node) -> None:
         """Remove the node with its edges; inputs that read it are left unconnected."""
         self._require_members(node, node)
         removed = node._node
-        node._graph.nodes.remove(removed)
-        for other in node._graph.nodes:
-            other.inputs = [None if value and value.node is removed else value for value in other.inputs]
-            other.control_inputs = [before for before in other.control_inputs if before is not removed]
+        Editor.of(node._graph).remove(removed)
         removed.inputs, removed.control_inputs = [None] * len(removed.inputs), ()
-        self._rewired(node)
+        node._edited()
 
     def _require_members(self, src_node: Node, dst_node: Node) -> None:
         owner = expect("the node", src_node, Node)._graph
         for node in (src_node, expect("the node", dst_node, Node)):
             is_ours = owner is self._graph or owner in self._graph.subgraphs()
-            if not is_ours or node._graph is not owner or node._node not in owner.nodes:
+            if not is_ours or node._graph is not owner or node._node not in Editor.of(owner):
                 raise GeError(f'{node._node.label} is not a node of graph "{owner.name if is_ours else self.name}"')
-
-    def _rewired(self, node: Node) -> None:
-        node._edited()
-        node._graph.edited()
-        self._root.inferred = False
 
     def get_all_subgraphs(self) -> list[Graph]:
         return [Graph._view(graph, self._root) for graph in self._graph.subgraphs()]

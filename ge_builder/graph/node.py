@@ -107,7 +107,7 @@ class Node(NotCopyable):
         return [self._sibling(node) for node in self._node.control_inputs]
 
     def get_out_control_nodes(self) -> list[Node]:
-        return [self._sibling(node) for node, _ in self._graph.consumers(self._node)]
+        return [self._sibling(node) for node, _ in self._readers(self._node)]
 
     def get_in_data_nodes_and_port_indexes(self, in_index: int) -> tuple[Node, int]:
         value = self._node.inputs[self._slot(in_index)]
@@ -116,7 +116,12 @@ class Node(NotCopyable):
         return self._sibling(value.node), value.index
 
     def get_out_data_nodes_and_port_indexes(self, out_index: int) -> list[tuple[Node, int]]:
-        return [(self._sibling(node), slot) for node, slot in self._graph.consumers(self._output(out_index))]
+        return [(self._sibling(node), slot) for node, slot in self._readers(self._output(out_index))]
+
+    def _readers(self, of: ir.Value | ir.Node) -> list[tuple[ir.Node, int]]:
+        """In the graph's order, whatever the order of the edits that made the edges."""
+        readers, editor = self._graph.consumers(of), self._graph.editor
+        return readers if editor is None else sorted(readers, key=lambda use: (editor.position(use[0]), use[1]))
 
     def get_input_desc(self, index: int) -> TensorDesc:
         """A copy of what was declared for the input, filled in with the inferred type."""

@@ -17,6 +17,10 @@ from ge_builder.ir.types import UNKNOWN, UNKNOWN_RANK, Shape, TensorType
 
 T = TypeVar("T")
 INPUT_TYPES = frozenset({"Data", "RefData", "AippData", "AnyData"})
+CONST_TYPES = frozenset({"Const", "Constant"})
+"""The constants that hold their elements in the attribute `value`."""
+_CONSTANT_TYPES = CONST_TYPES | {"FileConstant"}
+_START_TYPES = INPUT_TYPES | _CONSTANT_TYPES | {"Variable"}
 NET_OUTPUT = "NetOutput"
 NET_OUTPUT_PROTO = Proto([Port("x", None, Kind.DYNAMIC)], name=NET_OUTPUT)
 
@@ -131,6 +135,32 @@ class Node:
         return self.proto.name
 
     @property
+    def is_input(self) -> bool:
+        return self.proto.name in INPUT_TYPES
+
+    @property
+    def is_written_input(self) -> bool:
+        """Whether it is an input that in-place operators write through."""
+        return self.proto.name == "RefData"
+
+    @property
+    def is_constant(self) -> bool:
+        return self.proto.name in _CONSTANT_TYPES
+
+    @property
+    def is_variable(self) -> bool:
+        return self.proto.name == "Variable"
+
+    @property
+    def is_start(self) -> bool:
+        """Whether it computes nothing: an input, a constant or a variable."""
+        return self.proto.name in _START_TYPES
+
+    @property
+    def is_net_output(self) -> bool:
+        return self.proto.name == NET_OUTPUT
+
+    @property
     def label(self) -> str:
         """The node as messages name it: `MatMul_4 (layers.7.mlp) at model.py:17`."""
         return self.name + (f" ({self.scope})" if self.scope else "") + (f" at {self.source}" if self.source else "")
@@ -201,7 +231,7 @@ def _slot_ports(ports: Sequence[Port], counts: Sequence[int]) -> list[tuple[Port
 
 
 class Graph:
-    """Nodes in creation order. Whoever edits one calls `edited`."""
+    """Nodes in creation order. Whoever changes one without an `Editor` calls `edited`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -218,11 +248,13 @@ class Graph:
         """The folder of the file that this graph was read from; weights' paths are relative to it."""
         self.stored: Any = None
         """What a file held that the other fields don't; only `formats` looks inside."""
+        self.editor: Any = None
+        """What `Editor.of` keeps between edits."""
         self._consumers: dict[Value | Node, list[tuple[Node, int]]] | None = None
 
     def edited(self) -> None:
         self.inferred = False
-        self._consumers = None
+        self._consumers = self.editor = None
 
     @property
     def net_output(self) -> Node | None:
@@ -239,24 +271,29 @@ class Graph:
         net_output = self.net_output
         return [] if net_output is None else [value for value in net_output.inputs if value is not None]
 
-    def set_outputs(self, values: Sequence[Value]) -> None:
-        """Make a new NetOutput node the last one, in place of any other."""
+    def net_output_of(self, values: Sequence[Value]) -> Node:
+        """A new NetOutput node, with the control edges of the present one."""
         node = Node(f"{NET_OUTPUT}_{self.name}", NET_OUTPUT_PROTO, list(values), {}, 0)
         node.input_counts = (len(values),)
         if (old := self.net_output) is not None:
             node.control_inputs = old.control_inputs
+        return node
+
+    def set_outputs(self, values: Sequence[Value]) -> None:
+        """Make a new NetOutput node the last one, in place of any other."""
+        node = self.net_output_of(values)
+        if (old := self.net_output) is not None:
             self.nodes.remove(old)
         self.nodes.append(node)
-        self._consumers = None
+        self._consumers = self.editor = None
 
     def results(self) -> list[Value]:
         """What a run returns: the declared outputs, or else the operators' outputs that nothing consumes."""
         if outputs := self.outputs:
             return outputs
         loose = [value for node in self.nodes for value in node.outputs if not self.consumers(value)]
-        starts = INPUT_TYPES | {"Const", "Constant", "FileConstant", "Variable"}
-        computes = any(node.op_type not in starts and node.op_type != NET_OUTPUT for node in self.nodes)
-        return [value for value in loose if value.node.op_type not in starts] if computes else loose
+        computes = any(not (node.is_start or node.is_net_output) for node in self.nodes)
+        return [value for value in loose if not value.node.is_start] if computes else loose
 
     def declare_results(self) -> None:
         """Make `results` the outputs, here and in each While's condition. Other subgraphs may have none."""
@@ -267,6 +304,10 @@ class Graph:
 
     def consumers(self, of: Value | Node) -> list[tuple[Node, int]]:
         """The nodes and slots that read a value; for a node, those it has a control edge to, with slot -1."""
+        return self.uses().get(of, [])
+
+    def uses(self) -> dict[Value | Node, list[tuple[Node, int]]]:
+        """The index behind `consumers`, which an editor keeps up to date."""
         if self._consumers is None:
             self._consumers = {}
             for node in self.nodes:
@@ -275,7 +316,7 @@ class Graph:
                         self._consumers.setdefault(value, []).append((node, slot))
                 for before in node.control_inputs:
                     self._consumers.setdefault(before, []).append((node, -1))
-        return self._consumers.get(of, [])
+        return self._consumers
 
     def subgraphs(self) -> Iterator[Graph]:
         """Every subgraph, nested ones too, depth first."""

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from ge_builder.ir import Graph, TensorData
-from ge_builder.ops.registry import prototype
+from ge_builder.ops.editing.editor import Editor
 
 
 def fold_constants(graph: Graph) -> None:
-    graph.nodes = graph.ordered()  # an edge that folding drops may be what delays a node
-    for node in graph.nodes:
-        if len(node.outputs) == 1 and node.inputs and (value := node.outputs[0].type.value) is not None:
-            node.proto, node.attrs = prototype("Const"), {"value": TensorData.of(value)}
-            node.inputs, node.input_counts, node.output_counts = [], (), ()
-            node.input_descs = node.stored = None
-    graph.edited()
+    known = [x for x in graph.nodes if len(x.outputs) == 1 and x.inputs and x.outputs[0].type.value is not None]
+    if not known:
+        return
+    editor = Editor(graph)
+    editor.sort()  # an edge that folding drops may be what delays a node
+    for node in known:
+        (output,) = node.outputs
+        assert output.type.value is not None
+        with editor.before(node) as added:
+            constant = editor.const(TensorData.of(output.type.value))
+        editor.replace([node], [(output, constant)], added)
+        editor.rename(constant.node, node.name)

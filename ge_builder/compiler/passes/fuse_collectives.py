@@ -8,14 +8,16 @@ buffer's reads and writes.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import dataclasses
+from collections.abc import Hashable, Sequence
 
 from ge_builder.analysis.state import Buffer, State
-from ge_builder.ir import Graph, Node
+from ge_builder.ir import Graph, Kind, Node, Port
 from ge_builder.ir.dtypes import COMPUTABLE, to_numpy
-from ge_builder.ir.graph import NET_OUTPUT
+from ge_builder.ops.editing.editor import Editor
+from ge_builder.ops.editing.nodes import make_node
 from ge_builder.ops.families.collective.base import Collective
-from ge_builder.ops.families.collective.merged import Merged, merged_node
+from ge_builder.ops.families.collective.merged import MEMBERS, Merged
 from ge_builder.ops.registry import op_for
 
 _MOST_BYTES = {1: 256 << 10, 2: 500 << 20}
@@ -29,12 +31,29 @@ def fuse_collectives(graph: Graph, state: State) -> None:
     for node in graph.ordered():
         run.add(node)
     run.close()
-    if run.merged_into:
-        for node in run.done:
-            if node.control_inputs:
-                node.control_inputs = list(dict.fromkeys(run.merged_into.get(x, x) for x in node.control_inputs))
+    if run.groups:
         graph.nodes = run.done
         graph.edited()
+        editor = Editor(graph)
+        for members in run.groups:
+            _merge(editor, members)
+
+
+def _merge(editor: Editor, members: Sequence[Node]) -> None:
+    """Replace the members by one node with the first one's name and attributes, and the inputs and outputs of all."""
+    first, outputs = members[0], [value for node in members for value in node.outputs]
+    x, y = ([Port(name, None, Kind.DYNAMIC)] for name in "xy")
+    proto = dataclasses.replace(first.proto, inputs=x, outputs=y)
+    attrs = {**first.attrs, MEMBERS: [str(value.node.source or value.node.name) for value in outputs]}
+    inputs = [value for node in members for value in node.inputs]
+    merged = make_node(first.name, proto, [inputs], attrs, [len(outputs)], first.source, first.scope)
+    merged.vetted = True
+    for old, new in zip(outputs, merged.outputs, strict=True):
+        new.type, new.desc = old.type, old.desc
+    with editor.before(first):
+        editor.insert(merged)
+    editor.replace(members, zip(outputs, merged.outputs, strict=True), [merged])
+    editor.rename(merged, first.name)
 
 
 class _Run:
@@ -42,7 +61,7 @@ class _Run:
 
     def __init__(self, state: State) -> None:
         self.done: list[Node] = []
-        self.merged_into: dict[Node, Node] = {}
+        self.groups: list[list[Node]] = []
         self._state = state
         self._key: Hashable = None
         self._room = 0
@@ -55,7 +74,7 @@ class _Run:
         effect = node in self._state.effects
         if effect and _communicates(node):
             self._add_communication(node)
-        elif self._members and (effect or node.subgraphs or node.op_type == NET_OUTPUT or self._must_wait(node)):
+        elif self._members and (effect or node.subgraphs or node.is_net_output or self._must_wait(node)):
             self._behind.append(node)
             self._held.add(node)
             self._written.update(self._state.writes.get(node, ()))
@@ -83,12 +102,9 @@ class _Run:
         return any(value is not None and self._state.buffer.get(value) in self._written for value in node.inputs)
 
     def close(self) -> None:
-        members = self._members
-        if len(members) > 1:
-            merged = merged_node(members)
-            self.merged_into.update(dict.fromkeys(members, merged))
-            members = [merged]
-        self.done += [*members, *self._behind]
+        if len(self._members) > 1:
+            self.groups.append(self._members)
+        self.done += [*self._members, *self._behind]
         self._key, self._members, self._behind, self._held, self._written = None, [], [], set(), set()
 
 

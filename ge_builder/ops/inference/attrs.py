@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ge_builder.error import OperatorError
-from ge_builder.ir import AttrType, DataType, TensorData
+from ge_builder.ir import Attr, AttrType, DataType, Node, TensorData
 from ge_builder.ops.base import Op
 
 _FLOAT32 = struct.Struct("<f")  # the native form gives infinity for a number too large, not an error
@@ -69,6 +69,26 @@ CONVERTERS: dict[AttrType, Callable[[Any], Any]] = {
 }
 """Each gives the value as a node stores it, or raises one of `BAD_VALUE`."""
 BAD_VALUE = (TypeError, OverflowError, struct.error)
+
+
+def default_of(attr: Attr) -> Any:
+    """The default as a node would store it; None if there is none."""
+    return to_float(attr.default) if attr.type is AttrType.Float and attr.default is not None else attr.default
+
+
+def is_default(attr: Attr, stored: Any) -> bool:
+    return bool(stored == default_of(attr))
+
+
+def attr_value(node: Node, name: str) -> Any:
+    """An attribute's stored value, or else its default, or else None."""
+    if name in node.attrs or name not in node.proto.attr:
+        return node.attrs.get(name)
+    return default_of(node.proto.attr[name])
+
+
+def attr_equals(node: Node, name: str, wanted: Any) -> bool:
+    return bool(attr_value(node, name) == (to_float(wanted) if isinstance(wanted, float) else wanted))
 
 
 def check_attrs(op: Op) -> None:

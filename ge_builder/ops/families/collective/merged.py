@@ -10,29 +10,13 @@ from typing import Any
 import numpy as np
 
 from ge_builder.exchange.request import Request
-from ge_builder.ir import Array, Kind, Node, Port, TensorType
+from ge_builder.ir import Array, Node, TensorType
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import as_list
 from ge_builder.ops.families.collective.base import Collective, Exchange, Place
 
 MEMBERS = "_fused_nodes"
 """On a merged node: where each of the calls that it stands for was written, one per output."""
-
-
-def merged_node(nodes: Sequence[Node]) -> Node:
-    """A node with the first one's name and attributes, which takes over the inputs and the outputs of all."""
-    first = nodes[0]
-    ports = [[Port(name, None, Kind.DYNAMIC)] for name in "xy"]
-    proto = dataclasses.replace(first.proto, inputs=ports[0], outputs=ports[1])
-    attrs = {**first.attrs, MEMBERS: [str(node.source or node.name) for node in nodes for _ in node.outputs]}
-    merged = Node(first.name, proto, [x for node in nodes for x in node.inputs], attrs, 0, first.source, first.scope)
-    merged.outputs = [value for node in nodes for value in node.outputs]
-    for index, value in enumerate(merged.outputs):
-        value.node, value.index = merged, index
-    merged.input_counts, merged.output_counts = (len(merged.inputs),), (len(merged.outputs),)
-    merged.control_inputs = list(dict.fromkeys(before for node in nodes for before in node.control_inputs))
-    merged.vetted = True
-    return merged
 
 
 def is_merged(node: Node, kind: type[Op]) -> bool:
