@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from ge_builder._source import warn
-from ge_builder.error import FeedWarning, GeError, InvalidValueError
+from ge_builder.error import FeedWarning, GeError, InvalidValueError, ShapeError
 from ge_builder.ir import Array, Graph, Node, TensorType, Value
 from ge_builder.ir.graph import input_index
 
@@ -57,6 +57,21 @@ def compiled_type(node: Node, fed: TensorType) -> TensorType:
     if not declared.ranked or declared.rank != fed.rank:
         return fed
     return TensorType(fed.dtype, tuple(-1 if d == -1 else n for d, n in zip(declared.shape, fed.shape, strict=True)))
+
+
+def require_named_sizes_agree(inputs: Sequence[Node], fed: Sequence[TensorType]) -> None:
+    first: dict[str, tuple[int, str]] = {}
+    for node, x in zip(inputs, fed, strict=True):
+        declared = node.outputs[0].declared
+        for axis, size in enumerate(declared.shape if declared.rank == x.rank else ()):
+            if size == -1 and (name := str(size)) != "-1":
+                here = f"axis {axis} of input {node.label}"
+                other, there = first.setdefault(name, (x.shape[axis], here))
+                if other != x.shape[axis]:
+                    raise ShapeError(
+                        f'the size "{name}" was fed as {other} on {there}, and as {x.shape[axis]} on {here}; '
+                        "feed them equal, or give them different names"
+                    )
 
 
 def locate(graph: Graph, wanted: str | Value) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from ge_builder.executor.feeds import (
     in_input_order,
     locate,
     require_complete,
+    require_named_sizes_agree,
     require_writable,
 )
 from ge_builder.executor.interpreter import Interpreter, Rank, Running
@@ -110,6 +111,7 @@ class _AddedGraph:
         key, empty = self._by_shapes.get(exact, (None, frozenset()))
         if (interpreter := self._plans.get(key)) is None:
             fed = [TensorType(from_numpy(feed.dtype), feed.shape) for feed in feeds]
+            require_named_sizes_agree(self._inputs, fed)
             general = tuple(map(compiled_type, self._inputs, fed))
             places = tuple(locate(self.graph, wanted) for wanted in fetch)
             empty = self._check_sizes(fed)

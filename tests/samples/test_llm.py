@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ge_builder
+from ge_builder.graph import DataType
 from tests.support.environment import ROOT, require
 from tests.support.processes import cli, script
 
@@ -194,6 +195,17 @@ def write_config(**settings):
     path = Path("model/config.json")
     before = json.loads(path.read_text()) if path.exists() else {"model_type": "llama", **LLAMA}
     path.write_text(json.dumps(before | settings))
+
+
+@pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_the_prefill_graphs_compare_completely(sample, world_size):
+    write_config()
+    model = sys.modules["checkpoint"].Checkpoint("model", with_weights=False)
+    build = sys.modules["models"].build
+    graphs = [build(model, "prefill", rank, world_size, DataType.DT_FLOAT16, 64) for rank in range(world_size)]
+    report = ge_builder.check(graphs)
+    assert report.matched and report.findings == ()
 
 
 @pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from ge_builder.analysis.cross_rank.report import Findings
 from ge_builder.analysis.cross_rank.sites import LOOP_BODY, Path
+from ge_builder.analysis.cross_rank.sizes import compare_sizes
 from ge_builder.analysis.cross_rank.steps import Step
 from ge_builder.exchange.layout import Members
 from ge_builder.exchange.matcher import Matcher, MatchKey
@@ -63,6 +64,7 @@ class Play:
                 self._close(key)
                 return
             self.matched += 1
+            compare_sizes(ranks, [step.call for step in steps], self._findings)
             if not key.ends:
                 self._compare_sources(ranks, steps)
         if path and len(ranks) > 1:

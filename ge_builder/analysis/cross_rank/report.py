@@ -9,9 +9,11 @@ from typing import Any, Literal, TypeAlias
 from ge_builder.error import CollectiveMismatch, Deadlock
 from ge_builder.exchange.wording import name_ranks
 
-Kind: TypeAlias = Literal["mismatch", "unmatched", "deadlock", "misfit", "invalid", "source", "order", "not_compared"]
+Kind: TypeAlias = Literal[
+    "mismatch", "unmatched", "deadlock", "misfit", "invalid", "source", "order", "size", "not_compared"
+]
 Severity: TypeAlias = Literal["error", "warning", "note"]
-_MILD: dict[Kind, Severity] = {"source": "warning", "order": "warning", "not_compared": "note"}
+_MILD: dict[Kind, Severity] = {"source": "warning", "order": "warning", "size": "warning", "not_compared": "note"}
 _MOST_SHOWN = 20
 
 

@@ -10,7 +10,7 @@ from ge_builder.analysis.cross_rank.sites import LOOP_BODY, Path, Site
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, absence_from
 from ge_builder.exchange.signature import TRANSFERS, Signature, sign
-from ge_builder.ir import TensorType
+from ge_builder.ir import TensorType, sizes
 from ge_builder.ir.dtypes import COMPUTABLE, dtype_name, to_numpy
 from ge_builder.ops.families.collective.base import Collective, Place
 
@@ -60,7 +60,7 @@ class Signer:
         op = site.op
         if op.method in _ALIKE_ON_ALL_RANKS:
             attrs = [getattr(op, name) for name in op.proto.attr]
-            key = (op.origin, op.method, place.size, *site.operands, *attrs)
+            key = (op.origin, op.method, place.size, *site.operands, *attrs, *_unknown_sizes(site))
             return self._signed.get(key) or self._signed.setdefault(key, _signatures(site, place))
         return _signatures(site, place)
 
@@ -77,6 +77,11 @@ class Signer:
             )
         else:
             self._findings.add_on(rank, "misfit", text, op.group)
+
+
+def _unknown_sizes(site: Site) -> list[Hashable]:
+    """Types are equal whatever their sizes that vary, so a key needs these too."""
+    return [sizes.number_of(n) for x in site.op.node.inputs if x and -1 in x.type.shape for n in x.type.shape]
 
 
 def _place_of(op: Collective) -> str:
@@ -116,7 +121,7 @@ def _gaps(call: Signature) -> str:
     unknown = {
         "an unknown dtype": call.dtype is None,
         "an unknown shape": call.shape is None,
-        "sizes that vary (-1; the others were compared)": call.count is None and call.shape is not None,
+        "sizes that vary (-1; the others were compared)": not all(map(sizes.is_expressed, call.shape or ())),
         "unknown counts": call.counts is None or call.recv_counts is None,
     }
     return " and ".join(name for name, missing in unknown.items() if missing)
