@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+_OFFLINE_COMPILE = "offline_compile"
 _DEVICE_ONLY = {
     "custom_op": "device kernels",
-    "offline_compile": "compiling .om models",
     "onnx_plugin": "plug-ins for GE's ONNX parser",
     "passes": "passes of GE's compiler",
     "pyatc": "the ATC model converter",
@@ -12,16 +12,26 @@ _DEVICE_ONLY = {
 }
 
 
+def refusal(name: str) -> ImportError:
+    """The error for importing `ge.passes`, `ge_builder.pyatc` and the like."""
+    module = name.partition(".")[2]
+    if module == _OFFLINE_COMPILE:
+        text = (
+            f"{name} (compiling .om models) needs CANN and an NPU device to run them on, and CANN's ge.{module} can't "
+            "be found; source CANN's set_env.sh first"
+        )
+    else:
+        text = (
+            f"{name} ({_DEVICE_ONLY[module]}) needs CANN and an NPU device, and ge_builder has no counterpart; "
+            f"on a board, use CANN's own ge.{module} under the ascend back end"
+        )
+    return ImportError(text, name=name)  # `from ge import x` would swallow a ModuleNotFoundError, and its text with it
+
+
 def refuse_if_device_only(name: str) -> None:
-    """Raise an ImportError for `ge.passes`, `ge_builder.passes` and the like."""
     top, _, module = name.partition(".")
     if top in ("ge", "ge_builder") and module in _DEVICE_ONLY:
-        # `from ge import passes` would swallow a ModuleNotFoundError, and its text with it.
-        raise ImportError(
-            f"{name} ({_DEVICE_ONLY[module]}) needs CANN and an NPU device, and ge_builder has no counterpart; "
-            f"on a board, use CANN's own ge.{module} under the ascend back end",
-            name=name,
-        )
+        raise refusal(name)
 
 
 class Refusal:

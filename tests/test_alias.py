@@ -35,7 +35,7 @@ def test_ges_modules_are_our_own_objects():
         for name in '''
             es es.graph_builder es.tensor_holder es.tensor_like es.all es.math es.nn graph graph.graph graph.node
             graph.operator graph.tensor graph.tensor_desc graph.types session session.session ge_global ge_global.geapi
-            error utils utils.ge_utils allocator
+            error utils utils.ge_utils allocator allocator.allocator offline_compile
         '''.split():
             module = importlib.import_module("ge." + name)
             assert module is importlib.import_module("ge_builder." + name) is eval("ge." + name)
@@ -49,7 +49,7 @@ def test_ges_modules_are_our_own_objects():
             except ImportError as error:
                 return str(error)
 
-        for name in {DEVICE_ONLY}:
+        for name in set({DEVICE_ONLY}) - {{"offline_compile"}}:
             for statement in ("import ge.%s", "from ge import %s", "from ge.%s.inner import x"):
                 assert f"ge.{{name}} (" in failure(statement % name) and "needs CANN" in failure(statement % name)
         assert failure("import ge.es.absent") == "No module named 'ge.es.absent'"

@@ -17,7 +17,7 @@ from types import ModuleType
 from ge_builder._needs_cann import refuse_if_device_only
 
 FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
-_MODULES = frozenset({"allocator", "error", "es", "ge_global", "graph", "session", "utils"})
+_MODULES = frozenset({"allocator", "error", "es", "ge_global", "graph", "offline_compile", "session", "utils"})
 
 
 class _Finder:

@@ -1,10 +1,11 @@
-"""Warn of what runs in creation order here, and may be pruned or reordered on a board."""
+"""Warn of what runs as written here, while GE refuses, prunes or reorders it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
 from ge_builder._source import warn
+from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import PortabilityWarning
 from ge_builder.ir import Graph, Node, Value
@@ -12,8 +13,17 @@ from ge_builder.ir.graph import with_ancestors
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.registry import op_for
 
+_KEPT_IDENTITY = f"Identity, and set its attributes {' and '.join(KEEP)} with set_node_attr_bool"
+
 
 def warn_of_hazards(graph: Graph, state: State) -> None:
+    for node, _, constant in constant_writes(graph):
+        warn(
+            f"{node.label} writes in place to the constant {constant.node.name}. It works on a copy here, but GE "
+            "refuses to compile it: write to a variable, a RefData input or an Identity of the constant",
+            PortabilityWarning,
+            node.source,
+        )
     for loop, buffers in state.detached.items():
         for buffer in sorted(buffers):
             warn(
@@ -28,6 +38,19 @@ def warn_of_hazards(graph: Graph, state: State) -> None:
             warned = _warn_of_loose_effects(member, state)
             if state.writes:
                 _warn_of_races(member, state, warned)
+                _warn_of_snapshots(member, state, member is not graph, warned)
+
+
+def _warn_of_snapshots(graph: Graph, state: State, is_subgraph: bool, warned: set[Node]) -> None:
+    for node, _, buffer, writers in lost_snapshots(graph, state, is_subgraph):
+        if node not in warned:
+            warn(
+                f"{node.label} holds {buffer} as it was before the write by {writers[0].label}. Both back ends keep "
+                "that value, but given this graph as it is, GE deletes the node and its readers see the write. "
+                f"Keep the value with {_KEPT_IDENTITY}",
+                PortabilityWarning,
+                node.source,
+            )
 
 
 def _warn_of_loose_effects(graph: Graph, state: State) -> set[Node]:
@@ -75,6 +98,7 @@ def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:
                 continue
             unordered = writers_of.pop(buffer, 0) if writers_of[buffer] & ~(before[node] | after[node]) else 0
             if unordered:
+                warned.add(node)
                 writer = writers[(unordered & ~(before[node] | after[node])).bit_length() - 1]
                 warn(
                     f"{node.label} uses {buffer}, and no edge orders it against the write by {writer.label}. They run "
@@ -85,7 +109,7 @@ def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:
             elif value.node in bit and writers_of[buffer] and latest.get(buffer, value.node) is not value.node:
                 warn(
                     f"{node.label} reads the output of {value.node.label}, which is {buffer} itself and by then holds "
-                    f"what {latest[buffer].label} wrote; keep the earlier value with Identity",
+                    f"what {latest[buffer].label} wrote; keep the earlier value with {_KEPT_IDENTITY}",
                     PortabilityWarning,
                     node.source or value.node.source,
                 )

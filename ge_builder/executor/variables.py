@@ -115,7 +115,7 @@ def _declare(variable: _Variable, node: Node, graph_id: int, where: str) -> None
     declared = node.outputs[0].declared
     if not isinstance(initial, TensorData | None):
         raise VariableError(f'variable "{node.name}" in {where}: its attribute value must be a Tensor, not {initial!r}')
-    if initial is not None:
+    if initial is not None and not initial.blank:
         declared = declared.filled_from(initial.type).bare()
     held = [] if variable.array is None else [(TensorType.of(variable.array), "this session")]
     for other, other_where in (*variable.claims(), *held):

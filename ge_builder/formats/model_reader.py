@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -157,14 +158,14 @@ class _Reader:
                 said = data.type  # GE's operator function leaves the desc at its default
             if mark or op.type in ge.DECLARING_TYPES:
                 value.desc = _declaring(rest, ge.marked_part(written, mark) if mark else said)
-            elif rest != _PLAIN:
+            elif (rest := _undeclared(rest, written)) != _PLAIN:
                 value.desc = rest.copy()
             if said != UNKNOWN and op.type not in ge.DECLARING_TYPES:
                 self.hints[value] = said
         for slot, message in enumerate(op.input_desc):
             written, mark, rest = self._desc(message)
             mirrors_output = op.type in INPUT_TYPES and op.output_desc and rest == self._desc(op.output_desc[0])[2]
-            if mark or not (mirrors_output or rest in (_PLAIN, _ABSENT)):
+            if mark or not (mirrors_output or _undeclared(rest, written) in (_PLAIN, _ABSENT)):
                 node.input_descs = node.input_descs or {}
                 node.input_descs[slot] = _declaring(rest, ge.marked_part(written, mark))
 
@@ -175,7 +176,7 @@ class _Reader:
         if not isinstance(tensor, TensorData):
             if op.type in ge.CONST_TYPES:
                 self._lacks(node, "was not given, or " * (ge.ORIGIN in node.attrs) + _NOT_DUMPED)
-        elif tensor.present:
+        elif tensor.present or (op.type == "Variable" and tensor.blank and not path):
             return
         elif tensor.dtype not in COMPUTABLE or not tensor.type.static:
             self._lacks(node, f"is {tensor.type.bare()}, which the CPU has no array for")
@@ -193,6 +194,12 @@ class _Reader:
 
     def _lacks(self, node: Node, fault: str) -> None:
         self.cannot_run = self.cannot_run or f"the weight of {node.label} {fault}"
+
+
+def _undeclared(rest: Desc, written: TensorType) -> Desc:
+    """Drop an origin shape that only repeats the inferred shape, so that it follows later edits."""
+    repeats = rest.origin_shape == written.shape and rest.format is rest.origin_format
+    return dataclasses.replace(rest, origin_shape=None) if repeats else rest
 
 
 def _declaring(rest: Desc, declared: TensorType) -> Desc:

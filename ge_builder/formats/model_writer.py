@@ -195,13 +195,17 @@ def _add_desc(descs: Message, desc: Desc | None, inferred: TensorType, op_type: 
     if inferred.typed and op_type not in ge.DECLARING_TYPES:
         known = declared.filled_from(inferred)
     written = known.filled_from(ge.GE_DEFAULT)
+    # GE's shape inference reads the origin shape, and takes an absent one for a scalar's.
+    inferred_shape = written.shape if known.ranked else None
     if desc is None:
-        descs.append(plain_desc(written.dtype, written.shape, _ND, _ND, None, placed))
+        descs.append(plain_desc(written.dtype, written.shape, _ND, _ND, inferred_shape, placed))
         return
     if desc.origin_shape == UNKNOWN_RANK and not known.ranked:
         written = TensorType(written.dtype, UNKNOWN_RANK)
     origin_shape = written.shape if desc.origin_shape is None and op_type in INPUT_TYPES else desc.origin_shape
     was_set = declared != UNKNOWN or origin_shape is not None or desc.format is not _ND
+    if origin_shape is None and not declared.ranked and desc.format is desc.origin_format:
+        origin_shape = inferred_shape
     descs.append(
         plain_desc(written.dtype, written.shape, desc.format, desc.origin_format, origin_shape, placed or was_set)
     )

@@ -20,6 +20,10 @@ PathLike: TypeAlias = str | os.PathLike[str]
 LISTS = (list, tuple, np.ndarray, range)
 
 
+class _NotNumbersError(ArgumentTypeError, ValueError):
+    """Data is not numeric. GE raises a ValueError for text, and a TypeError for other objects."""
+
+
 class NotCopyable:
     def __copy__(self) -> NoReturn:
         raise GeError(f"a {type(self).__name__} can't be copied")
@@ -121,7 +125,7 @@ def to_array(name: str, values: Any, dtype: DataType) -> Array:
     if source.dtype.kind in "US" or (
         source.dtype.kind == "O" and not all(isinstance(item, int | float | np.number) for item in source.flat)
     ):
-        raise wrong_type(name, "numbers", values)
+        raise _NotNumbersError(*wrong_type(name, "numbers", values).args)
     if source.dtype.kind == "c" and target.kind != "c":
         raise wrong_type(name, "real numbers", values)
     if dtype is DataType.DT_BOOL and not np.isin(source, (0, 1)).all():

@@ -81,8 +81,9 @@ class Graph(NotCopyable):
         self._graph.attrs[key] = stored_value(key, value)
 
     def add_data_edge(self, src_node: Node, src_port_index: int, dst_node: Node, dst_port_index: int) -> None:
+        ports = expect_int("src_port_index", src_port_index), expect_int("dst_port_index", dst_port_index)
         self._require_members(src_node, dst_node)
-        value, slot = src_node._output(src_port_index), dst_node._slot(dst_port_index)
+        value, slot = src_node._output(ports[0]), dst_node._slot(ports[1])
         if (present := dst_node._node.inputs[slot]) is not None:
             raise GeError(f"input {slot} of {dst_node.name} already reads {present.name}; call remove_edge first")
         Editor.of(dst_node._graph).set_input(dst_node._node, slot, value)
@@ -95,9 +96,9 @@ class Graph(NotCopyable):
 
     def remove_edge(self, src_node: Node, src_port_index: int, dst_node: Node, dst_port_index: int) -> None:
         """Ports -1 and -1 mean the control edge."""
+        ports = expect_int("src_port_index", src_port_index), expect_int("dst_port_index", dst_port_index)
         self._require_members(src_node, dst_node)
         source, target = src_node._node, dst_node._node
-        ports = expect_int("src_port_index", src_port_index), expect_int("dst_port_index", dst_port_index)
         if ports == (-1, -1) and source in target.control_inputs:
             Editor.of(dst_node._graph).drop_control_edge(target, source)
         elif ports != (-1, -1) and target.inputs[dst_node._slot(ports[1])] is src_node._output(ports[0]):

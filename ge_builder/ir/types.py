@@ -128,5 +128,10 @@ class TensorData:
     def present(self) -> bool:
         return self.array is not None or self.loader is not None
 
+    @property
+    def blank(self) -> bool:
+        """Whether this is GE's empty `Tensor()`, which stands for no value."""
+        return not (self.present or self.shape)
+
     def read(self) -> Array | None:
         return self.loader() if self.array is None and self.loader else self.array

@@ -1,9 +1,6 @@
 """The ascend back end, against the stand-in for CANN's `ge`."""
 
-import importlib
 import os
-import sys
-import tempfile
 from pathlib import Path
 
 import ml_dtypes
@@ -20,35 +17,13 @@ from ge_builder.executor.ascend import variables
 from ge_builder.ge_global import GeApi
 from ge_builder.graph import DataType, Format, Graph
 from ge_builder.session import Session
-from tests.support.boards import CANN, WITH_CANN
+from tests.support.boards import WITH_CANN
 from tests.support.environment import ROOT, shared
 from tests.support.graphs import graph_of, input_like
 from tests.support.processes import cli
 
 FLOAT = DataType.DT_FLOAT
 X = np.array([1.5, -2.0], np.float32)
-
-
-@pytest.fixture
-def cann(monkeypatch):
-    """The stand-in's state. Temporary files land in `tmp`."""
-    monkeypatch.syspath_prepend(CANN)
-    monkeypatch.setenv("GE_BUILDER_BACKEND", "ascend")
-    Path("tmp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", os.path.abspath("tmp"))
-    state = importlib.import_module("ge._state")
-    yield state
-    state.statuses.clear()
-    GeApi.ge_finalize()
-    for name in [name for name in sys.modules if name.partition(".")[0] == "ge"]:
-        del sys.modules[name]
-
-
-@pytest.fixture
-def board(cann):
-    GeApi.ge_initialize({"ge.exec.deviceId": "0"})
-    with Session() as session:
-        yield session
 
 
 def calls(cann, name):

@@ -76,7 +76,8 @@ def test_edges_order_reads_and_writes():
             written = ge.AssignAdd(v, x)
         return [before, written * 1]
 
-    assert [y.tolist() for y in run(stateful(ordered, value=X), X)] == [[1, 2], [2, 4]]
+    with pytest.warns(PortabilityWarning, match="GE deletes the node"):
+        assert [y.tolist() for y in run(stateful(ordered, value=X), X)] == [[1, 2], [2, 4]]
 
     def moved(v, x):
         read = ge.Identity(v)

@@ -44,8 +44,13 @@ def without_additions(model):
         for desc in (*node.input_desc, *node.output_desc):
             desc.attr.pop("_ge_builder_declared", None)
             if node.type not in ("Data", "Const", "Variable") and desc.dtype:
+                shape = list(desc.shape.dim)
                 desc.MergeFrom(TensorDescriptor(dtype="DT_FLOAT"))
                 desc.shape.ClearField("dim")
+                if desc.attr["origin_shape_initialized"].b and "origin_format_is_set" not in desc.attr:
+                    assert list(desc.attr["origin_shape"].list.i) == shape
+                    del desc.attr["origin_shape"]
+                    desc.attr["origin_shape_initialized"].b = False
     return model
 
 

@@ -130,3 +130,14 @@ def test_infer_shape_takes_an_array_of_shapes():
     graph = builder.build_and_reset([ge.MatMul(*builder.create_inputs(2))])
     GeUtils.infer_shape(graph, np.array([[2, 3], [3, 5]]))
     assert graph.find_node_by_name("MatMul_0").get_output_desc(0).shape == [2, 5]
+
+
+@pytest.mark.parametrize("edit", ["add_data_edge", "remove_edge"])
+@pytest.mark.parametrize("ports", [("0", 0), (0, "0"), (9, 0.0), (None, 9)])
+def test_a_port_of_the_wrong_type_is_a_type_error_whatever_else_is_wrong(edit, ports):
+    builder = GraphBuilder()
+    graph = builder.build_and_reset([builder.create_input(0)])
+    first, last = graph.get_direct_nodes()
+    for target, source in ((graph, first), (graph, last), (Graph(), first)):
+        with pytest.raises(TypeError, match="_port_index must be an int"):
+            getattr(target, edit)(source, ports[0], last, ports[1])

@@ -95,3 +95,10 @@ def test_shape_and_desc():
     desc = TensorDesc([1, 2], Format.FORMAT_NCHW, D.DT_INT8).set_origin_shape([2]).set_origin_format(Format.FORMAT_NC)
     assert repr(desc) == "TensorDesc(shape=[1, 2], format=0, data_type=2)"
     assert (desc.origin_shape, desc.origin_format) == ([2], Format.FORMAT_NC)
+
+
+@pytest.mark.parametrize(("data", "raised"), [(["a"], ValueError), ([1, "b"], ValueError), ([None], TypeError)])
+@pytest.mark.parametrize("dtype", [DataType.DT_FLOAT, DataType.DT_INT32])
+def test_data_that_is_not_numeric_raises_what_ge_raises(data, raised, dtype):
+    with pytest.raises(raised, match="must be numbers"):
+        Tensor(data, None, dtype)

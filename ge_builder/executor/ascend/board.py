@@ -23,19 +23,26 @@ from ge_builder.ir import Array, Format
 _MOST_FORMS = 32
 """Of one graph; the board holds a compiled model for each."""
 _HIGHEST_ID = 2**31 - 1
+_VARIABLE_ACCELERATION = "ge.exec.variable_acc"
+"""Unless "False", compiling one graph may change a variable's layout, and GE then refuses the others that have it."""
+_STALE = "remove it from GE first"
+"""From GE's message for such a graph. Its Python API has no other way to tell."""
 
 
 @dataclass
 class Loaded:
+    """One form of a graph that CANN holds."""
+
     board_id: int
     form: BoardGraph
     formats: list[Format]
-    cann_graph: Any
+    options: dict[str, str]
+    cann_graph: Any = None
     """Kept alive, since CANN compiles it only at the first run."""
 
 
 class Board:
-    """A user's graph may be loaded in several forms: for other input types, or with values to fetch.
+    """A session of CANN. It may hold a user's graph in several forms: for other input types, or with values to fetch.
 
     The first has the user's id, which CANN's logs and dumps show. The owner None stands for our own graphs.
     """
@@ -43,6 +50,7 @@ class Board:
     def __init__(self, cann: Cann, options: Mapping[str, str]) -> None:
         self._cann = cann
         self._session = cann.session(options)
+        self._options = {**cann.options, **options}
         self._loaded: dict[int | None, dict[Hashable, Loaded]] = {}
         # The launcher removes the job's folder even when this process is killed.
         job_dir = os.environ.get(JOB_DIR, "")
@@ -62,23 +70,29 @@ class Board:
         forms = self._loaded.setdefault(owner, {})
         if len(forms) >= _MOST_FORMS:
             self._remove(forms, next(iter(forms)))
-        board_id = self._free_id(owner)
-        air = self._folder / str(board_id) / "graph.air"
+        formats = [node.outputs[0].declare().format for node in form.graph.inputs]
+        loaded = Loaded(self._free_id(owner), form, formats, dict(options))
+        has_variables = any(node.op_type == "Variable" for node in form.graph.all_nodes())
+        if has_variables and _VARIABLE_ACCELERATION not in self._options:
+            loaded.options.setdefault(_VARIABLE_ACCELERATION, "False")
+        self._add(loaded)
+        forms[key] = loaded
+        return loaded
+
+    def _add(self, loaded: Loaded) -> None:
+        graph, air = loaded.form.graph, self._folder / str(loaded.board_id) / "graph.air"
         try:
-            save_air(form.graph, air)
-            cann_graph = self._cann.graph(form.graph.name, air)
-            call("add_graph", self._session.add_graph, board_id, cann_graph, dict(options) or None)
+            save_air(graph, air)
+            loaded.cann_graph = self._cann.graph(graph.name, air)
+            call("add_graph", self._session.add_graph, loaded.board_id, loaded.cann_graph, loaded.options or None)
         except BaseException:
             shutil.rmtree(air.parent, ignore_errors=True)
             raise
         air.unlink()  # the weights that a huge model has beside it stay until the graph goes
-        logger.info('handed graph "%s" to CANN with id %d', form.graph.name, board_id)
-        descs = (node.outputs[0].declare() for node in form.graph.inputs)
-        forms[key] = Loaded(board_id, form, [desc.format for desc in descs], cann_graph)
-        return forms[key]
+        logger.info('handed graph "%s" to CANN with id %d', graph.name, loaded.board_id)
 
     def _free_id(self, wanted: int | None) -> int:
-        """CANN silently keeps the old graph when an id is used again."""
+        """An id that no loaded graph has: CANN silently keeps the old graph when one is used again."""
         taken = {loaded.board_id for forms in self._loaded.values() for loaded in forms.values()}
         if wanted is not None and wanted not in taken:
             return wanted
@@ -94,9 +108,16 @@ class Board:
         shutil.rmtree(self._folder / str(forms.pop(key).board_id), ignore_errors=True)
 
     def run(self, loaded: Loaded, feeds: Sequence[Array], *, read: bool = True) -> list[Array]:
-        """The outputs; none without `read`, which spares their slow way back through lists."""
+        """Run a graph and return its outputs. Without `read` they stay with CANN, since fetching them is slow."""
         tensors = self._cann.tensors(feeds, loaded.formats, self._folder / "feed.bin")
-        outputs = call("run_graph", self._session.run_graph, loaded.board_id, tensors)
+        try:
+            outputs = call("run_graph", self._session.run_graph, loaded.board_id, tensors)
+        except GeError as error:
+            if _STALE not in str(error):
+                raise
+            call("remove_graph", self._session.remove_graph, loaded.board_id)  # GE refused it before any node ran
+            self._add(loaded)
+            outputs = call("run_graph", self._session.run_graph, loaded.board_id, tensors)
         graph = loaded.form.graph
         if not (read and graph.outputs):
             return []

@@ -45,19 +45,26 @@ def _bits(dtype: DataType) -> DataType:
     return DataType[f"DT_UINT{to_numpy(dtype).itemsize * 8}"]
 
 
+def import_cann(name: str) -> Any:
+    """A module of CANN's `ge`. From then on, the name `ge` is CANN's in this process."""
+    _alias.step_aside()
+    try:
+        return importlib.import_module(f"ge.{name}")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BackendError(f"CANN's `ge` can't be imported ({error}); {SOURCE_CANN}. {USE_THE_CPU}") from error
+
+
 class Cann:
+    """The classes of CANN's `ge` that a session needs."""
+
     def __init__(self) -> None:
-        _alias.step_aside()
-        try:
-            self._graph, self._session, ge_global = (
-                importlib.import_module(f"ge.{name}") for name in ("graph", "session", "ge_global")
-            )
-        except (ImportError, OSError, RuntimeError) as error:
-            raise BackendError(f"CANN's `ge` can't be imported ({error}); {SOURCE_CANN}. {USE_THE_CPU}") from error
+        self._graph, self._session, ge_global = map(import_cann, ("graph", "session", "ge_global"))
         self._api = ge_global.GeApi()
+        self.options: Mapping[str, str] = {}
 
     def initialize(self, options: Mapping[str, str]) -> None:
         call("ge_initialize", self._api.ge_initialize, dict(options))
+        self.options = options
 
     def finalize(self) -> None:
         call("ge_finalize", self._api.ge_finalize)
@@ -71,7 +78,7 @@ class Cann:
         return graph
 
     def tensors(self, arrays: Sequence[Array], formats: Sequence[Format], scratch: Path) -> list[Any]:
-        """Each goes through the raw file `scratch`: a list is 200 times slower, and loses the payload of a NaN."""
+        """CANN's tensors, made through the raw file `scratch`: a list is slow, and loses a NaN's payload."""
         try:
             return [self._tensor(array, format, scratch) for array, format in zip(arrays, formats, strict=True)]
         finally:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots
 from ge_builder.analysis.hazards import warn_of_hazards
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.compiler.weights import constant_array
@@ -19,7 +20,7 @@ from ge_builder.ops.registry import prototype
 
 @dataclass
 class BoardGraph:
-    """Its outputs are the results, then the fetched values, then the `written_inputs` as the run left them."""
+    """A graph as CANN gets it. Its outputs are the results, the fetched values, then the `written_inputs`."""
 
     graph: Graph
     written_inputs: list[int] = field(default_factory=list)
@@ -35,8 +36,12 @@ def for_board(
     formats: Mapping[str, Format],
     fetch: Sequence[tuple[int, int]],
     warns: bool,
+    returns_inputs: bool = True,
 ) -> BoardGraph:
-    """A copy of `source` for these types. GE reads an undeclared type as a float32 scalar, so none is left."""
+    """A copy of `source` for these types. GE reads an undeclared type as a float32 scalar, so none is left.
+
+    With `returns_inputs`, each input that the graph writes to becomes one more output.
+    """
     graph = source.copy()
     graph.declare_results()
     for node, fed in zip(graph.inputs, feeds, strict=True):
@@ -44,20 +49,24 @@ def for_board(
     state = State(graph)
     variables = _declare_variables(graph, state, variables)
     for node in graph.all_nodes():
-        if node.op_type == "Variable" and (desc := node.outputs[0].declare()).format is not formats[node.name]:
-            desc.format = desc.origin_format = formats[node.name]
+        if node.op_type == "Variable" and (desc := node.outputs[0].declare()).format is not formats.get(node.name):
+            desc.format = desc.origin_format = formats.get(node.name, desc.format)
     _locate_weights(graph)
     if warns:
         warn_of_hazards(graph, state)
 
     written = {buffer for buffers in state.writes.values() for buffer in buffers}
-    written_inputs = [index for index, node in enumerate(graph.inputs) if Buffer(node.name, False) in written]
+    inputs = graph.inputs if returns_inputs else []
+    written_inputs = [index for index, node in enumerate(inputs) if Buffer(node.name, False) in written]
     fetched = [graph.nodes[position].outputs[index] for position, index in fetch]
     taps = [_as_it_is_made(graph, state, value) for value in fetched]
     taps += [_as_it_is_left(graph, state, graph.inputs[index].outputs[0]) for index in written_inputs]
     if taps:
         graph.set_outputs([*graph.outputs, *taps])
+    for node, slot, constant in list(constant_writes(graph)):
+        node.inputs[slot] = _copy_of(graph, constant, node).outputs[0]
     for member in (graph, *graph.subgraphs()):
+        _keep_snapshots(member, state, member is not graph)
         _keep_effects(member, state)
         member.edited()
     written_variables = {buffer.name: variables[buffer.name] for buffer in written if buffer.is_variable}
@@ -115,24 +124,47 @@ def _locate_weights(graph: Graph) -> None:
 
 
 def _keep_effects(graph: Graph, state: State) -> None:
-    """GE may prune a write or a send that reaches no output."""
-    if graph.outputs and (net_output := graph.net_output) is not None:
-        needed = with_ancestors([net_output])
-        loose = [node for node in graph.nodes if node in state.effects and node not in needed]
-        net_output.control_inputs = [*net_output.control_inputs, *loose]
+    """GE prunes what does not lead to the NetOutput node, also in a graph with no outputs."""
+    if state.effects.isdisjoint(graph.nodes):
+        return
+    if graph.net_output is None:
+        graph.set_outputs([])
+    net_output = graph.net_output
+    assert net_output is not None
+    needed = with_ancestors([net_output])
+    loose = [node for node in graph.nodes if node in state.effects and node not in needed]
+    net_output.control_inputs = [*net_output.control_inputs, *loose]
+
+
+def _keep_snapshots(graph: Graph, state: State, is_subgraph: bool) -> None:
+    """Where GE would delete the node that holds a buffer's earlier value, make a copy that it keeps."""
+    for node, slot, _, writers in list(lost_snapshots(graph, state, is_subgraph)):
+        copy = node
+        if node.op_type == "Identity":
+            node.attrs = node.attrs | KEEP
+        elif (operand := node.inputs[slot]) is not None:
+            copy = _copy_of(graph, operand, node)
+            copy.control_inputs = list(node.control_inputs)
+            node.inputs[slot] = copy.outputs[0]
+        for writer in writers:
+            writer.run_after(copy)
 
 
 def _writers(graph: Graph, state: State, value: Value) -> list[Node]:
     return [node for node in graph.ordered() if state.buffer.get(value) in state.writes.get(node, ())]
 
 
-def _copy_of(graph: Graph, value: Value) -> Node:
-    copy = Node(f"ge_builder_output_{len(graph.nodes)}", prototype("Identity"), [value], {}, 1, value.node.source)
-    graph.nodes.append(copy)
+def _copy_of(graph: Graph, value: Value, before: Node | None = None) -> Node:
+    """Add an Identity that GE keeps, at the graph's end or just `before` a node."""
+    name = f"ge_builder_copy_{len(graph.nodes)}_{value.node.name}"
+    copy = Node(name, prototype("Identity"), [value], dict(KEEP), 1, value.node.source)
+    copy.outputs[0].type = value.type
+    graph.nodes.insert(len(graph.nodes) if before is None else graph.nodes.index(before), copy)
     return copy
 
 
 def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
+    """The value as its node gives it, whatever is written to its buffer later."""
     if not (writers := _writers(graph, state, value)):
         return value
     order = {node: position for position, node in enumerate(graph.ordered())}
@@ -144,6 +176,7 @@ def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
 
 
 def _as_it_is_left(graph: Graph, state: State, value: Value) -> Value:
+    """The value's buffer after the graph's last write to it."""
     writers = _writers(graph, state, value)
     copy = _copy_of(graph, value)
     copy.control_inputs = writers
@@ -151,7 +184,7 @@ def _as_it_is_left(graph: Graph, state: State, value: Value) -> Value:
 
 
 def _first_reads(graph: Graph, state: State) -> dict[str, Node]:
-    """What a subgraph reads is not counted, since it may never run."""
+    """The variables that are read before any write, with their readers. Subgraphs may never run, and don't count."""
     live = with_ancestors(node for node in graph.nodes if node.op_type == NET_OUTPUT or node in state.effects)
     reads: dict[str, Node] = {}
     written: set[Buffer] = set()

@@ -56,7 +56,7 @@ class Variable(_Start):
 
     def infer(self, x: TensorType | None) -> TensorType:
         declared = super().infer(x)
-        if self.value is None:
+        if self.value is None or self.value.blank:
             return declared
         if not declared.admits(self.value.type):
             raise ShapeError(f"it is declared {declared}, but its initial value is {self.value.type}")

@@ -5,3 +5,6 @@ calls = []
 statuses = {}
 """By call name: the status to return instead of working."""
 job = None
+compiler_started = False
+options = {}
+"""Those of `ge_initialize`."""

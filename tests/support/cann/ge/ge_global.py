@@ -17,6 +17,7 @@ class GeApi:
             return _state.statuses["ge_initialize"]
         if config.get("ge.exec.deviceId") == "99":
             raise GeError("GEInitialize failed; E10001: no device 99", api_name="GEInitialize")
+        _state.options = config
         _state.job = CpuJob({key: config[key] for key in _DEVICE_OPTIONS if key in config})
         return 0
 

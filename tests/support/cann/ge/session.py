@@ -1,18 +1,19 @@
-import os
-import tempfile
+import warnings
 
-from ge import _state
+from ge import _passes, _state
 from ge.error import GeError
 from ge.graph import Graph, Tensor, expect
-from ge_builder import error, formats
-from ge_builder.ir.graph import with_ancestors
+from ge_builder import error
+
+_ACCELERATE = "ge.exec.variable_acc"
 
 
 class Session:
     def __init__(self, options=None):
         _state.calls.append(("Session", None if options is None else expect(options, dict)))
         self._engine = None
-        self._graphs, self._compiled = {}, set()
+        self._options = options or {}
+        self._graphs, self._compiled, self._stale, self._converted = {}, {}, set(), set()
 
     def __del__(self):
         _state.calls.append(("~Session",))
@@ -31,7 +32,7 @@ class Session:
             return _state.statuses["add_graph"]
         if add_graph._added:
             raise GeError(f"AddGraph failed; graph_id={graph_id}")
-        add_graph._added = True
+        add_graph._added, add_graph._options = True, options or {}
         self._graphs.setdefault(graph_id, add_graph)
         return 0
 
@@ -40,40 +41,30 @@ class Session:
         if self._graphs.pop(graph_id, None) is None:
             raise GeError(f"RemoveGraph failed; graph_id={graph_id}")
         if graph_id in self._compiled:
-            self._compiled.remove(graph_id)
+            del self._compiled[graph_id]
+            self._stale.discard(graph_id)
             self._device().remove_graph(graph_id)
 
     def run_graph(self, graph_id, inputs):
         feeds = [expect(tensor, Tensor)._to_device() for tensor in expect(inputs, list)]
         _state.calls.append(("run_graph", expect(graph_id, int), inputs))
+        if graph_id in self._stale:
+            raise GeError(f"RunGraph failed; E10062: graph {graph_id}: remove it from GE first, then AddGraph again")
         try:
-            if graph_id not in self._compiled:
-                self._device().add_graph(graph_id, _compile(self._graphs[graph_id]), {})
-                self._compiled.add(graph_id)
-            return [Tensor._from_device(array) for array in self._device().run_graph(graph_id, feeds, ())]
+            with warnings.catch_warnings(action="ignore"):
+                if graph_id not in self._compiled:
+                    self._compile(graph_id)
+                arrays = self._device().run_graph(graph_id, feeds, ())
         except (error.GeError, KeyError, OSError) as cause:
             raise GeError(f"RunGraph failed; graph_id={graph_id}; {cause}", api_name="RunGraph") from None
+        return [Tensor._from_device(array) for array in arrays[: self._compiled[graph_id][0]]]
 
-
-def _compile(graph):
-    model = type(graph._model)()
-    model.CopyFrom(graph._model)
-    for op in (op for member in model.graph for op in member.op):
-        if op.type == "Variable":
-            op.attr.pop("value", None)  # GE initialises no variable from it
-        if "location" in op.attr and op.type == "FileConstant":
-            op.attr["file_path"].s = op.attr["location"].s
-            del op.attr["location"]
-    with tempfile.TemporaryDirectory() as folder:
-        if (graph._folder / "air_weight").exists():
-            folder = graph._folder
-        path = os.path.join(folder, "parsed.air")
-        with open(path, "wb") as file:
-            file.write(model.SerializeToString())
-        parsed = formats.load(path)
-    parsed.folder = os.sep  # GE reads a weight from anywhere, and knows nothing of our working directory
-    if parsed.outputs:
-        live = with_ancestors([parsed.net_output, *parsed.inputs])
-        parsed.nodes = [node for node in parsed.nodes if node in live]
-        parsed.edited()
-    return parsed
+    def _compile(self, graph_id):
+        graph = _passes.compiled(self._graphs[graph_id])
+        if (_state.options | self._options | self._graphs[graph_id]._options).get(_ACCELERATE) != "False":
+            changed = _passes.changes_format_of(graph) - self._converted
+            self._converted |= changed
+            self._stale |= {other for other, (_, names) in self._compiled.items() if names & changed}
+        variables = {node.name for node in graph.all_nodes() if node.op_type == "Variable"}
+        self._device().add_graph(graph_id, graph, {})
+        self._compiled[graph_id] = len(graph.outputs), variables

@@ -1,0 +1,97 @@
+"""Where GE's own compiler would refuse a graph, or change what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ge_builder.analysis.state import Buffer, State
+from ge_builder.ir import Graph, Node, Value
+from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
+
+KEEP = {"no_need_constant_folding": True, "_cannot_be_deleted": True}
+"""The attributes that keep an Identity: through GE's IdentityPass, and through its search for memory conflicts."""
+
+# GE's passes go by these names. Each such node is replaced by its operand, or made to share the operand's memory.
+_COPIES = frozenset({"Identity", "IdentityN", "ReadVariableOp", "Snapshot", "StopGradient", "PreventGradient"})
+_VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze", "SqueezeV3", "Unsqueeze", "UnsqueezeV3", "FlattenV2"})
+
+
+class Snapshot(NamedTuple):
+    """A node whose result is read after a write to the buffer in its input `slot`, and which GE deletes."""
+
+    node: Node
+    slot: int
+    buffer: Buffer
+    writers: list[Node]
+
+
+def constant_writes(graph: Graph) -> Iterator[tuple[Node, int, Value]]:
+    """Each in-place operand that is a Const, with its node and slot. GE refuses these, outside subgraphs."""
+    for node in graph.nodes:
+        outputs = {port.name for port in node.proto.outputs}
+        if any(port.name in outputs for port in node.proto.inputs):
+            for slot, ((port, _), value) in enumerate(zip(node.input_ports(), node.inputs, strict=False)):
+                if port.name in outputs and value is not None and value.node.op_type in ("Const", "Constant"):
+                    yield node, slot, value
+
+
+def lost_snapshots(graph: Graph, state: State, is_subgraph: bool) -> Iterator[Snapshot]:
+    """Without such a node, its readers see the buffer as the later writes leave it."""
+    order = graph.ordered()
+    position = {node: index for index, node in enumerate(order)}
+    writers: dict[Buffer, list[Node]] = {}
+    for node in order:
+        for written in state.writes.get(node, ()):
+            writers.setdefault(written, []).append(node)
+    for node in order:
+        for slot, value in enumerate(node.inputs):
+            if value is None or (buffer := state.buffer.get(value)) not in writers:
+                continue
+            if (result := _forwarded(graph, node, slot, is_subgraph)) is not None:
+                readers = _final_readers(graph, result, is_subgraph)
+                last = max((len(order) if r.op_type == NET_OUTPUT else position[r] for r in readers), default=-1)
+                if between := [writer for writer in writers[buffer] if position[node] < position[writer] < last]:
+                    yield Snapshot(node, slot, buffer, between)
+
+
+def _final_readers(graph: Graph, value: Value, is_subgraph: bool) -> Iterator[Node]:
+    pending = [value]
+    while pending:
+        for reader, slot in graph.consumers(pending.pop()):
+            if (result := _forwarded(graph, reader, slot, is_subgraph)) is None:
+                yield reader
+            else:
+                pending.append(result)
+
+
+def _forwarded(graph: Graph, node: Node, slot: int, is_subgraph: bool) -> Value | None:
+    """The output that GE replaces with the operand in `slot`, if any."""
+    operand = node.inputs[slot]
+    if operand is None or slot >= len(node.outputs):
+        return None
+    result = node.outputs[slot]
+    if node.op_type in _COPIES:
+        return None if node.attrs.keys() >= KEEP.keys() or _borders_subgraph(graph, node, is_subgraph) else result
+    idle = (
+        (node.op_type == "Cast" and operand.type.typed and operand.type.dtype is result.type.dtype)
+        or (node.op_type == "AddN" and len(node.inputs) == 1)
+        or (node.op_type == "Transpose" and _moves_nothing(node))
+    )
+    return result if idle or node.op_type in _VIEWS else None
+
+
+def _moves_nothing(transpose: Node) -> bool:
+    x, perm = transpose.inputs
+    if x is None or perm is None or not x.type.ranked or perm.type.value is None:
+        return False
+    moved = [axis % len(x.type.shape) for axis in perm.type.value.tolist() if x.type.shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def _borders_subgraph(graph: Graph, node: Node, is_subgraph: bool) -> bool:
+    """GE keeps an Identity at the entrance or the exit of a subgraph, on either side."""
+    producers = [value.node for value in node.inputs[:1] if value is not None]
+    readers = [reader for reader, _ in graph.consumers(node.outputs[0])[:1]]
+    ends = (*INPUT_TYPES, NET_OUTPUT) if is_subgraph else ()
+    return node.op_type.startswith("Identity") and any(n.subgraphs or n.op_type in ends for n in (*producers, *readers))

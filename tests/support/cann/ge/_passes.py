@@ -1,0 +1,92 @@
+"""What GE's preparation and first passes do to a graph. Each function names the part of GE that it follows."""
+
+import os
+import tempfile
+
+from ge.error import GeError
+from ge_builder import formats
+from ge_builder.ir.graph import with_ancestors
+
+
+def compiled(graph):
+    parsed = _parse(graph)
+    _check_ref_operators(parsed)
+    for member in (parsed, *parsed.subgraphs()):
+        _drop_forwarding_nodes(member, member is not parsed)
+        _prune(member)
+        member.edited()
+    return parsed
+
+
+def changes_format_of(graph):
+    """VariableOpPass: a variable that is only ever converted is stored converted."""
+    variables = [node for node in graph.nodes if node.op_type == "Variable"]
+    readers = {node.name: {reader.op_type for reader, _ in graph.consumers(node.outputs[0])} for node in variables}
+    return {name for name, types in readers.items() if types and types <= {"Cast", "TransData"}}
+
+
+def _parse(graph):
+    model = type(graph._model)()
+    model.CopyFrom(graph._model)
+    for op in (op for member in model.graph for op in member.op):
+        if op.type == "Variable":
+            op.attr.pop("value", None)  # GE initialises no variable from it
+        if "location" in op.attr and op.type == "FileConstant":
+            op.attr["file_path"].s = op.attr["location"].s
+            del op.attr["location"]
+    with tempfile.TemporaryDirectory() as folder:
+        if (graph._folder / "air_weight").exists():
+            folder = graph._folder
+        path = os.path.join(folder, "parsed.air")
+        with open(path, "wb") as file:
+            file.write(model.SerializeToString())
+        parsed = formats.load(path)
+    parsed.folder = os.sep  # GE reads a weight from anywhere, and knows nothing of our working directory
+    return parsed
+
+
+def _references(node):
+    outputs = {port.name for port in node.proto.outputs}
+    return [value for (port, _), value in zip(node.input_ports(), node.inputs, strict=False) if port.name in outputs]
+
+
+def _check_ref_operators(graph):
+    """GraphPrepare::CheckRefOp"""
+    for node in graph.nodes:
+        if any(value and value.node.op_type in ("Const", "Constant") for value in _references(node)):
+            raise GeError(f"E19999: {node.name} writes to a constant")
+
+
+def _is_dropped(graph, node, is_subgraph):
+    """IdentityPass and RemoveNoUseIdentity; ReshapeRemovePass and DimensionAdjustPass; CastRemovePass"""
+    if node.op_type in ("Reshape", "Squeeze", "Unsqueeze", "ExpandDims", "Cast"):
+        # A view of another shape also shares its operand's memory on a board, which this device can't imitate.
+        x, y = node.inputs[0].type, node.outputs[0].type
+        return x.typed and x.static and (x.dtype, x.shape) == (y.dtype, y.shape)
+    if node.op_type not in ("Identity", "IdentityN"):
+        return False
+    readers = [reader for reader, _ in graph.consumers(node.outputs[0])]
+    if any(node.outputs[0] in _references(reader) for reader in readers):
+        return False  # InnerIdentityAddPass puts a copy in its place
+    ends = ("Data", "NetOutput") if is_subgraph else ()
+    at_border = any(other.subgraphs or other.op_type in ends for other in (node.inputs[0].node, *readers[:1]))
+    return not (at_border or {"no_need_constant_folding", "_cannot_be_deleted"} <= node.attrs.keys())
+
+
+def _drop_forwarding_nodes(graph, is_subgraph):
+    for node in [node for node in graph.ordered() if _is_dropped(graph, node, is_subgraph)]:
+        operand = dict(zip(node.outputs, node.inputs, strict=False))
+        graph.nodes.remove(node)
+        for other in graph.nodes:
+            if node in other.predecessors():
+                handed_on = node.predecessors() if node in other.control_inputs else node.control_inputs
+                other.inputs = [operand.get(value, value) for value in other.inputs]
+                other.control_inputs = [n for n in dict.fromkeys([*other.control_inputs, *handed_on]) if n is not node]
+
+
+def _prune(graph):
+    """PrunePass: what stays leads to the NetOutput, or to an in-place operator that nothing follows."""
+    followed = {before for node in graph.nodes for before in node.predecessors()}
+    ends = [node for node in graph.nodes if node.op_type == "NetOutput" or (_references(node) and node not in followed)]
+    live = with_ancestors([*ends, *graph.inputs])
+    graph.nodes = [node for node in graph.nodes if node in live]
