@@ -11,13 +11,14 @@ from ge_builder.graph import DataType, Tensor
 from ge_builder.ops.registry import operators
 from tests.support import operators as harness
 from tests.support.environment import shared
+from tests.support.prototypes import facts_of, recorded_facts
 
 TESTED_AS_WHOLE_GRAPHS = {"graph", "control", "collective", "collective_remote", "fused_collective"}
 
 
 def test_the_operators_and_their_prototypes_are_ges():
     reference = json.loads(shared("reference/op-signatures.json").read_text())
-    assert set(operators()) - {op["name"] for op in reference["ops"]} == {"AippData", "AnyData"}
+    assert set(operators()) - {op["name"] for op in reference["ops"]} == {"AippData", "AnyData", *recorded_facts()}
 
     def port(entry):
         names = reference["dtype_sets"][entry["dtypes"]] if isinstance(entry["dtypes"], str) else entry["dtypes"]
@@ -39,6 +40,11 @@ def test_the_operators_and_their_prototypes_are_ges():
         assert [(g.name, g.dynamic) for g in ours.subgraphs] == [
             (g["name"], g["kind"] == "dynamic") for g in op["subgraphs"]
         ]
+
+
+def test_the_newer_prototypes_are_those_of_the_headers():
+    recorded = recorded_facts()
+    assert {name: facts_of(operators()[name].proto) for name in recorded} == recorded
 
 
 def test_signatures_only_loosen_ges():

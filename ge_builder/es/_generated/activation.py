@@ -20,12 +20,40 @@ __ge_builder_generated__ = True
 _Holders = list[TensorHolder]
 
 
+def Elu(x: TensorHolder, *, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> TensorHolder:
+    """y = scale * x where x > 0, and scale * alpha * (exp(input_scale * x) - 1) elsewhere.
+
+    - Warns of more than 8 axes.
+    """
+    return _cast(TensorHolder, _call(_prototype("Elu"), (x,), {"alpha": alpha, "scale": scale, "input_scale": input_scale}))
+
+
 def FastGelu(x: TensorHolder) -> TensorHolder:
     """y = x * sigmoid(1.702 * x).
 
     - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("FastGelu"), (x,), {}))
+
+
+def GLU(x: TensorHolder, *, dim: int = -1) -> TensorHolder:
+    """y = a * sigmoid(b), where a and b are the first and the second half of x along `dim`."""
+    return _cast(TensorHolder, _call(_prototype("GLU"), (x,), {"dim": dim}))
+
+
+class GeGluV2Output(_NamedTuple):
+    """The outputs of `GeGluV2`."""
+
+    y: TensorHolder
+    gelu: TensorHolder
+
+
+def GeGluV2(x: TensorHolder, *, dim: int = -1, approximate: int = 1, activate_left: bool = False) -> GeGluV2Output:
+    """gelu = Gelu(b) and y = a * gelu, where a and b are the first and the second half of x along `dim`.
+
+    `activate_left` swaps the halves. `approximate` is 1 for Gelu's tanh form, and 0 for the exact one.
+    """
+    return GeGluV2Output(*_call(_prototype("GeGluV2"), (x,), {"dim": dim, "approximate": approximate, "activate_left": activate_left}))
 
 
 def Gelu(x: TensorHolder) -> TensorHolder:
@@ -44,9 +72,33 @@ def GeluV2(x: TensorHolder, *, approximate: str = "none") -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("GeluV2"), (x,), {"approximate": approximate}))
 
 
+def HardSigmoid(input_x: TensorHolder, *, alpha: float = 0.16666666, beta: float = 0.5) -> TensorHolder:
+    """output_y = min(max(alpha * input_x + beta, 0), 1). An integer result is truncated."""
+    return _cast(TensorHolder, _call(_prototype("HardSigmoid"), (input_x,), {"alpha": alpha, "beta": beta}))
+
+
+def HardSwish(x: TensorHolder) -> TensorHolder:
+    """y = x * min(max(x / 6 + 0.5, 0), 1).
+
+    - Warns of more than 8 axes.
+    """
+    return _cast(TensorHolder, _call(_prototype("HardSwish"), (x,), {}))
+
+
 def LeakyRelu(x: TensorHolder, *, negative_slope: float = 0.0) -> TensorHolder:
-    """y = x where x > 0, and negative_slope * x elsewhere. The slope is 0 by default, unlike PyTorch's."""
+    """y = x where x > 0, and negative_slope * x elsewhere. The slope is 0 by default, unlike PyTorch's.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("LeakyRelu"), (x,), {"negative_slope": negative_slope}))
+
+
+def LogSigmoid(x: TensorHolder) -> TensorHolder:
+    """y = log(1 / (1 + exp(-x))), with no overflow.
+
+    - Warns of more than 8 axes.
+    """
+    return _cast(TensorHolder, _call(_prototype("LogSigmoid"), (x,), {}))
 
 
 def LogSoftmaxV2(logits: TensorHolder, *, axes: _Ints = [-1]) -> TensorHolder:
@@ -55,6 +107,23 @@ def LogSoftmaxV2(logits: TensorHolder, *, axes: _Ints = [-1]) -> TensorHolder:
     - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("LogSoftmaxV2"), (logits,), {"axes": axes}))
+
+
+def Mish(x: TensorHolder) -> TensorHolder:
+    """y = x * tanh(log(1 + exp(x))).
+
+    - Warns of more than 8 axes.
+    """
+    return _cast(TensorHolder, _call(_prototype("Mish"), (x,), {}))
+
+
+def PRelu(x: TensorLike, weight: TensorLike) -> TensorHolder:
+    """y = x where x > 0, and weight * x elsewhere.
+
+    A vector `weight` holds one slope, or one for each channel: along axis 1, or the last if x's format tag says so.
+    A weight of another rank broadcasts with x.
+    """
+    return _cast(TensorHolder, _call(_prototype("PRelu"), (x, weight), {}))
 
 
 def Relu(x: TensorHolder) -> TensorHolder:
@@ -94,3 +163,8 @@ def Swish(x: TensorHolder, *, scale: float = 1.0) -> TensorHolder:
 def Tanh(x: TensorHolder) -> TensorHolder:
     """y = tanh(x)."""
     return _cast(TensorHolder, _call(_prototype("Tanh"), (x,), {}))
+
+
+def ThresholdV2(x: TensorLike, threshold: TensorLike, value: TensorLike | None = None) -> TensorHolder:
+    """y = x where x > threshold, and `value` (or 0) elsewhere, also for NaN. Both hold one number, in x's dtype."""
+    return _cast(TensorHolder, _call(_prototype("ThresholdV2"), (x, threshold, value), {}))

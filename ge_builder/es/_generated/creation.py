@@ -20,9 +20,22 @@ __ge_builder_generated__ = True
 _Holders = list[TensorHolder]
 
 
+def Empty(shape: TensorHolder, *, dtype: int = 3, init: bool = False) -> TensorHolder:
+    """y = a tensor of `shape` and `dtype`. It holds zeros here, and on a board only with `init`."""
+    return _cast(TensorHolder, _call(_prototype("Empty"), (shape,), {"dtype": dtype, "init": init}))
+
+
 def Fill(dims: TensorLike, value: TensorLike) -> TensorHolder:
     """y = a tensor of shape `dims` whose every element is the scalar `value`."""
     return _cast(TensorHolder, _call(_prototype("Fill"), (dims, value), {}))
+
+
+def LinSpace(start: TensorLike, stop: TensorLike, num: TensorLike) -> TensorHolder:
+    """output = `num` evenly spaced numbers from `start` to `stop`, both included, in start's dtype.
+
+    One number is `start`. Integers are truncated toward zero, as in PyTorch.
+    """
+    return _cast(TensorHolder, _call(_prototype("LinSpace"), (start, stop, num), {}))
 
 
 def OneHot(

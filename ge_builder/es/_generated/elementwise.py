@@ -25,14 +25,93 @@ def Abs(x: TensorHolder) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("Abs"), (x,), {}))
 
 
+def Acos(x: TensorHolder) -> TensorHolder:
+    """y = acos(x)
+
+    - Warns of an integer x.
+    """
+    return _cast(TensorHolder, _call(_prototype("Acos"), (x,), {}))
+
+
+def Acosh(x: TensorHolder) -> TensorHolder:
+    """y = acosh(x)"""
+    return _cast(TensorHolder, _call(_prototype("Acosh"), (x,), {}))
+
+
 def Add(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 + x2, with broadcasting, in the operands' common dtype. Integers wrap around."""
     return _cast(TensorHolder, _call(_prototype("Add"), (x1, x2), {}))
 
 
+def Addcdiv(input_data: TensorLike, x1: TensorLike, x2: TensorLike, value: TensorLike) -> TensorHolder:
+    """y = input_data + value * x1 / x2, with broadcasting. `value` holds one number, and does not change the dtype.
+
+    Integers are divided exactly, and the sum is truncated toward zero.
+    """
+    return _cast(TensorHolder, _call(_prototype("Addcdiv"), (input_data, x1, x2, value), {}))
+
+
+def Addcmul(input_data: TensorLike, x1: TensorLike, x2: TensorLike, value: TensorLike) -> TensorHolder:
+    """y = input_data + value * x1 * x2, with broadcasting. `value` holds one number, and does not change the dtype."""
+    return _cast(TensorHolder, _call(_prototype("Addcmul"), (input_data, x1, x2, value), {}))
+
+
+def Adds(x: TensorHolder, *, value: float) -> TensorHolder:
+    """y = x + value, in x's dtype. An integer plus a fraction is truncated toward zero."""
+    return _cast(TensorHolder, _call(_prototype("Adds"), (x,), {"value": value}))
+
+
+def Asin(x: TensorHolder) -> TensorHolder:
+    """y = asin(x)
+
+    - Warns of an integer x.
+    """
+    return _cast(TensorHolder, _call(_prototype("Asin"), (x,), {}))
+
+
+def Asinh(x: TensorHolder) -> TensorHolder:
+    """y = asinh(x)"""
+    return _cast(TensorHolder, _call(_prototype("Asinh"), (x,), {}))
+
+
+def Atan(x: TensorHolder) -> TensorHolder:
+    """y = atan(x)"""
+    return _cast(TensorHolder, _call(_prototype("Atan"), (x,), {}))
+
+
+def Atanh(x: TensorHolder) -> TensorHolder:
+    """y = atanh(x)"""
+    return _cast(TensorHolder, _call(_prototype("Atanh"), (x,), {}))
+
+
+def Axpy(x1: TensorLike, x2: TensorLike, *, alpha: float) -> TensorHolder:
+    """y = x1 + alpha * x2, with broadcasting. With integers, a fractional result is truncated toward zero."""
+    return _cast(TensorHolder, _call(_prototype("Axpy"), (x1, x2), {"alpha": alpha}))
+
+
+def AxpyV2(x1: TensorLike, x2: TensorLike, alpha: TensorLike) -> TensorHolder:
+    """y = x1 + alpha * x2, with broadcasting, in the common dtype of all three. Integers wrap around."""
+    return _cast(TensorHolder, _call(_prototype("AxpyV2"), (x1, x2, alpha), {}))
+
+
 def BiasAdd(x: TensorLike, bias: TensorLike, *, data_format: str = "NHWC") -> TensorHolder:
     """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW."""
     return _cast(TensorHolder, _call(_prototype("BiasAdd"), (x, bias), {"data_format": data_format}))
+
+
+def BitwiseAnd(x1: TensorLike, x2: TensorLike) -> TensorHolder:
+    """y = x1 & x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested)."""
+    return _cast(TensorHolder, _call(_prototype("BitwiseAnd"), (x1, x2), {}))
+
+
+def BitwiseOr(x1: TensorLike, x2: TensorLike) -> TensorHolder:
+    """y = x1 | x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested)."""
+    return _cast(TensorHolder, _call(_prototype("BitwiseOr"), (x1, x2), {}))
+
+
+def BitwiseXor(x1: TensorLike, x2: TensorLike) -> TensorHolder:
+    """y = x1 ^ x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested)."""
+    return _cast(TensorHolder, _call(_prototype("BitwiseXor"), (x1, x2), {}))
 
 
 def Cast(x: TensorHolder, *, dst_type: int) -> TensorHolder:
@@ -45,6 +124,11 @@ def Cast(x: TensorHolder, *, dst_type: int) -> TensorHolder:
     uint32 through int64 and the other integers through int32, and NaN gives 0.
     """
     return _cast(TensorHolder, _call(_prototype("Cast"), (x,), {"dst_type": dst_type}))
+
+
+def Ceil(x: TensorHolder) -> TensorHolder:
+    """y = the least whole number that is not below x"""
+    return _cast(TensorHolder, _call(_prototype("Ceil"), (x,), {}))
 
 
 def ClipByValue(x: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike) -> TensorHolder:
@@ -65,6 +149,11 @@ def Cos(x: TensorHolder) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("Cos"), (x,), {}))
 
 
+def Cosh(x: TensorHolder) -> TensorHolder:
+    """y = cosh(x)"""
+    return _cast(TensorHolder, _call(_prototype("Cosh"), (x,), {}))
+
+
 def Div(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 / x2, with broadcasting. Integers floor (-7 / 2 = -4), and their divisor must not be zero.
 
@@ -78,9 +167,19 @@ def Erf(x: TensorHolder) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("Erf"), (x,), {}))
 
 
+def Erfinv(input_x: TensorHolder) -> TensorHolder:
+    """output_y = the number whose erf is input_x: infinite at 1 and -1, and NaN beyond."""
+    return _cast(TensorHolder, _call(_prototype("Erfinv"), (input_x,), {}))
+
+
 def Exp(x: TensorHolder, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> TensorHolder:
     """y = base ** (scale * x + shift); a base of -1 stands for e."""
     return _cast(TensorHolder, _call(_prototype("Exp"), (x,), {"base": base, "scale": scale, "shift": shift}))
+
+
+def Expm1(x: TensorHolder) -> TensorHolder:
+    """y = exp(x) - 1, exact near 0"""
+    return _cast(TensorHolder, _call(_prototype("Expm1"), (x,), {}))
 
 
 def Floor(x: TensorHolder) -> TensorHolder:
@@ -104,9 +203,29 @@ def FloorMod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("FloorMod"), (x1, x2), {}))
 
 
+def Invert(x: TensorHolder) -> TensorHolder:
+    """y = ~x: each bit flipped"""
+    return _cast(TensorHolder, _call(_prototype("Invert"), (x,), {}))
+
+
+def IsInf(x: TensorHolder) -> TensorHolder:
+    """y = whether x is infinite, with either sign"""
+    return _cast(TensorHolder, _call(_prototype("IsInf"), (x,), {}))
+
+
+def Lerp(start: TensorLike, end: TensorLike, weight: TensorLike) -> TensorHolder:
+    """y = start + weight * (end - start), with broadcasting. A weight of 1 gives exactly `end`, as in PyTorch."""
+    return _cast(TensorHolder, _call(_prototype("Lerp"), (start, end, weight), {}))
+
+
 def Log(x: TensorHolder, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> TensorHolder:
     """y = log(scale * x + shift) / log(base); a base of -1 stands for e. Integers and bools give float32."""
     return _cast(TensorHolder, _call(_prototype("Log"), (x,), {"base": base, "scale": scale, "shift": shift}))
+
+
+def Log1p(x: TensorHolder) -> TensorHolder:
+    """y = log(1 + x), exact near 0"""
+    return _cast(TensorHolder, _call(_prototype("Log1p"), (x,), {}))
 
 
 def Maximum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
@@ -119,6 +238,14 @@ def Minimum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("Minimum"), (x1, x2), {}))
 
 
+def Mod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
+    """y = x1 - trunc(x1 / x2) * x2, as C's `fmod`: the result has the sign of x1. An integer divisor must not be zero.
+
+    The operands broadcast, and dtypes promote as in Add (suggested).
+    """
+    return _cast(TensorHolder, _call(_prototype("Mod"), (x1, x2), {}))
+
+
 def Mul(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 * x2, with broadcasting, in the operands' common dtype. Integers wrap around."""
     return _cast(TensorHolder, _call(_prototype("Mul"), (x1, x2), {}))
@@ -127,6 +254,11 @@ def Mul(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 def Muls(x: TensorHolder, *, value: float) -> TensorHolder:
     """y = x * value, in x's dtype. An integer times a fraction is truncated toward zero (a guess)."""
     return _cast(TensorHolder, _call(_prototype("Muls"), (x,), {"value": value}))
+
+
+def NanToNum(x: TensorHolder, *, nan: float, posinf: float, neginf: float) -> TensorHolder:
+    """y = x, with `nan` in place of NaN, `posinf` in place of infinity and `neginf` in place of minus infinity."""
+    return _cast(TensorHolder, _call(_prototype("NanToNum"), (x,), {"nan": nan, "posinf": posinf, "neginf": neginf}))
 
 
 def Neg(x: TensorHolder) -> TensorHolder:
@@ -155,6 +287,14 @@ def Reciprocal(x: TensorHolder) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("Reciprocal"), (x,), {}))
 
 
+def RightShift(x: TensorLike, y: TensorLike) -> TensorHolder:
+    """z = x >> y, with broadcasting; a signed x keeps its sign. Dtypes promote as in Add (suggested).
+
+    As in TensorFlow, y is first clipped to between 0 and one less than the number of bits.
+    """
+    return _cast(TensorHolder, _call(_prototype("RightShift"), (x, y), {}))
+
+
 def Round(x: TensorHolder, *, decimals: int = 0) -> TensorHolder:
     """y = round(x * 10 ** decimals) / 10 ** decimals, with ties to even. `decimals` may be negative."""
     return _cast(TensorHolder, _call(_prototype("Round"), (x,), {"decimals": decimals}))
@@ -165,9 +305,19 @@ def Rsqrt(x: TensorHolder) -> TensorHolder:
     return _cast(TensorHolder, _call(_prototype("Rsqrt"), (x,), {}))
 
 
+def Sign(x: TensorHolder) -> TensorHolder:
+    """y = -1, 0 or 1, by the sign of x. As in PyTorch, NaN gives 0, and a complex number gives x / |x|."""
+    return _cast(TensorHolder, _call(_prototype("Sign"), (x,), {}))
+
+
 def Sin(x: TensorHolder) -> TensorHolder:
     """y = sin(x)"""
     return _cast(TensorHolder, _call(_prototype("Sin"), (x,), {}))
+
+
+def Sinh(x: TensorHolder) -> TensorHolder:
+    """y = sinh(x)"""
+    return _cast(TensorHolder, _call(_prototype("Sinh"), (x,), {}))
 
 
 def Sqrt(x: TensorHolder) -> TensorHolder:
@@ -183,3 +333,16 @@ def Square(x: TensorHolder) -> TensorHolder:
 def Sub(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 - x2, with broadcasting, in the operands' common dtype (suggested). Integers wrap around."""
     return _cast(TensorHolder, _call(_prototype("Sub"), (x1, x2), {}))
+
+
+def Tan(x: TensorHolder) -> TensorHolder:
+    """y = tan(x)
+
+    - Warns of an integer x.
+    """
+    return _cast(TensorHolder, _call(_prototype("Tan"), (x,), {}))
+
+
+def Trunc(input_x: TensorHolder) -> TensorHolder:
+    """output_y = input_x without its fraction, so rounded toward zero"""
+    return _cast(TensorHolder, _call(_prototype("Trunc"), (input_x,), {}))

@@ -20,6 +20,41 @@ __ge_builder_generated__ = True
 _Holders = list[TensorHolder]
 
 
+class EmbeddingBagOutput(_NamedTuple):
+    """The outputs of `EmbeddingBag`."""
+
+    y: TensorHolder
+    offset2bag: TensorHolder
+    bag_size: TensorHolder
+    max_indices: TensorHolder
+
+
+def EmbeddingBag(
+    weight: TensorLike,
+    indices: TensorLike,
+    offsets: TensorLike | None = None,
+    per_sample_weights: TensorLike | None = None,
+    *,
+    mode: str = "mean",
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> EmbeddingBagOutput:
+    """y[b] = the "sum", "mean" or "max" of the rows weight[indices[i]] of bag b, or 0 if it has none: `embedding_bag`.
+
+    Bag b starts at offsets[b] of the vector `indices`, and `include_last_offset` says that a last offset ends the last
+    bag. Each row of a matrix of indices is a bag, whatever `offsets` holds. An index equal to `padding_idx` is left
+    out. A sum may weigh its rows by `per_sample_weights`. `scale_grad_by_freq` and `sparse` concern only gradients.
+
+    As on A2 chips, `offset2bag` is each index's bag and `bag_size` counts a bag's rows, but is 0 for "sum". For "max",
+    `max_indices` is the row that each element of y came from; otherwise it holds a zero for each bag.
+
+    - Warns of a matrix of indices, which only Ascend 950 takes.
+    """
+    return EmbeddingBagOutput(*_call(_prototype("EmbeddingBag"), (weight, indices, offsets, per_sample_weights), {"mode": mode, "scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse, "include_last_offset": include_last_offset, "padding_idx": padding_idx}))
+
+
 def Gather(
     x: TensorLike,
     indices: TensorLike,
@@ -85,6 +120,22 @@ def IndexByTensor(x: TensorLike, indices: _Sequence[TensorLike], *, indices_mask
     An empty mask indexes the leading axes (a guess). A negative index counts from the end.
     """
     return _cast(TensorHolder, _call(_prototype("IndexByTensor"), (x, indices), {"indices_mask": indices_mask}))
+
+
+def InplaceIndexAdd(
+    var: TensorLike,
+    indices: TensorLike,
+    updates: TensorLike,
+    alpha: TensorLike | None = None,
+    *,
+    axis: int,
+) -> TensorHolder:
+    """var[..., indices[i], ...] += alpha * updates[..., i, ...] along `axis`, in place; returns `var`.
+
+    This is `torch.index_add_`. Repeated indices add up, and none may be negative. `alpha` holds one number, and is 1
+    when left out. It and `updates` are converted to var's dtype.
+    """
+    return _cast(TensorHolder, _call(_prototype("InplaceIndexAdd"), (var, indices, updates, alpha), {"axis": axis}))
 
 
 def ScatterElements(

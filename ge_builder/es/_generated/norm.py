@@ -36,6 +36,22 @@ def AddRmsNorm(x1: TensorLike, x2: TensorLike, gamma: TensorLike, *, epsilon: fl
     return AddRmsNormOutput(*_call(_prototype("AddRmsNorm"), (x1, x2, gamma), {"epsilon": epsilon}))
 
 
+def BNInfer(
+    x: TensorLike,
+    scale: TensorLike,
+    offset: TensorLike,
+    mean: TensorLike,
+    variance: TensorLike,
+    *,
+    epsilon: float,
+) -> TensorHolder:
+    """y = (x - mean) / sqrt(variance + epsilon) * scale + offset, for each channel.
+
+    The channels are axis 1 of x, or the last if its format tag says so.
+    """
+    return _cast(TensorHolder, _call(_prototype("BNInfer"), (x, scale, offset, mean, variance), {"epsilon": epsilon}))
+
+
 class BatchNormOutput(_NamedTuple):
     """The outputs of `BatchNorm`."""
 
@@ -68,6 +84,119 @@ def BatchNorm(
     given: input * (1 - exponential_avg_factor) + batch * exponential_avg_factor.
     """
     return BatchNormOutput(*_call(_prototype("BatchNorm"), (x, scale, offset, mean, variance), {"epsilon": epsilon, "data_format": data_format, "is_training": is_training, "exponential_avg_factor": exponential_avg_factor}))
+
+
+class BatchNormV3Output(_NamedTuple):
+    """The outputs of `BatchNormV3`."""
+
+    y: TensorHolder
+    ref_running_mean: TensorHolder
+    ref_running_var: TensorHolder
+    save_mean: TensorHolder
+    save_rstd: TensorHolder
+
+
+def BatchNormV3(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike,
+    running_mean: TensorLike,
+    running_var: TensorLike,
+    *,
+    epsilon: float = 1e-05,
+    momentum: float = 0.1,
+    is_training: bool = True,
+) -> BatchNormV3Output:
+    """y = (x - mean) / sqrt(variance + epsilon) * weight + bias, for each channel: `torch.native_batch_norm`.
+
+    With `is_training`, the default, mean and the biased variance are the batch's, and `running_mean` and `running_var`
+    move in place by `momentum` toward that mean and the unbiased variance. Otherwise those two are used, and stay.
+    `save_mean` is the mean that was used. Despite its name `save_rstd` is the variance, as on A2 and A3 chips; Ascend
+    950 gives 1 / sqrt(variance + epsilon). A board writes these two only in training. The channels are axis 1 of x, or
+    the last if its format tag says so.
+
+    - Warns unless x has 4 or 5 axes, with the channels along axis 1.
+    """
+    return BatchNormV3Output(*_call(_prototype("BatchNormV3"), (x, weight, bias, running_mean, running_var), {"epsilon": epsilon, "momentum": momentum, "is_training": is_training}))
+
+
+class GroupNormOutput(_NamedTuple):
+    """The outputs of `GroupNorm`."""
+
+    y: TensorHolder
+    mean: TensorHolder
+    variance: TensorHolder
+
+
+def GroupNorm(
+    x: TensorLike,
+    gamma: TensorLike,
+    beta: TensorLike,
+    *,
+    num_groups: int,
+    data_format: str = "NCHW",
+    eps: float = 0.0001,
+    is_training: bool = True,
+) -> GroupNormOutput:
+    """y = (x - mean) / sqrt(variance + eps) * gamma + beta, for x of shape [N, C, ...] and a gamma and beta of [C].
+
+    `mean` and the biased `variance` are those of each of `num_groups` runs of channels, with the shape
+    [N, num_groups]. As on a board, `data_format` and `is_training` change nothing.
+
+    - Warns when gamma or beta has another dtype than x.
+    """
+    return GroupNormOutput(*_call(_prototype("GroupNorm"), (x, gamma, beta), {"num_groups": num_groups, "data_format": data_format, "eps": eps, "is_training": is_training}))
+
+
+class GroupNormSiluOutput(_NamedTuple):
+    """The outputs of `GroupNormSilu`."""
+
+    y: TensorHolder
+    mean: TensorHolder
+    rstd: TensorHolder
+
+
+def GroupNormSilu(
+    x: TensorLike,
+    gamma: TensorLike | None = None,
+    beta: TensorLike | None = None,
+    *,
+    num_groups: int,
+    eps: float = 1e-05,
+    activate_silu: bool = True,
+) -> GroupNormSiluOutput:
+    """y = z * sigmoid(z), or z itself without `activate_silu`, where z is GroupNorm's y.
+
+    gamma and beta are 1 and 0 when left out. `mean` and rstd = 1 / sqrt(variance + eps) are [N, num_groups].
+
+    - Warns when gamma or beta has another dtype than x.
+    """
+    return GroupNormSiluOutput(*_call(_prototype("GroupNormSilu"), (x, gamma, beta), {"num_groups": num_groups, "eps": eps, "activate_silu": activate_silu}))
+
+
+class GroupNormV2Output(_NamedTuple):
+    """The outputs of `GroupNormV2`."""
+
+    y: TensorHolder
+    mean: TensorHolder
+    rstd: TensorHolder
+
+
+def GroupNormV2(
+    x: TensorLike,
+    gamma: TensorLike,
+    beta: TensorLike,
+    *,
+    num_groups: int,
+    data_format: str = "NHWC",
+    eps: float = 1e-05,
+    is_training: bool = True,
+) -> GroupNormV2Output:
+    """y as in GroupNorm. `mean` and rstd = 1 / sqrt(variance + eps) are vectors of N * num_groups elements.
+
+    - Warns when gamma or beta has another dtype than x.
+    """
+    return GroupNormV2Output(*_call(_prototype("GroupNormV2"), (x, gamma, beta), {"num_groups": num_groups, "data_format": data_format, "eps": eps, "is_training": is_training}))
 
 
 class LayerNormOutput(_NamedTuple):

@@ -49,6 +49,14 @@ def ArgMaxWithValue(
     return ArgMaxWithValueOutput(*_call(_prototype("ArgMaxWithValue"), (x,), {"dimension": dimension, "keep_dims": keep_dims, "indice_dtype": indice_dtype}))
 
 
+def ArgMin(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType.DT_INT64) -> TensorHolder:
+    """y = the index of the least element along `dimension`, which is dropped.
+
+    The first of equal elements wins, and so does a NaN.
+    """
+    return _cast(TensorHolder, _call(_prototype("ArgMin"), (x, dimension), {"dtype": dtype}))
+
+
 class ArgMinWithValueOutput(_NamedTuple):
     """The outputs of `ArgMinWithValue`."""
 
@@ -78,6 +86,23 @@ def Cumsum(x: TensorLike, axis: TensorLike, *, exclusive: bool = False, reverse:
     return _cast(TensorHolder, _call(_prototype("Cumsum"), (x, axis), {"exclusive": exclusive, "reverse": reverse}))
 
 
+def LpNormV2(
+    x: TensorHolder,
+    *,
+    p: float = 2.0,
+    axes: _Ints = [],
+    keepdim: bool = False,
+    epsilon: float = 1e-12,
+) -> TensorHolder:
+    """y = max(sum(|x| ** p) ** (1 / p), epsilon) over `axes`, or over everything if there are none.
+
+    As in `torch.linalg.vector_norm`, a `p` of 0 counts the elements that are not 0, infinity gives the greatest |x| and
+    minus infinity the least. The axes are dropped, or kept as 1 with `keepdim`. For float16, an epsilon above 0 is at
+    least 1e-7.
+    """
+    return _cast(TensorHolder, _call(_prototype("LpNormV2"), (x,), {"p": p, "axes": axes, "keepdim": keepdim, "epsilon": epsilon}))
+
+
 def ReduceAll(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> TensorHolder:
     """y = whether every element of x over `axes` is true, or not zero.
 
@@ -92,6 +117,21 @@ def ReduceAny(x: TensorLike, axes: TensorLike, *, keep_dims: bool = False) -> Te
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceAny"), (x, axes), {"keep_dims": keep_dims}))
+
+
+def ReduceLogSumExp(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = False,
+) -> TensorHolder:
+    """y = log(sum(exp(x))) over `axes`, which are dropped, or kept as 1 with `keep_dims`.
+
+    Empty `axes` reduce everything, or nothing with `noop_with_empty_axes`. Large elements don't overflow here; for a
+    board, torchair subtracts the maximum first.
+    """
+    return _cast(TensorHolder, _call(_prototype("ReduceLogSumExp"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 def ReduceMax(
@@ -125,6 +165,18 @@ def ReduceMean(
     return _cast(TensorHolder, _call(_prototype("ReduceMean"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
+def ReduceMeanWithCast(
+    x: TensorLike,
+    axes: TensorLike,
+    *,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = True,
+    dtype: DataType = DataType.DT_UNDEFINED,
+) -> TensorHolder:
+    """y = ReduceMean of x converted to `dtype`, or of x itself if that is DT_UNDEFINED: `torch.mean(dtype=...)`."""
+    return _cast(TensorHolder, _call(_prototype("ReduceMeanWithCast"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes, "dtype": dtype}))
+
+
 def ReduceMin(
     x: TensorLike,
     axes: TensorLike,
@@ -155,6 +207,54 @@ def ReduceProd(
     return _cast(TensorHolder, _call(_prototype("ReduceProd"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
+def ReduceProdD(x: TensorHolder, *, axes: _Ints, keep_dims: bool = False) -> TensorHolder:
+    """y = the product of x over the attribute `axes`, as ReduceProd. Empty `axes` reduce nothing (a guess)."""
+    return _cast(TensorHolder, _call(_prototype("ReduceProdD"), (x,), {"axes": axes, "keep_dims": keep_dims}))
+
+
+class ReduceStdV2Output(_NamedTuple):
+    """The outputs of `ReduceStdV2`."""
+
+    std: TensorHolder
+    mean: TensorHolder
+
+
+def ReduceStdV2(
+    x: TensorHolder,
+    *,
+    dim: _Ints = [],
+    correction: int = 1,
+    keepdim: bool = False,
+    is_mean_out: bool = True,
+) -> ReduceStdV2Output:
+    """std = sqrt(sum((x - mean) ** 2) / (n - correction)) and the mean, over `dim` or everything: `torch.std_mean`.
+
+    The axes are dropped, or kept as 1 with `keepdim`. Without `is_mean_out` a board does not write `mean`.
+    """
+    return ReduceStdV2Output(*_call(_prototype("ReduceStdV2"), (x,), {"dim": dim, "correction": correction, "keepdim": keepdim, "is_mean_out": is_mean_out}))
+
+
+def ReduceStdWithMean(
+    x: TensorLike,
+    mean: TensorLike,
+    *,
+    dim: _Ints = [],
+    unbiased: bool = True,
+    keepdim: bool = False,
+    invert: bool = False,
+    epsilon: float = 0.001,
+    correction: int = 1,
+) -> TensorHolder:
+    """y = sqrt(variance), where variance = sum((x - mean) ** 2) / (n - correction) over `dim` or everything.
+
+    `mean` is given, and broadcasts to x. `correction` counts only with `unbiased`. With `invert`, y is
+    1 / sqrt(variance + epsilon) (suggested). The axes are dropped, or kept as 1 with `keepdim`.
+
+    - Warns unless mean has the shape of x.
+    """
+    return _cast(TensorHolder, _call(_prototype("ReduceStdWithMean"), (x, mean), {"dim": dim, "unbiased": unbiased, "keepdim": keepdim, "invert": invert, "epsilon": epsilon, "correction": correction}))
+
+
 def ReduceSum(
     x: TensorLike,
     axes: TensorLike,
@@ -168,6 +268,24 @@ def ReduceSum(
     `noop_with_empty_axes`, which warns because an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceSum"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
+
+
+def SearchSorted(
+    sorted_sequence: TensorLike,
+    values: TensorLike,
+    sorter: TensorLike | None = None,
+    *,
+    dtype: DataType = DataType.DT_INT64,
+    right: bool = False,
+) -> TensorHolder:
+    """out = where each of `values` would go in the ascending last axis of `sorted_sequence`: `torch.searchsorted`.
+
+    That is before equal elements, or after them with `right`. A vector serves all values; otherwise the two agree on
+    every axis but the last. `sorter` holds the indices that sort a sequence which is not sorted.
+
+    - Warns when sorted_sequence and values differ in dtype.
+    """
+    return _cast(TensorHolder, _call(_prototype("SearchSorted"), (sorted_sequence, values, sorter), {"dtype": dtype, "right": right}))
 
 
 class SortOutput(_NamedTuple):
@@ -192,6 +310,20 @@ def Sort(
     - Warns of more than 8 axes.
     """
     return SortOutput(*_call(_prototype("Sort"), (x,), {"axis": axis, "descending": descending, "stable": stable, "y2_dtype": y2_dtype}))
+
+
+def SquareSumV1(
+    x: TensorHolder,
+    *,
+    axis: _Ints,
+    keep_dims: bool = False,
+    noop_with_empty_axes: bool = False,
+) -> TensorHolder:
+    """y = the sum of x * x over the axes `axis`, which are dropped, or kept as 1 with `keep_dims`.
+
+    An empty `axis` reduces everything, or nothing with `noop_with_empty_axes`.
+    """
+    return _cast(TensorHolder, _call(_prototype("SquareSumV1"), (x,), {"axis": axis, "keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
 class TopKOutput(_NamedTuple):

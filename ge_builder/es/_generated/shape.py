@@ -20,6 +20,23 @@ __ge_builder_generated__ = True
 _Holders = list[TensorHolder]
 
 
+def AsStrided(x: TensorLike, size: TensorLike, stride: TensorLike, storage_offset: TensorLike) -> TensorHolder:
+    """y[i, j, ...] = element storage_offset + i * stride[0] + j * stride[1] + ... of x, counted in row-major order.
+
+    y has the shape `size`: this is `torch.as_strided`, as a copy. No size, stride or offset may be negative.
+    """
+    return _cast(TensorHolder, _call(_prototype("AsStrided"), (x, size, stride, storage_offset), {}))
+
+
+def Bitcast(x: TensorHolder, *, type: DataType, keep_dim: bool = False) -> TensorHolder:
+    """y = the bits of x read as `type`, with the least significant part first: `Tensor.view(dtype)`.
+
+    A narrower type adds a last axis for the parts of each element, and a wider one uses up such an axis. With
+    `keep_dim` the last axis grows or shrinks instead. Two int4 elements make one byte.
+    """
+    return _cast(TensorHolder, _call(_prototype("Bitcast"), (x,), {"type": type, "keep_dim": keep_dim}))
+
+
 def BroadcastTo(x: TensorLike, shape: TensorLike) -> TensorHolder:
     """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`."""
     return _cast(TensorHolder, _call(_prototype("BroadcastTo"), (x, shape), {}))
@@ -43,6 +60,26 @@ def Expand(x: TensorLike, shape: TensorLike) -> TensorHolder:
 def ExpandDims(x: TensorLike, axis: TensorLike) -> TensorHolder:
     """y = x with a new axis of size 1 at `axis`, which counts the axes of y."""
     return _cast(TensorHolder, _call(_prototype("ExpandDims"), (x, axis), {}))
+
+
+def Flatten(x: TensorHolder, *, axis: int = 1) -> TensorHolder:
+    """y = x as a matrix: the axes before `axis` become the rows, and the others the columns."""
+    return _cast(TensorHolder, _call(_prototype("Flatten"), (x,), {"axis": axis}))
+
+
+def FlattenV2(x: TensorHolder, *, axis: int = 1, end_axis: int = -1) -> TensorHolder:
+    """y = x with the axes from `axis` to `end_axis`, both included, made into one: `torch.flatten`."""
+    return _cast(TensorHolder, _call(_prototype("FlattenV2"), (x,), {"axis": axis, "end_axis": end_axis}))
+
+
+def MirrorPad(x: TensorLike, paddings: TensorLike, *, mode: str) -> TensorHolder:
+    """y = x with paddings[i][0] mirrored elements before axis i and paddings[i][1] after it.
+
+    `mode` "REFLECT" mirrors about the outermost element, and "SYMMETRIC" repeats that too.
+
+    - Negative paddings can't run on the CPU.
+    """
+    return _cast(TensorHolder, _call(_prototype("MirrorPad"), (x, paddings), {"mode": mode}))
 
 
 def Pack(x: _Sequence[TensorHolder], *, axis: int = 0, N: int = _Derived(1)) -> TensorHolder:
@@ -85,6 +122,11 @@ def Reshape(x: TensorLike, shape: TensorLike, *, axis: int = 0, num_axes: int = 
     `axis` are reshaped, and -1 means all the rest.
     """
     return _cast(TensorHolder, _call(_prototype("Reshape"), (x, shape), {"axis": axis, "num_axes": num_axes}))
+
+
+def ReverseV2(x: TensorLike, axis: TensorLike) -> TensorHolder:
+    """y = x with the order of its elements reversed along each of `axis`: `torch.flip`."""
+    return _cast(TensorHolder, _call(_prototype("ReverseV2"), (x, axis), {}))
 
 
 def Shape(x: TensorHolder, *, dtype: int = 3) -> TensorHolder:
@@ -218,3 +260,20 @@ def Unpack(x: TensorHolder, y_num: int | None = None, *, num: int | None = None,
 def Unsqueeze(x: TensorHolder, *, axes: _Ints = []) -> TensorHolder:
     """y = x with a new axis of size 1 at each of `axes`, which count the axes of y."""
     return _cast(TensorHolder, _call(_prototype("Unsqueeze"), (x,), {"axes": axes}))
+
+
+def ViewCopy(
+    dst: TensorLike,
+    dst_size: TensorLike,
+    dst_stride: TensorLike,
+    dst_storage_offset: TensorLike,
+    src: TensorLike,
+    src_size: TensorLike,
+    src_stride: TensorLike,
+    src_storage_offset: TensorLike,
+) -> TensorHolder:
+    """Copy a view of `src` to a view of `dst`, in place; returns `dst`.
+
+    Each view is a size, a stride and a storage offset, as in AsStrided. The two have one size and one dtype.
+    """
+    return _cast(TensorHolder, _call(_prototype("ViewCopy"), (dst, dst_size, dst_stride, dst_storage_offset, src, src_size, src_stride, src_storage_offset), {}))

@@ -87,6 +87,7 @@ class LayerNormV4(Op):
         scale = onnx.Expand(onnx.constant(1, x.dtype), sizes) if gamma is None else onnx.cast(gamma, x.dtype)
         shift = beta and onnx.cast(beta, x.dtype)
         if x.dtype is d.FLOAT and all(sizes):
-            return onnx.LayerNormalization(x, scale, shift, axis=-len(sizes), epsilon=float(self.epsilon)), mean, rstd
+            weights = [scale, shift] if shift else [scale]  # ONNX Runtime crashes on an empty name for the last input
+            return onnx.LayerNormalization(x, *weights, axis=-len(sizes), epsilon=float(self.epsilon)), mean, rstd
         y = (x - mean) * rstd * scale
         return y if shift is None else y + shift, mean, rstd

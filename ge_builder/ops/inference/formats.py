@@ -18,3 +18,9 @@ def tagged_format(node: Node, slot: int, among: Collection[str]) -> str | None:
             if (name := tag.name.removeprefix("FORMAT_")) in among:
                 return name
     return None
+
+
+def channel_axis(node: Node, slot: int, rank: int) -> int:
+    """The last axis if the input's format says so, and otherwise axis 1, as in PyTorch."""
+    tag = tagged_format(node, slot, ("NCHW", "NCDHW", "NHWC", "NDHWC")) or "NCHW"
+    return rank - 1 if tag.endswith("C") else min(1, rank - 1)

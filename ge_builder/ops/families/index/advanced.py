@@ -1,18 +1,31 @@
-"""PyTorch's indexing by tensors."""
+"""PyTorch's indexing by tensors, to read and to add."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ge_builder.error import OperatorError, ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
-from ge_builder.ops.declare import DynamicInput, Input, Output
+from ge_builder.ops.compute.conversion import converted, emit_converted
+from ge_builder.ops.compute.operands import widened
+from ge_builder.ops.declare import DynamicInput, Input, OptionalInput, Output
 from ge_builder.ops.families.index.gather import require_along
-from ge_builder.ops.inference.rules import broadcast, require_integer
+from ge_builder.ops.inference.rules import (
+    axis_of,
+    broadcast,
+    require_integer,
+    require_one_element,
+    require_rank,
+    require_shape,
+    with_size,
+)
 from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import as_number, as_scalar, only_for_export
 
 
 class IndexByTensor(Op):
@@ -75,3 +88,51 @@ class IndexByTensor(Op):
         place, selected = self._place(axes), max(index.rank for index in indices)
         back = [*range(selected, selected + place), *range(selected), *range(selected + place, self.results[0].rank)]
         return onnx.Transpose(y, perm=back) if place else y
+
+
+class InplaceIndexAdd(Op):
+    """var[..., indices[i], ...] += alpha * updates[..., i, ...] along `axis`, in place; returns `var`.
+
+    This is `torch.index_add_`. Repeated indices add up, and none may be negative. `alpha` holds one number, and is 1
+    when left out. It and `updates` are converted to var's dtype.
+    """
+
+    _TYPES = d.FLOATS | d.SIGNED | d.dtypes("UINT8 DOUBLE BOOL")
+    proto = Proto(
+        [Input("var", _TYPES), Input("indices", d.INDEX), Input("updates", _TYPES), OptionalInput("alpha", _TYPES)],
+        [Output("var", _TYPES)],
+        [Attr("axis", d.Int)],
+    )
+    moves = ("var",)
+
+    def infer(self, var: TensorType, indices: TensorType, updates: TensorType, alpha: TensorType | None) -> TensorType:
+        axis = axis_of(self.axis, var.rank)
+        require_integer("indices", indices)
+        require_rank("indices", indices, 0, 1)
+        require_along("indices", indices, "var", var, axis, negatives=False)
+        shape = with_size(var.shape, axis, indices.shape[0] if indices.rank else 1)
+        require_shape("updates", updates, shape, f"what indices {indices} select of var {var}")
+        if alpha is not None:
+            require_one_element("alpha", alpha)
+        return var
+
+    def kernel(self, var: Array, indices: Array, updates: Array, alpha: Array | None) -> Array:
+        dtype, rows = self.results[0].dtype, np.moveaxis(var, self.axis, 0)
+        terms = widened(converted(np.moveaxis(updates, self.axis, 0), dtype))
+        if alpha is not None:
+            terms = terms * widened(converted(alpha.reshape(()), dtype))
+        touched, places = np.unique(indices.ravel(), return_inverse=True)
+        sums = widened(rows[touched])
+        np.add.at(sums, places, terms)
+        rows[touched] = sums
+        return var
+
+    def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand, alpha: Operand | None) -> Operand:
+        def like_var(x: Operand) -> Operand:
+            return as_number(onnx, onnx.rounded(emit_converted(onnx, x, var.ge_dtype), var.ge_dtype))
+
+        only_for_export(onnx, "NumPy touches only the rows that change, where ONNX Runtime copies all of var")
+        axis, terms = self.axis % var.rank, like_var(updates)
+        terms = terms if alpha is None else terms * like_var(as_scalar(onnx, alpha))
+        places = onnx.Expand(onnx.Reshape(indices, with_size((1,) * var.rank, axis, -1)), onnx.Shape(terms))
+        return onnx.ScatterElements(as_number(onnx, onnx.widen(var)), places, terms, axis=axis, reduction="add")

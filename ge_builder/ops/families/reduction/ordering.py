@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ge_builder.error import ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir.dtypes import dtype_name
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
-from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.families.reduction.ranking import _TopK
+from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.families.reduction.ranking import ArgMaxV2, _TopK
 from ge_builder.ops.families.reduction.reduce import any_over
-from ge_builder.ops.inference.rules import axis_of, index_dtype, require_real
+from ge_builder.ops.inference.rules import (
+    axis_of,
+    index_dtype,
+    may_equal,
+    require_in_range,
+    require_integer,
+    require_real,
+    require_shape,
+)
 from ge_builder.ops.lowering.emitter import Emitter, Operand
-from ge_builder.ops.lowering.forms import as_number, is_float
+from ge_builder.ops.lowering.forms import as_number, is_float, known_int, only_for_export
 
 
 class Sort(_TopK):
@@ -114,3 +124,75 @@ for _name, _word in (("ArgMaxWithValue", "greatest"), ("ArgMinWithValue", "least
         ),
         greatest=_word == "greatest",
     )
+
+
+class ArgMin(ArgMaxV2):
+    """y = the index of the least element along `dimension`, which is dropped.
+
+    The first of equal elements wins, and so does a NaN.
+    """
+
+    proto = ArgMaxV2.proto
+    decompose = None
+
+    def kernel(self, x: Array, dimension: Array) -> Array:
+        return np.asarray(np.argmin(x, dimension.item()))
+
+    def lower(self, onnx: Emitter, x: Operand, dimension: Operand) -> Operand:
+        axis = known_int(dimension)
+        if not x.rank:
+            return onnx.constant(np.int64(0))
+        return onnx.Squeeze(_first_extreme(onnx, x, axis % x.rank, greatest=False), [axis])
+
+
+class SearchSorted(Op):
+    """out = where each of `values` would go in the ascending last axis of `sorted_sequence`: `torch.searchsorted`.
+
+    That is before equal elements, or after them with `right`. A vector serves all values; otherwise the two agree on
+    every axis but the last. `sorter` holds the indices that sort a sequence which is not sorted.
+    """
+
+    _TYPES = d.SIGNED | d.dtypes("FLOAT16 FLOAT UINT8")
+    proto = Proto(
+        [Input("sorted_sequence", _TYPES), Input("values", _TYPES), OptionalInput("sorter", {d.INT64})],
+        [Output("out", d.INDEX)],
+        [Attr("dtype", d.Type, d.INT64), Attr("right", d.Bool, False)],
+    )
+    promotes = ("sorted_sequence", "values")
+    notes = ("Warns when sorted_sequence and values differ in dtype.",)
+
+    def result_dtypes(self, *operands: Any) -> list[DataType]:
+        return [index_dtype("dtype", self.dtype)]
+
+    def infer(self, sequence: TensorType, values: TensorType, sorter: TensorType | None) -> TensorType:
+        require_real("sorted_sequence", sequence)
+        if not sequence.rank or (sequence.rank > 1 and not may_equal(sequence.shape[:-1], values.shape[:-1])):
+            raise ShapeError(
+                f"sorted_sequence {sequence} must be a vector, or agree with values {values} on every axis but the last"
+            )
+        if sorter is not None:
+            require_integer("sorter", sorter)
+            require_shape("sorter", sorter, sequence.shape, "that of sorted_sequence")
+            require_in_range("sorter", sorter, 0, sequence.shape[-1], f"the last axis of sorted_sequence {sequence}")
+        return TensorType(self.result_dtypes()[0], values.shape)
+
+    def limits(self, sequence: TensorType, values: TensorType, _: object) -> Iterator[str]:
+        if sequence.dtype is not values.dtype:
+            yield f"sorted_sequence is {dtype_name(sequence.dtype)} and values is {dtype_name(values.dtype)}"
+
+    def kernel(self, sequence: Array, values: Array, sorter: Array | None) -> Array:
+        ordered = sequence if sorter is None else np.take_along_axis(sequence, sorter, -1)
+        out = np.empty(values.shape, np.int64)
+        for row in np.ndindex(ordered.shape[:-1]):
+            out[row] = np.searchsorted(ordered[row], values[row], "right" if self.right else "left")
+        return out
+
+    def lower(self, onnx: Emitter, sequence: Operand, values: Operand, sorter: Operand | None) -> Operand:
+        only_for_export(onnx, "ONNX compares each value with the whole sequence, where NumPy bisects")
+        row = onnx.Unsqueeze(as_number(onnx, sequence), [-2]) if sequence.rank > 1 else as_number(onnx, sequence)
+        column = onnx.Unsqueeze(as_number(onnx, values), [-1])
+        before = (onnx.LessOrEqual if self.right else onnx.Less)(row, column)
+        if is_float(values):  # NaN sorts last
+            nan = onnx.IsNaN(column)
+            before = onnx.Or(before, nan if self.right else onnx.And(nan, onnx.Not(onnx.IsNaN(row))))
+        return onnx.ReduceSum(onnx.cast(before, d.INT64), [values.rank], keepdims=0)

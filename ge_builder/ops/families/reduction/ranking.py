@@ -39,7 +39,7 @@ class ArgMaxV2(Op):
             return TensorType(dtype, (-1,) * (x.rank - 1))
         axis = axis_of(given, max(x.rank, 1), "dimension")
         if x.rank and x.shape[axis] == 0:
-            raise ShapeError(f"x {x} has no element along dimension {given}, so none is the greatest")
+            raise ShapeError(f"x {x} has no element along dimension {given}, so none can be chosen")
         return TensorType(dtype, x.shape[:axis] + x.shape[axis + 1 :])
 
     def kernel(self, x: Array, dimension: Array) -> Array:
