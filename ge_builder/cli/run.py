@@ -13,6 +13,7 @@ from ge_builder import _alias
 from ge_builder._text import printable
 from ge_builder.cli._timeline import tracing
 from ge_builder.cluster import RankTable, logical_device_id
+from ge_builder.cluster.devices import require_visible
 from ge_builder.cluster.launcher import launch, rank_command
 from ge_builder.cluster.placement import local_table, node_rank_of, place
 from ge_builder.error import InvalidValueError
@@ -113,6 +114,7 @@ def _command_line(words: list[str], rank_id: int, device_id: int) -> str:
 
 def _show(table: RankTable, node_rank: int | None, words: list[str]) -> None:
     """Logical ids follow this host's visible devices, so they are left out for servers known to be others."""
+    require_visible(table, table if node_rank is None else table.ranks_on(table.servers[node_rank]))
     rows = [("rank", "server", "physical id", "logical id", "command")]
     for rank in table:
         logical, line = "-", "(on another host)"

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from ge_builder.cluster.table import RankTable
+from ge_builder.cluster.table import Rank, RankTable
 from ge_builder.error import InvalidValueError, RankTableError
 
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
@@ -47,6 +47,20 @@ def logical_device_id(device_id: int, environ: Mapping[str, str] | None = None) 
     return visible.index(device_id)
 
 
+def require_visible(table: RankTable, ranks: Iterable[Rank], environ: Mapping[str, str] | None = None) -> None:
+    """Raise one error for all of these ranks whose devices the environment hides."""
+    visible = visible_devices(environ)
+    if visible is not None and (hidden := [rank for rank in ranks if rank.device_id not in visible]):
+        plural = "s" * (len(hidden) > 1)
+        devices, numbers = (", ".join(str(getattr(rank, key)) for rank in hidden) for key in ("device_id", "rank_id"))
+        raise RankTableError(
+            f"device{plural} {devices} {'are' if plural else 'is'} hidden by {VISIBLE_DEVICES}="
+            f"{','.join(map(str, visible))}, and {table._name} gives {'them' if plural else 'it'} to rank{plural} "
+            f"{numbers}; a rank table holds physical ids, so add the device{plural} to that variable or use a table "
+            "of the visible devices"
+        )
+
+
 def rank_environment(
     table: RankTable,
     rank_id: int,
@@ -57,6 +71,7 @@ def rank_environment(
     path = table_file or table.path
     if path is None:
         raise InvalidValueError("this table was not read from a file: save it, and pass its path as table_file")
+    require_visible(table, [table.rank(rank_id)], environ)
     device = str(logical_device_id(table.rank(rank_id).device_id, environ))
     return {
         "RANK_TABLE_FILE": os.path.abspath(path),

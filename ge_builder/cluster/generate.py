@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ge_builder.cluster.combine import renumbered
 from ge_builder.cluster.devices import visible_devices
+from ge_builder.cluster.hardware import A5, detect_chips
 from ge_builder.cluster.sources import hccn, npu_info, npu_smi
 from ge_builder.cluster.table import Rank, RankTable
 from ge_builder.cluster.tables.findings import quote, spans
@@ -43,6 +44,12 @@ def for_this_server(
     if not 1 <= len(server_id) <= MAX_SERVER_ID:
         raise RankTableError(f"a server id has 1-{MAX_SERVER_ID} characters, and {quote(server_id)} does not")
     only_conf = conf is not None and tool is None
+    if not only_conf and (any(chip.pci_id == A5 for chip in detect_chips()) or npu_smi.lists_an_a5()):
+        message = (
+            "this machine's chip is an A5, which needs a version 2.0 table with each device's EIDs and ports; this "
+            "table has neither, so it serves only the CPU back end"
+        )
+        warnings.warn(message, GeWarning, stacklevel=2)
     if conf is None and tool is None:
         tool, conf = hccn.HccnTool.find(), hccn.DEFAULT_CONF if hccn.DEFAULT_CONF.is_file() else None
     configured = {} if conf is None else hccn.read_conf(conf)

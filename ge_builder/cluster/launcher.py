@@ -14,7 +14,7 @@ from pathlib import Path
 from ge_builder.cluster._output import STDERR, STDOUT, Stream
 from ge_builder.cluster._summary import RankProcess, signal_name, summarize
 from ge_builder.cluster._supervisor import Supervisor
-from ge_builder.cluster.devices import logical_device_id, rank_environment
+from ge_builder.cluster.devices import logical_device_id, rank_environment, require_visible
 from ge_builder.cluster.job_folder import JOB_DIR, UNTAGGED, new_job_folder
 from ge_builder.cluster.placement import Placement
 from ge_builder.cluster.table import Rank
@@ -50,6 +50,7 @@ def launch(
     ranks = table.ranks_on(table.servers[placement.node_rank])
     if untagged is not None:
         table.rank(untagged)
+    require_visible(table, ranks)
     commands = {rank.rank_id: rank_command(command, rank.rank_id, logical_device_id(rank.device_id)) for rank in ranks}
     _prepare_standard_streams()
     with new_job_folder() as folder, contextlib.ExitStack() as logs:

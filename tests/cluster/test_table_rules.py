@@ -7,12 +7,14 @@ import pytest
 
 from ge_builder.cluster import RankTable
 from tests.support.driver import saved, v1_document
+from tests.support.environment import shared
 
 GONE = object()
 SERVERS = {"a": {0: "192.0.2.1", 1: "192.0.2.2"}, "b": {0: "192.0.2.3", 1: "192.0.2.4"}}
 DEVICE = "server_list[1].device[1]"
 GROUP = "group_list[0]"
 LEVEL = "rank_list[0].level_list[0]"
+ADDRESS, SECOND = (f"{LEVEL}.rank_addr_list[{index}]" for index in range(2))
 
 
 def v1():
@@ -34,6 +36,14 @@ def v2():
     level = {"net_layer": 0, "net_instance_id": "r0", "net_type": "TOPO_FILE_DESC", "rank_addr_list": [address]}
     rank = {"rank_id": 0, "device_id": 0, "local_id": 0, "level_list": [level]}
     return {"version": "2.0", "rank_count": 1, "rank_list": [rank]}
+
+
+def v2_pair():
+    document = v2()
+    (first,) = document["rank_list"]
+    first["level_list"][0]["rank_addr_list"].append({"addr_type": "IPV4", "addr": "192.0.2.1", "ports": ["0/5"]})
+    second = json.loads(json.dumps(first)) | {"rank_id": 1, "device_id": 1, "local_id": 1}
+    return document | {"rank_count": 2, "rank_list": [first, second]}
 
 
 def lab():
@@ -60,7 +70,7 @@ def errors(document, name="table.json"):
     return [finding for finding in RankTable.validate(saved(document, name)) if finding.is_error]
 
 
-@pytest.mark.parametrize("make", [v1, v12, v2, lab, cloud])
+@pytest.mark.parametrize("make", [v1, v12, v2, v2_pair, lab, cloud])
 def test_the_unbroken_tables_have_no_finding(make):
     assert RankTable.validate(saved(make())) == []
 
@@ -104,6 +114,30 @@ def test_the_unbroken_tables_have_no_finding(make):
         (v2, f"{LEVEL}.net_type", "CLOS"),
         (v2, f"{LEVEL}.rank_addr_list[0].addr", "192.0.2.1"),
         (v2, f"{LEVEL}.rank_addr_list[0].ports", [4]),
+        (v1, "server_list[1].host_ip", ""),
+        (v1, "server_list[1].server_id", "机" * 22),
+        (v1, f"{DEVICE}.device_id", "32"),
+        (v1, f"{DEVICE}.device_ip", "192.0.2.8,192.0.2.9"),
+        (v1, f"{DEVICE}.device_port", ""),
+        (v1, f"{DEVICE}.device_vnic_port", "65536"),
+        (v1, f"{DEVICE}.net_position", 1),
+        (v12, f"{DEVICE}.backup_device_ip", "192.0.2.4"),
+        (v12, "super_pod_list[0].super_pod_id", "p" * 128),
+        (v2, "detour", True),
+        (v2, f"{LEVEL}.net_instance_id", ""),
+        (v2, f"{LEVEL}.net_attr", 0),
+        (v2, f"{ADDRESS}.addr", ""),
+        (v2, f"{ADDRESS}.ports", []),
+        (v2, f"{ADDRESS}.ports", [""]),
+        (v2, f"{ADDRESS}.ports", ["p" * 33]),
+        (v2, f"{ADDRESS}.plane_id", "p" * 1025),
+        (v2, f"{ADDRESS}.backup_addr", ["192.0.2.9"]),
+        (v2, "rank_list[0].control_plane", "192.0.2.9"),
+        (v2_pair, "rank_list[1].local_id", 0),
+        (v2_pair, "rank_list[1].level_list[0].rank_addr_list", []),
+        (v2_pair, f"{SECOND}.ports", ["0/4"]),
+        (v2_pair, f"{SECOND}.backup_addr", ["2001:db8::1"]),
+        (cloud, f"{GROUP}.instance_list[1].pod_name", "p" * 128),
         (lab, "version", "1.0"),
         (lab, "group_count", "2"),
         (lab, "para_plane_nic_location", "host"),
@@ -128,7 +162,12 @@ def test_a_broken_rule_is_named_at_its_place(make, place, value):
     [
         (v1, "server_count", GONE),
         (v1, "anything", [{"else": 1}]),
-        (v1, f"{DEVICE}.device_ip", "192.0.2.8,192.0.2.9"),
+        (v1, f"{DEVICE}.device_ip", "192.0.2.8,"),
+        (v1, f"{DEVICE}.device_id", "31"),
+        (v2, "detour", "true"),
+        (v2, f"{ADDRESS}.ports", ["0/4"] * 17),
+        (v2_pair, f"{SECOND}.backup_addr", ["192.0.2.9"]),
+        (v2_pair, "rank_list[1].control_plane", {"addr_type": "IPV4", "addr": "192.0.2.9", "listen_port": 8000}),
         (v12, f"{DEVICE}.device_ip", GONE),
         (lab, f"{GROUP}.instance_list[1].devices[0].device_ip", ""),
     ],
@@ -170,3 +209,38 @@ def test_one_fault_among_16384_ranks():
     servers = {f"s{s}": {d: f"10.{s >> 8}.{s & 255}.{d + 1}" for d in range(8)} for s in range(2048)}
     servers["s2047"][7] = "10.0.0.1"
     assert [finding.place for finding in errors(v1_document(servers))] == ["server_list[2047].device[7].device_ip"]
+
+
+def test_a_spare_npu_stands_in_for_one_that_is_gone():
+    def places(*ranks):
+        document = v2_pair()
+        for rank, more in zip(document["rank_list"], ranks, strict=True):
+            rank |= more
+        return [finding.place for finding in errors(document)]
+
+    spare = {"local_id": 64, "replaced_local_id": 1}
+    assert places({}, spare) == []
+    assert places({}, {"local_id": 64}) == places({"local_id": 1}, spare) == ["rank_list[1].replaced_local_id"]
+    assert set(places(spare, spare)) == {"rank_list[1].local_id"}
+
+
+def test_every_device_may_have_two_addresses_but_no_space_between_them():
+    assert errors(v1_document({"a": {0: "192.0.2.1,192.0.2.2", 1: "192.0.2.3,192.0.2.4"}})) == []
+    assert "stray spaces" in str(*errors(v1_document({"a": {0: "192.0.2.1, 192.0.2.2"}})))
+
+
+def test_the_hosts_network_cards_need_every_host_ip():
+    by_position = changed(v1(), f"{DEVICE}.net_position", "host")
+    by_absence = changed(
+        changed(v12(), "server_list[0].host_ip", "198.51.100.1"), "server_list[0].device[0].device_ip", GONE
+    )
+    for document in (by_position, by_absence):
+        assert [finding.place for finding in errors(document)] == ["server_list[1].host_ip"]
+
+
+def test_a_table_that_only_hccl_refuses_still_loads():
+    paths = sorted(shared("cases/cluster/tables").glob("*.json"))
+    assert len(paths) >= 6
+    for path in paths:
+        with pytest.warns(UserWarning, match="HCCL would refuse it"):
+            assert len(RankTable.load(path)) in (2, 4)

@@ -54,7 +54,7 @@ def found(name, job):
         ("HCCL_EXEC_TIMEOUT", "0", "-1"),
         ("HCCL_BUFFSIZE", "1", "0"),
         ("HCCL_DETERMINISTIC", "strict", "1"),
-        ("HCCL_IF_BASE_PORT", "", "65521"),
+        ("HCCL_IF_BASE_PORT", "1024", "65521"),
         ("HCCL_NPU_SOCKET_PORT_RANGE", "2000-2010,2011", "2000-2010,2010"),
         ("HCCL_HOST_SOCKET_PORT_RANGE", "auto", "9-1"),
         ("HCCL_IF_IP", "127.0.0.1", "x.x.x.x"),

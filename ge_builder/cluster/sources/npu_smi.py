@@ -22,6 +22,10 @@ class Npu:
     health: str
     processes: list[tuple[int, str]] = field(default_factory=list)
 
+    @property
+    def is_a5(self) -> bool:
+        return bool(re.match(r"(Ascend)?\s*(950|910_95)", self.name))
+
 
 def is_installed() -> bool:
     return shutil.which("npu-smi") is not None
@@ -35,6 +39,13 @@ def query() -> list[Npu]:
     return npus
 
 
+def lists_an_a5() -> bool:
+    try:
+        return is_installed() and query()[0].is_a5
+    except RankTableError:
+        return False
+
+
 def device_ids() -> list[int]:
     """The physical ids, from `info` or, where its table can't be read, from `info -m`."""
     try:
@@ -46,26 +57,34 @@ def device_ids() -> list[int]:
 
 
 def parse_info(text: str) -> list[Npu]:
+    """A card's row is followed by one for each chip. An A5 has its name in a column of its own, and no chip numbers."""
     chips: dict[tuple[int, int], Npu] = {}
     card: tuple[int, str, str] | None = None
     in_processes = False
     for line in text.splitlines():
-        cells = [cell.strip() for cell in line.strip().strip("|").split("|")]
-        words = cells[0].split()
+        cells = [cell.strip() for cell in line.strip().removeprefix("|").removesuffix("|").split("|")]
         in_processes = in_processes or "process id" in line.lower()
-        if len(cells) < 2 or not words or not words[0].isdecimal():
+        if len(cells) > 3 and not in_processes:
+            cells[:2] = [f"{cells[0]} {cells[1]}"]
+        words = cells[0].split()
+        if len(cells) < 2 or (words and not words[0].isdecimal()):
             continue
         if in_processes:
-            npu, chip, pid, *rest = [*" ".join(cells).split(), "", "", ""]
-            if chip.isdecimal() and pid.isdecimal() and (int(npu), int(chip)) in chips:
-                name = cells[2] if len(cells) > 3 else rest[0]
-                chips[int(npu), int(chip)].processes.append((int(pid), name))
-        elif not _BUS_ID.fullmatch(cells[1]) or card is None:
-            card = int(words[0]), " ".join(words[1:]), cells[1]
-        else:
+            _add_process(chips, cells)
+        elif card is not None and _BUS_ID.fullmatch(cells[1]):
             own_id = len(words) > 1 and words[1].isdecimal()
-            chips[card[0], int(words[0])] = Npu(int(words[1]) if own_id else card[0], card[1], card[2])
+            chips[card[0], int(words[0]) if words else 0] = Npu(int(words[1]) if own_id else card[0], *card[1:])
+        elif words:
+            card = int(words[0]), " ".join(words[1:]), cells[1]
     return list(chips.values())
+
+
+def _add_process(chips: dict[tuple[int, int], Npu], cells: list[str]) -> None:
+    if len(cells[0].split()) == 1 and len(cells) == 4:
+        cells = [f"{cells[0]} 0", *cells[1:]]
+    npu, chip, pid, *rest = [*" ".join(cells).split(), "", "", "", ""]
+    if npu.isdecimal() and chip.isdecimal() and pid.isdecimal() and (int(npu), int(chip)) in chips:
+        chips[int(npu), int(chip)].processes.append((int(pid), cells[2] if len(cells) > 3 else rest[0]))
 
 
 def parse_mapping(text: str) -> list[int]:

@@ -78,12 +78,23 @@ class Fields:
             self.findings.refuse(self.at(key), f"{quote(value)} has stray spaces", f"write {quote(text)}", severity)
         return text
 
+    def name(self, key: str, missing: Severity | None, lengths: range) -> str | None:
+        """Free text of a limited length, which HCCL counts in bytes."""
+        text = self.text(key, missing, free=True)
+        if text is not None and (size := len(text.encode(errors="replace"))) not in lengths:
+            problem = f"has {size} {'characters' if text.isascii() else 'bytes'}" if text else "is empty"
+            self.findings.refuse(self.at(key), problem, f"use {lengths[0]}-{lengths[-1]} characters")
+        return text
+
     def number(
         self, key: str, missing: Severity | None = None, within: range | None = None, *, quoted: bool = True
     ) -> int | None:
         """A whole number, which the dialect writes as a string if `quoted`."""
         value = self.get(key, missing)
-        if value is None or (value == "" and missing is None and quoted and key.endswith("port")):
+        if value is None:
+            return None
+        if value == "" and missing is None:
+            self.findings.refuse(self.at(key), "is empty", "write a number, or remove the key")
             return None
         match = _WHOLE_NUMBER.fullmatch(trim(str(value)))
         if match is None:
@@ -116,11 +127,17 @@ class Fields:
         return port
 
     def addresses(self, key: str, missing: Severity | None = None, *, several: bool = True) -> list[Address]:
-        """The addresses that parse. An empty string means none."""
+        """The addresses that parse. Where `several` may stand, an empty string means none."""
         text = self.text(key, missing)
+        if text == "" and not several:
+            self.findings.refuse(self.at(key), "is empty", "write an IP address, or remove the key")
         if not text:
             return []
-        parsed = [parse_address(part.strip()) for part in (text.split(",") if several else [text])]
+        parts = text.removesuffix(",").split(",") if several else [text]
+        parsed = [parse_address(part.strip()) for part in parts]
+        if None not in parsed and any(part != part.strip() for part in parts):
+            self.values[key] = ",".join(part.strip() for part in parts)
+            self.findings.refuse(self.at(key), f"{quote(text)} has stray spaces", f"write {quote(self.values[key])}")
         if None in parsed:
             source = "`hccn_tool -i DEVICE -ip -g` prints it" if "device" in key else "or remove the key"
             self.findings.refuse(self.at(key), f"{quote(text)} is not an IP address", f"write the real one ({source})")

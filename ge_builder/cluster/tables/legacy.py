@@ -11,6 +11,7 @@ from ge_builder.cluster.tables.findings import Findings, Severity, quote
 
 LAB_DEVICE_COUNTS = (1, 2, 4, 8, 16)
 CLOUD_DEVICE_IDS = range(8)
+_NAME_LENGTHS = range(rules.MAX_NAME + 1)
 _GROUP_KEYS = ("instance_list", "instance_count", "device_num", "server_num", "device_count")
 
 
@@ -24,7 +25,7 @@ def read(top: Fields) -> tuple[str, list[Entry]]:
     pod_names = Unique(findings, "give each instance its own pod_name")
     entries: list[Entry] = []
     for group, instances in groups:
-        group_names.add(group.text("group_name", Severity.REFUSED, free=True), group.at("group_name"))
+        group_names.add(group.name("group_name", Severity.REFUSED, _NAME_LENGTHS), group.at("group_name"))
         group.count("instance_count", len(instances), "instances in instance_list", Severity.REFUSED)
         members = [e for i in instances for e in _read_instance(i, group, lab, len(every_instance) == 1, pod_names)]
         group.count("device_num" if lab else "device_count", len(members), "devices in the group", Severity.REFUSED)
@@ -55,7 +56,7 @@ def _read_instance(instance: Fields, group: Fields, lab: bool, alone: bool, pod_
     if lab:
         pod_name = str(instance.values["pod_name"]) if "pod_name" in instance.values else None
     else:
-        pod_name = instance.text("pod_name", Severity.REFUSED, free=True)
+        pod_name = instance.name("pod_name", Severity.REFUSED, _NAME_LENGTHS)
         pod_names.add(pod_name, instance.at("pod_name"))
     devices = instance.objects("devices")
     if lab and len(devices) > 1:

@@ -42,9 +42,7 @@ _ADVICE = {
 
 def parse(text: Text, findings: Findings) -> Any:
     """The document, or None after an unreadable finding."""
-    if text.encoding == "utf-8-sig":
-        findings.warn("line 1", "the file starts with a byte-order mark", "save it as plain UTF-8")
-    elif text.encoding != "utf-8":
+    if text.encoding not in ("utf-8", "utf-8-sig"):  # HCCL's JSON library skips a byte-order mark
         findings.refuse("file", f"the encoding is {text.encoding.upper()}, and HCCL reads only UTF-8", "save it so")
     if not text.content.strip():
         findings.give_up("file", "the file is empty", "make a table with `ge-builder rank-table generate`")

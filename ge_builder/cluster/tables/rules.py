@@ -10,15 +10,14 @@ from ge_builder.cluster.tables.findings import Findings, Severity, quote, spans
 from ge_builder.cluster.text import trim
 
 MAX_RANKS = 65536
+_MOST_DEVICES = 32
 MAX_SERVER_ID = 64
+MAX_NAME = 127
+"""Of a super pod, a group or a pod."""
 
 
 def read_server_id(server: Fields) -> str | None:
-    server_id = server.text("server_id", Severity.UNREADABLE, free=True)
-    if server_id is not None and not 1 <= len(server_id) <= MAX_SERVER_ID:
-        problem = f"has {len(server_id)} characters" if server_id else "is empty"
-        server.findings.refuse(server.at("server_id"), problem, f"use 1-{MAX_SERVER_ID} characters")
-    return server_id
+    return server.name("server_id", Severity.UNREADABLE, range(1, MAX_SERVER_ID + 1))
 
 
 def address_text(device: Fields) -> str | None:
@@ -93,8 +92,9 @@ def _check_devices(server_id: str, members: list[Entry], findings: Findings) -> 
             continue
         if device_id in seen:
             repeats.setdefault(device_id, place)
-        elif device_id > 64:
-            findings.warn(place, f"no known server has a device {device_id}", "use the N of /dev/davinciN")
+        elif device_id >= _MOST_DEVICES:
+            problem = f"{device_id} is out of range: HCCL takes 0-15, and 0-31 on an Ascend 310P"
+            findings.refuse(place, problem, "use the N of /dev/davinciN")
         seen.add(device_id)
     if repeats:
         problem = f"server {quote(server_id)} has device {spans(repeats)} twice"

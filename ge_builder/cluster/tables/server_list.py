@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from ge_builder.cluster.tables import rules
 from ge_builder.cluster.tables.entry import Entry, Extras
@@ -30,6 +30,8 @@ def read(top: Fields, version: str) -> list[Entry]:
     if len(servers) > 1:
         rules.one_family(hosts, findings)
     _require_addresses(entries, len(servers), findings)
+    _require_equal_address_counts(entries, findings)
+    _require_host_addresses(servers, entries, findings)
     if is_mindie(top):
         _check_mindie(servers, entries, findings)
     return entries
@@ -53,6 +55,9 @@ def _read_devices(server: Fields, server_id: str | None, version: str) -> list[E
         device_ids.add(device_id, device.at("device_id"))
         addresses = device.addresses("device_ip")
         device.port("device_port")
+        device.port("device_vnic_port")
+        device.text("net_position", free=True)
+        device.text("net_protocol", free=True)
         host_ports.add(device.port("host_port"), device.at("host_port"))
         if version == "1.2":
             device.number("super_device_id")
@@ -73,14 +78,19 @@ def _read_devices(server: Fields, server_id: str | None, version: str) -> list[E
             )
         )
     if version == "1.2":
-        _check_backup_ports(entries, findings)
+        _check_backups(entries, findings)
     return entries
 
 
-def _check_backup_ports(entries: list[Entry], findings: Findings) -> None:
+def _check_backups(entries: list[Entry], findings: Findings) -> None:
     main_ports = {entry.device_ip: str(entry.extras.device.get("device_port") or "16666") for entry in entries}
+    backups = Unique(findings, "a device is the backup of one other: the second die of its NPU")
     for entry in entries:
         address, port = (entry.extras.device.get(key) for key in ("backup_device_ip", "backup_device_port"))
+        if address and isinstance(address, str):
+            backups.add(address, place := f"{entry.place}.backup_device_ip")
+            if address == entry.device_ip:
+                findings.refuse(place, "is the device's own address", "write that of its NPU's other die")
         if address and isinstance(address, str) and port and main_ports.get(address) == port:
             problem = f"{port} is also the main port of the device at {quote(address)}"
             findings.refuse(f"{entry.place}.backup_device_port", problem, "choose another port")
@@ -96,9 +106,7 @@ def _read_super_pods(top: Fields, entries: list[Entry]) -> None:
     members = Unique(findings, "put each server in exactly one super pod")
     pod_of: dict[str | None, str | None] = {}
     for pod in pods:
-        pod_id = pod.text("super_pod_id", Severity.REFUSED, free=True)
-        if pod_id == "":
-            findings.refuse(pod.at("super_pod_id"), "is empty", "give the super pod an id")
+        pod_id = pod.name("super_pod_id", Severity.REFUSED, range(1, rules.MAX_NAME + 1))
         pod_ids.add(pod_id, pod.at("super_pod_id"))
         for server in pod.objects("server_list", Severity.REFUSED):
             server_id = server.text("server_id", Severity.REFUSED, free=True)
@@ -136,6 +144,31 @@ def _require_addresses(entries: list[Entry], server_count: int, findings: Findin
         if entry.device_ip is None:
             fix = f"add the address that `hccn_tool -i {entry.device_id} -ip -g` prints on that server"
             findings.refuse(f"{entry.place}.device_ip", f"is missing, and {reason}", fix)
+
+
+def _require_equal_address_counts(entries: list[Entry], findings: Findings) -> None:
+    """To HCCL, a device without an address has one that is invalid."""
+    counts = [len((entry.device_ip or "").removesuffix(",").split(",")) for entry in entries]
+    if len(set(counts)) > 1:
+        usual = Counter(counts).most_common(1)[0][0]
+        for entry, count in zip(entries, counts, strict=True):
+            if count != usual:
+                problem = f"has {count} address{'es' * (count > 1)}, and most devices have {usual}"
+                findings.refuse(f"{entry.place}.device_ip", problem, "give every device the same number")
+
+
+def _require_host_addresses(servers: list[Fields], entries: list[Entry], findings: Findings) -> None:
+    """Where HCCL takes the hosts' network cards for the devices', every server needs `host_ip`."""
+    first = next((entry for entry in entries if entry.rank_id == 0), None)
+    if any(entry.extras.device.get("net_position") == "host" for entry in entries):
+        reason = '"net_position": "host" needs it'
+    elif first is not None and first.device_ip is None and first.extras.server.get("host_ip"):
+        reason = "rank 0 has a host_ip and no device_ip, so HCCL uses every host's own network card"
+    else:
+        return
+    for server in servers:
+        if not server.has("host_ip"):
+            findings.refuse(server.at("host_ip"), f"is missing, and {reason}", "add it")
 
 
 def _check_mindie(servers: list[Fields], entries: list[Entry], findings: Findings) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ge_builder import _alias
 from ge_builder.cluster import Rank, visible_devices
 from ge_builder.cluster.devices import VISIBLE_DEVICES
-from ge_builder.cluster.hardware import A2, A5, detect_chips
+from ge_builder.cluster.hardware import A5, detect_chips
 from ge_builder.cluster.sources import hccn, npu_smi
 from ge_builder.cluster.tables.fields import parse_address
 from ge_builder.cluster.tables.findings import quote, spans
@@ -39,7 +39,7 @@ class Npu(Check):
         npus = _query(notes if chips else [])
         if not chips and npus is None:
             return {"chip": None, "runnable": {}, "tls": {}}
-        chip = chips[0].name if chips else None
+        chip = chips[0].name if chips else "A5" if npus and npus[0].is_a5 else None
         notes += _table_notes(job, chip)
         devices = _devices_of(job, npus, notes)
         if npus is None and len(chips) < len(devices):
@@ -54,7 +54,7 @@ class Npu(Check):
 
         spared = {rank for note in faults if note.status == "failed" for rank in note.ranks}
         runnable = _logical_ids({rank: device for rank, device in devices.items() if rank.rank_id not in spared}, npus)
-        if chips and chips[0].pci_id != A2:
+        if chip not in (None, "A2"):
             notes.append(Note("warning", f"the matmul was not run: the ascend back end is for the A2, not the {chip}"))
             runnable = {}
         elif choice.cann_folder() is None:
@@ -137,9 +137,11 @@ def _logical_ids(devices: dict[Rank, int], npus: list[npu_smi.Npu] | None) -> di
 def _table_notes(job: Job, chip: str | None) -> Iterator[Note]:
     table = job.table
     if table.path is None:
+        if chip == "A5":
+            yield Note("warning", f"the chip is an A5 ({A5}), which needs a version 2.0 table; give it as --rank-table")
         return
     for fault in job.table_faults[:_MOST_TABLE_FAULTS]:
-        yield Note("failed", f"HCCL would refuse the table: {fault}")
+        yield Note("failed", f"HCCL would refuse the table {table.path}: {fault}")
     if len(job.table_faults) > _MOST_TABLE_FAULTS:
         yield Note("failed", f"`ge-builder rank-table validate` lists all {len(job.table_faults)} faults of the table")
     version = f"version {table._version}" if table._version else table.dialect
@@ -149,6 +151,9 @@ def _table_notes(job: Job, chip: str | None) -> Iterator[Note]:
         yield Note("failed", f"a version 2.0 table is for the A5, and the chip is an Ascend {chip}; use version 1.0")
     elif chip not in (None, "A3") and table._version == "1.2":
         yield Note("warning", f"a version 1.2 table is for the A3, and the chip is an Ascend {chip}; use version 1.0")
+    if chip in ("A2", "A3") and (high := [rank for rank in job.local_ranks if rank.device_id > 15]):
+        ranks = [rank.rank_id for rank in high]
+        yield Note("failed", f"{table.path} gives {named('rank', ranks)} a device above 15, which HCCL refuses", ranks)
     counts = Counter(rank.server_id for rank in table)
     if chip in ("910", "310P", "310") and len(set(counts.values())) > 1:
         yield Note("failed", f"an Ascend {chip} needs the same number of devices on every server")
