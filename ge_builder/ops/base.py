@@ -90,6 +90,8 @@ class Op:
     decompose: ClassVar[Callable[..., Any] | None] = None
     on_sizes: ClassVar[Callable[..., Any] | None] = None
     """For an element-wise operator, its result for integers of which some are polynomials, as in a shape tensor."""
+    size_elements: ClassVar[Callable[..., Sequence[int | None] | None] | None] = None
+    """For any other operator, `TensorType`s to its result's flat `elements`, where a shape tensor is partly known."""
 
     results: Sequence[TensorType] = ()
     """The inferred type of each output slot, during `kernel`, `lower` and `communicate`."""

@@ -14,7 +14,7 @@ from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.graph.types import Format
 from tests.support.graphs import compute, graph_of
-from tests.support.operators import BF16, Fixed, assert_close, case, random, rows
+from tests.support.operators import BF16, Fixed, assert_close, case, random, rows, torch_oracle
 
 F32 = (np.float32,)
 ONES, NO_PADS = [1, 1, 1, 1], [0, 0, 0, 0]
@@ -42,7 +42,72 @@ def conv_padded_with(fill):
     return oracle
 
 
+def to_fractal_z(groups, shared):
+    """For an NCDHW filter, of which `shared` groups lie along the diagonal of one block."""
+
+    def oracle(x):
+        outputs, inputs = len(x) // groups, x.shape[1]
+        blocks = np.zeros((-(-groups // shared), -(-shared * outputs // 16) * 16, -(-shared * inputs // 16) * 16))
+        blocks = np.zeros(blocks.shape + x.shape[2:])
+        for group, part in enumerate(np.split(x, groups)):
+            k = group % shared
+            blocks[group // shared, k * outputs : (k + 1) * outputs, k * inputs : (k + 1) * inputs] = part
+        cut = blocks.reshape(len(blocks), blocks.shape[1], -1, 16, *x.shape[2:])
+        return cut.transpose(0, 4, 2, 5, 6, 1, 3).reshape(-1, blocks.shape[1] // 16, 16, 16)
+
+    return oracle
+
+
+def to_ndc1hwc0(x):
+    padded = np.pad(x, [(0, 0)] * 4 + [(0, -x.shape[-1] % 16)])
+    return np.moveaxis(padded.reshape(*x.shape[:-1], -1, 16), 4, 2)
+
+
+def trans_data(shape, source, target, oracle, **attrs):
+    return case(ge.TransData, [shape], oracle, over=[np.float16], src_format=source, dst_format=target, **attrs)
+
+
+test_layouts = rows(
+    trans_data((18, 19, 2, 3), "NCHW", "FRACTAL_Z", lambda x: to_fractal_z(1, 1)(x[:, :, None])),
+    trans_data(
+        (2, 3, 4, 24), "HWCN", "FRACTAL_Z", lambda x: to_fractal_z(6, 4)(x.transpose(3, 2, 0, 1)[:, :, None]), groups=6
+    ),
+    trans_data((6, 17, 2, 1, 3), "NCDHW", "FRACTAL_Z_3D", to_fractal_z(2, 2), groups=2),
+    trans_data((2, 2, 1, 3, 19), "NDHWC", "NDC1HWC0", to_ndc1hwc0),
+    trans_data((3, 1, 16, 2), "FRACTAL_NZ_C0_2", "ND", lambda x: np.hstack(x[:, 0])),
+)
+
+
+@pytest.mark.parametrize(
+    ("plain", "packed", "groups"), [("HWCN", "FRACTAL_Z", 3), ("NCDHW", "FRACTAL_Z_3D", 2), ("NCDHW", "NDC1HWC0", 1)]
+)
+def test_the_way_back_from_a_packed_layout_gives_the_tensor(rng, plain, packed, groups):
+    def round_trip(x):
+        stored = ge.TransData(x, src_format=plain, dst_format=packed, groups=groups)
+        return ge.TransData(stored, src_format=packed, dst_format=plain, groups=groups)
+
+    x = random(rng, (6, 19, 2, 3, 2)[: len(plain)], np.float16)
+    np.testing.assert_array_equal(compute(round_trip, x)[0], x, strict=True)
+
+
 test_rows = rows(
+    case(ge.BroadcastTo, [(3, 1), Fixed([-1, -1, 4])], lambda x, _: np.broadcast_to(x, (1, 3, 4)), over=F32),
+    case(ge.BroadcastTo, [(3, 1), np.int32([2, -1, -1])], lambda x, _: np.stack([x, x]), over=F32, static=False),
+    case(ge.Pad, [(3, 4), Fixed([[-1, 1], [0, -2]])], torch_oracle(lambda x, _: F.pad(x, (0, -2, -1, 1))), over=F32),
+    case(ge.PadV3, [(5,), Fixed([-1, 2])], lambda x, _: x[[1, 2, 3, 4, 3, 2]], over=F32, mode="reflect"),
+    case(ge.PadV3, [(5,), np.int32([2, -3])], lambda x, _: x[[0, 0, 0, 1]], over=F32, mode="edge", static=False),
+    case(ge.ConcatV2, [[(), (2,), ()], Fixed(0)], lambda x, _: np.hstack(x), over=F32),
+    case(ge.Squeeze, [(1, 3)], np.squeeze, over=F32, axis=[0, -2]),
+    case(ge.OneHot, [np.int32([1]), Fixed([2, 9]), (2, 2), (3,)], lambda *x: [[[x[3][0], x[2][0, 0]]]], over=F32),
+    case(
+        ge.Range,
+        [*np.int64([-3 * 2**61, 2**62 + 1, 2**62])],
+        lambda *_: np.int64([-3, -1, 1]) * 2**61,
+        over=F32,
+        static=False,
+    ),
+    case(ge.FloorDiv, [np.float32(1), np.float32(0.1)], lambda *_: 10, over=F32),
+    case(ge.MatMulV2, [(2, 3), (3, 2)], np.matmul, over=F32, offset_x=3),
     case(ge.Select, [MASK, (2, 2, 2), (2, 2, 2)], lambda c, a, b: np.where(c[..., None], a, b), over=F32),
     case(ge.ReduceMean, [extremes, Fixed([1])], exact_mean, over=(np.int8, np.int32, np.int64, np.uint64)),
     case(ge.Gather, [(3, 2), Fixed([2, 0])], lambda x, i: x[i], over=F32, is_preprocessed=True),
@@ -69,6 +134,18 @@ def conv(**attrs):
 
 IMAGE, FILTER = zeros(1, 16, 16, 1), zeros(1, 1, 1, 1)
 WARNINGS = [
+    (ge.RealDiv, [zeros(2, dtype=np.float16), zeros(2)], "float16 and float32 are promoted to float32"),
+    (lambda x: ge.ConcatV2([x, [0.5]], 0), [zeros(2, dtype=np.int8)], "int8 and float32 are promoted"),
+    (lambda x: ge.Exp(x, base=2), [zeros(2, dtype=np.float64)], "have no effect there"),
+    (lambda x: ge.Muls(x, value=0.5), [zeros(2, dtype=np.int64)], "a board may truncate"),
+    (lambda x: ge.Cast(x, dst_type=DataType.DT_FLOAT8_E5M2), [zeros(2)], "an A2 has no float8_e5m2"),
+    (lambda x: ge.Range(3, 0, x.get_owner_builder().create_const(np.int64(1))), [zeros()], "leads away from the limit"),
+    (lambda a, b: ge.Range(a, b, 1), [zeros(dtype=np.int32), zeros(dtype=np.int64)], "give float32 there"),
+    (lambda x: ge.OneHot(x, 2, 1.0, 0.0, axis=-2), [zeros(2, dtype=np.int32)], "axis=-2 must be -1 or above"),
+    (lambda x: ge.Tile(x, [2]), [zeros(2, 2)], "an element for each axis"),
+    (lambda x: ge.PadV3(x, [1, 1], mode="circular"), [zeros(2)], 'an A2 has no mode="circular"'),
+    (ge.MatMul, [zeros(2, 2)] * 3, "must be one row"),
+    (lambda x: ge.MatMulV2(x, x, offset_x=1), [zeros(2, 2, dtype=np.int8)], "offset_x=1 is taken"),
     (ge.Select, [MASK, zeros(2, 2), zeros(2)], "must have one shape"),
     (ge.Less, [zeros(2, dtype=np.int32), zeros(2)], "int32 and float32 are promoted to float32"),
     (lambda x: ge.Greater(x, 0.1), [zeros(2, dtype=np.float16)], "float16 and float32 are promoted"),
@@ -103,6 +180,20 @@ def test_a_condition_that_fits_only_the_last_axes_runs_with_a_warning(rng):
     x = random(rng, (3, 2, 2), np.float32)
     with pytest.warns(PortabilityWarning, match="must fit the leading axes"):
         np.testing.assert_array_equal(compute(ge.Select, MASK, x, -x)[0], np.where(MASK, x, -x))
+
+
+@pytest.mark.parametrize(
+    ("call", "fed", "expected"),
+    [
+        (ge.Abs, np.complex64([3 + 4j]), np.float32([5])),
+        (lambda x: ge.Range(0, x, 1), np.float64(2), np.float32([0, 1])),
+        (lambda x: ge.Range(0, x, 1), np.int32(2), np.int64([0, 1])),
+        (lambda x: ge.ClipByValue(x, 2.0, 1.0), np.float32([0, 3]), np.float32([2, 2])),
+        (lambda x: ge.BiasAdd(x.set_format(Format.FORMAT_NCHW), [1.0]), zeros(1, 1, 1, 2), zeros(1, 1, 1, 2) + 1),
+    ],
+)
+def test_a_result_has_the_dtype_and_values_that_ge_gives(call, fed, expected):
+    np.testing.assert_array_equal(compute(call, np.asarray(fed))[0], expected, strict=True)
 
 
 def test_half_to_float_leaves_bfloat16_alone():

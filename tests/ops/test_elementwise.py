@@ -1,7 +1,10 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 
+from ge_builder.error import PortabilityWarning
 from ge_builder.es import all as ge
 from ge_builder.graph.types import DataType
 from tests.support.graphs import compute
@@ -44,6 +47,10 @@ def small(*numbers):
     return lambda rng, dtype: np.array(numbers).astype(dtype)
 
 
+def clipped(x, low, high):
+    return np.where(low > high, low, np.clip(x, low, high))
+
+
 def divided(rounding_mode):
     return torch_oracle(lambda a, b: torch.div(a, b, rounding_mode=rounding_mode))
 
@@ -65,7 +72,7 @@ test_binary = rows(
     case(ge.RealDiv, [(2, 1, 3), nonzero], divided("trunc"), over=INTEGERS),
     case(ge.RealDiv, PAIR, torch_oracle(torch.div), over=[np.bool_]),
     case(ge.FloorDiv, [(2, 1, 3), nonzero], divided("floor"), over=REALS + INTEGERS),
-    case(ge.FloorDiv, SPECIAL_PAIR, divided("floor"), over=F32),
+    case(ge.FloorDiv, SPECIAL_PAIR, torch_oracle(lambda a, b: torch.floor(a.float() / b.float())), over=F32),
     case(ge.FloorMod, [(2, 1, 3), nonzero], torch_oracle(torch.remainder), over=REALS + INDEX),
     case(ge.FloorMod, [limits, small(-1, 2, -3)], wrapped(np.remainder), over=INDEX),
     case(ge.FloorMod, SPECIAL_PAIR, torch_oracle(torch.remainder), over=F32),
@@ -83,8 +90,8 @@ test_binary = rows(
     case(ge.Maximum, SPECIAL_PAIR, torch_oracle(torch.maximum), over=F32),
     case(ge.Minimum, PAIR, np.minimum, over=REALS + INTEGERS),
     case(ge.Minimum, SPECIAL_PAIR, torch_oracle(torch.minimum), over=F32),
-    case(ge.ClipByValue, [(4, 3), (), (3,)], torch_oracle(torch.clamp), over=REALS + INTEGERS),
-    case(ge.ClipByValue, [(4, 3), (), (3,)], np.clip, over=[np.complex64]),
+    case(ge.ClipByValue, [(4, 3), (), (3,)], clipped, over=REALS + INTEGERS),
+    case(ge.ClipByValue, [(4, 3), (), (3,)], clipped, over=[np.complex64]),
     case(ge.ClipByValue, [SPECIAL, Fixed(-1), Fixed(2.0)], np.clip, over=F32),
     case(ge.BiasAdd, [(2, 3, 4), (4,)], np.add, over=FLOATS + INDEX),
     case(ge.BiasAdd, [(2, 3, 4, 3), (3,)], lambda x, b: x + b[:, None, None], data_format="NCHW"),
@@ -113,8 +120,11 @@ test_unary = rows(
     case(ge.Round, [(9,)], lambda x: np.round(x, 2), over=(np.float32, np.float64), decimals=2),
     case(ge.Round, [small(25, 35, -149, 4)], lambda x: np.array([20, 40, -150, 0]), over=F32 + INDEX, decimals=-1),
     case(ge.Muls, [(9,)], lambda x: x * 1.5, over=(*FLOATS, np.complex64), value=1.5),
-    case(ge.Muls, [(9,)], lambda x: np.trunc(x * 1.5), over=INDEX, value=1.5),
-    case(ge.Muls, [limits], wrapped(lambda x: x * 3), over=INDEX, value=3),
+    case(ge.Muls, [(9,)], lambda x: np.trunc(x * 1.5), over=(np.int16, np.int32), value=1.5),
+    case(ge.Muls, [small(1, -1, 3, 4)], lambda x: np.array([2, -2, 5, 6]), over=[np.int64], value=1.5),
+    case(ge.Muls, [small(10, -10)], lambda x: np.array([7, -7]), over=INDEX, value=0.7),
+    case(ge.Muls, [small(2**24 + 1, 5)], lambda x: np.array([3 * 2**24, 15]), over=INDEX, value=3),
+    case(ge.Muls, [small(2**30, -(2**30))], lambda x: np.array([2**31 - 1, -(2**31)]), over=[np.int32], value=3),
 )
 
 _EVERY = (*REALS, *INTEGERS, np.uint16, np.uint32, np.uint64, np.bool_)
@@ -188,6 +198,10 @@ def test_each_operator_rounds_its_half_precision_result(rng, dtype, narrow):
     ],
 )
 def test_mixed_dtypes_promote_by_dtype_alone(first, second, common):
-    (y,) = compute(ge.Sub, np.ones(2, first), np.array(3, second))
+    (y,) = compute(ge.Add, np.ones(2, first), np.array(3, second))
+    assert y.dtype == common
+    assert y.tolist() == [4, 4]
+    with pytest.warns(PortabilityWarning, match="are promoted") if common != first else contextlib.nullcontext():
+        (y,) = compute(ge.Sub, np.ones(2, first), np.array(3, second))
     assert y.dtype == common
     assert y.tolist() == [-2, -2]

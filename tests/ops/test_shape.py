@@ -190,9 +190,9 @@ def test_the_way_back_from_nc1hwc0_drops_the_padding(rng):
     np.testing.assert_array_equal(y, x.transpose(0, 2, 3, 1), strict=True)
 
 
-def test_an_undocumented_layout_builds_and_is_refused_by_name():
-    with pytest.raises(UnsupportedError, match="NCHW to FRACTAL_Z"):
-        compute(lambda x: ge.TransData(x, **formats("NCHW", "FRACTAL_Z")), np.ones((1, 1, 1, 1), np.float32))
+def test_another_layout_builds_and_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="NCHW to FRACTAL_Z_C04"):
+        compute(lambda x: ge.TransData(x, **formats("NCHW", "FRACTAL_Z_C04")), np.ones((1, 1, 1, 1), np.float32))
 
 
 def test_a_zero_is_literal_for_a_tensor_that_its_data_makes_empty():

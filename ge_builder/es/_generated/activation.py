@@ -135,7 +135,10 @@ def Relu(x: TensorHolder) -> TensorHolder:
 
 
 def Sigmoid(x: TensorHolder) -> TensorHolder:
-    """y = 1 / (1 + exp(-x))."""
+    """y = 1 / (1 + exp(-x)).
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Sigmoid"), (x,), {}))
 
 
@@ -161,7 +164,10 @@ def Swish(x: TensorHolder, *, scale: float = 1.0) -> TensorHolder:
 
 
 def Tanh(x: TensorHolder) -> TensorHolder:
-    """y = tanh(x)."""
+    """y = tanh(x).
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Tanh"), (x,), {}))
 
 

@@ -114,7 +114,8 @@ def Conv2DTranspose(
 
     - Warns of a stride above 63, and of a padding or dilation above 255, along H or W.
     - Operands of two dtypes promote as in Add (a guess), with a warning.
-    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
+    - `offset_w` is refused on the CPU: GE reserves it, and defines no meaning.
+    - `offset_x` is refused on the CPU: only Conv2D fills its padding with it here.
     """
     return _cast(TensorHolder, _call(_prototype("Conv2DTranspose"), (input_size, x, filter, bias, offset_w), {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "data_format": data_format, "output_padding": output_padding, "offset_x": offset_x}))
 
@@ -140,7 +141,8 @@ def Conv3D(
 
     - Warns of a stride above 63, and of a padding or dilation above 255, along H or W.
     - Operands of two dtypes promote as in Add (a guess), with a warning.
-    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
+    - `offset_w` is refused on the CPU: GE reserves it, and defines no meaning.
+    - `offset_x` is refused on the CPU: only Conv2D fills its padding with it here.
     """
     return _cast(TensorHolder, _call(_prototype("Conv3D"), (x, filter, bias, offset_w), {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups, "data_format": data_format, "offset_x": offset_x}))
 

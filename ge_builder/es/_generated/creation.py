@@ -48,7 +48,11 @@ def OneHot(
 ) -> TensorHolder:
     """y[..., k, ...] = on_value where x[...] == k, else off_value, for k below `depth` along the new axis `axis`.
 
-    As in TensorFlow, an index outside that range gives only `off_value`. The values promote as in Add (suggested).
+    As in TensorFlow, an index outside that range gives only `off_value`. Of `depth` and the two values, only the
+    first element counts.
+
+    - Warns of an `axis` below -1, which counts from the end here.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("OneHot"), (x, depth, on_value, off_value), {"axis": axis}))
 
@@ -61,18 +65,27 @@ def OnesLike(x: TensorHolder) -> TensorHolder:
 def Range(start: TensorLike, limit: TensorLike, delta: TensorLike, *, is_closed: bool = False) -> TensorHolder:
     """y = start, start + delta, ... up to `limit`, which is included only with `is_closed`.
 
-    A `delta` that leads away from the limit gives an empty vector. Dtypes promote as in Add (suggested).
+    Operands of several dtypes give float32, as in GE, unless all are integers: those promote as in Add.
+
+    - Warns of a `delta` that leads away from the limit, which gives an empty vector here.
+    - Warns of integer tensors of two dtypes, for which GE infers float32.
     """
     return _cast(TensorHolder, _call(_prototype("Range"), (start, limit, delta), {"is_closed": is_closed}))
 
 
 def Tril(x: TensorHolder, *, diagonal: int = 0) -> TensorHolder:
-    """y[..., i, j] = x[..., i, j] where j - i <= diagonal, and 0 elsewhere."""
+    """y[..., i, j] = x[..., i, j] where j - i <= diagonal, and 0 elsewhere.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Tril"), (x,), {"diagonal": diagonal}))
 
 
 def Triu(x: TensorHolder, *, diagonal: int = 0) -> TensorHolder:
-    """y[..., i, j] = x[..., i, j] where j - i >= diagonal, and 0 elsewhere."""
+    """y[..., i, j] = x[..., i, j] where j - i >= diagonal, and 0 elsewhere.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Triu"), (x,), {"diagonal": diagonal}))
 
 

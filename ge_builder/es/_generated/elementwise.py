@@ -21,7 +21,10 @@ _Holders = list[TensorHolder]
 
 
 def Abs(x: TensorHolder) -> TensorHolder:
-    """y = |x|, in x's dtype: as the prototype has it, a complex x gives a complex y whose imaginary part is 0."""
+    """y = |x|. A complex x gives a real y.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Abs"), (x,), {}))
 
 
@@ -29,12 +32,16 @@ def Acos(x: TensorHolder) -> TensorHolder:
     """y = acos(x)
 
     - Warns of an integer x.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("Acos"), (x,), {}))
 
 
 def Acosh(x: TensorHolder) -> TensorHolder:
-    """y = acosh(x)"""
+    """y = acosh(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Acosh"), (x,), {}))
 
 
@@ -65,22 +72,32 @@ def Asin(x: TensorHolder) -> TensorHolder:
     """y = asin(x)
 
     - Warns of an integer x.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("Asin"), (x,), {}))
 
 
 def Asinh(x: TensorHolder) -> TensorHolder:
-    """y = asinh(x)"""
+    """y = asinh(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Asinh"), (x,), {}))
 
 
 def Atan(x: TensorHolder) -> TensorHolder:
-    """y = atan(x)"""
+    """y = atan(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Atan"), (x,), {}))
 
 
 def Atanh(x: TensorHolder) -> TensorHolder:
-    """y = atanh(x)"""
+    """y = atanh(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Atanh"), (x,), {}))
 
 
@@ -95,7 +112,12 @@ def AxpyV2(x1: TensorLike, x2: TensorLike, alpha: TensorLike) -> TensorHolder:
 
 
 def BiasAdd(x: TensorLike, bias: TensorLike, *, data_format: str = "NHWC") -> TensorHolder:
-    """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW."""
+    """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW.
+
+    A format tag on x comes before `data_format`.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("BiasAdd"), (x, bias), {"data_format": data_format}))
 
 
@@ -120,77 +142,115 @@ def Cast(x: TensorHolder, *, dst_type: int) -> TensorHolder:
     A float truncates toward zero to an integer, and rounds to nearest even to a narrower float. An integer wraps to
     a narrower one. Bool is `x != 0`, and a complex number loses its imaginary part.
 
-    Floats out of an integer's range are not portable. Here they saturate in int16, int32, int64 and uint64, reach
-    uint32 through int64 and the other integers through int32, and NaN gives 0.
+    NaN gives the integer 0. Floats out of an integer's range saturate in int16, int32 and int64, and reach int8 and
+    uint8 through int32. They saturate in uint64, and reach uint32 through int64 and uint16 through int32 (a guess).
+
+    - Warns of 8-bit and 4-bit floats, which an A2 does not convert.
     """
     return _cast(TensorHolder, _call(_prototype("Cast"), (x,), {"dst_type": dst_type}))
 
 
 def Ceil(x: TensorHolder) -> TensorHolder:
-    """y = the least whole number that is not below x"""
+    """y = the least whole number that is not below x
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Ceil"), (x,), {}))
 
 
 def ClipByValue(x: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike) -> TensorHolder:
-    """y = min(max(x, clip_value_min), clip_value_max), with broadcasting. Dtypes promote as in Add (suggested).
+    """y = max(min(x, clip_value_max), clip_value_min), with broadcasting: where the bounds cross, the lower wins.
 
     Complex numbers are ordered by their real parts first, as in NumPy.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("ClipByValue"), (x, clip_value_min, clip_value_max), {}))
 
 
 def ClipByValueV2(x: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike) -> TensorHolder:
-    """y = min(max(x, clip_value_min), clip_value_max), as ClipByValue: `torch.clamp`. NaN stays NaN."""
+    """y = min(max(x, clip_value_min), clip_value_max): `torch.clamp`. NaN stays NaN.
+
+    Where the bounds cross, the upper wins, unlike in ClipByValue.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("ClipByValueV2"), (x, clip_value_min, clip_value_max), {}))
 
 
 def Cos(x: TensorHolder) -> TensorHolder:
-    """y = cos(x)"""
+    """y = cos(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Cos"), (x,), {}))
 
 
 def Cosh(x: TensorHolder) -> TensorHolder:
-    """y = cosh(x)"""
+    """y = cosh(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Cosh"), (x,), {}))
 
 
 def Div(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 / x2, with broadcasting. Integers floor (-7 / 2 = -4), and their divisor must not be zero.
 
-    Dtypes promote as in Add (suggested). The `/` of tensors builds this operator.
+    The `/` of tensors builds this operator.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("Div"), (x1, x2), {}))
 
 
 def Erf(x: TensorHolder) -> TensorHolder:
-    """y = erf(x) = 2 / sqrt(pi) * the integral of exp(-t * t) from 0 to x"""
+    """y = erf(x) = 2 / sqrt(pi) * the integral of exp(-t * t) from 0 to x
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Erf"), (x,), {}))
 
 
 def Erfinv(input_x: TensorHolder) -> TensorHolder:
-    """output_y = the number whose erf is input_x: infinite at 1 and -1, and NaN beyond."""
+    """output_y = the number whose erf is input_x: infinite at 1 and -1, and NaN beyond.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Erfinv"), (input_x,), {}))
 
 
 def Exp(x: TensorHolder, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> TensorHolder:
-    """y = base ** (scale * x + shift); a base of -1 stands for e."""
+    """y = base ** (scale * x + shift); a base of -1 stands for e.
+
+    - Warns of attributes on a double or complex x, where a board ignores them.
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Exp"), (x,), {"base": base, "scale": scale, "shift": shift}))
 
 
 def Expm1(x: TensorHolder) -> TensorHolder:
-    """y = exp(x) - 1, exact near 0"""
+    """y = exp(x) - 1, exact near 0
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Expm1"), (x,), {}))
 
 
 def Floor(x: TensorHolder) -> TensorHolder:
-    """y = the greatest whole number that is not above x"""
+    """y = the greatest whole number that is not above x
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Floor"), (x,), {}))
 
 
 def FloorDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 // x2, as in Python, with broadcasting. An integer divisor must not be zero.
+    """y = floor(x1 / x2), with broadcasting. An integer divisor must not be zero.
 
-    Dtypes promote as in Add (suggested).
+    A float quotient is rounded before the floor is taken, so 1 over 0.1 gives 10 where Python's `//` gives 9.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("FloorDiv"), (x1, x2), {}))
 
@@ -198,18 +258,26 @@ def FloorDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 def FloorMod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 % x2, as in Python: the result has the sign of x2. An integer divisor must not be zero.
 
-    The operands broadcast, and dtypes promote as in Add (suggested).
+    The operands broadcast.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("FloorMod"), (x1, x2), {}))
 
 
 def Invert(x: TensorHolder) -> TensorHolder:
-    """y = ~x: each bit flipped"""
+    """y = ~x: each bit flipped
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Invert"), (x,), {}))
 
 
 def IsInf(x: TensorHolder) -> TensorHolder:
-    """y = whether x is infinite, with either sign"""
+    """y = whether x is infinite, with either sign
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("IsInf"), (x,), {}))
 
 
@@ -219,22 +287,34 @@ def Lerp(start: TensorLike, end: TensorLike, weight: TensorLike) -> TensorHolder
 
 
 def Log(x: TensorHolder, *, base: float = -1.0, scale: float = 1.0, shift: float = 0.0) -> TensorHolder:
-    """y = log(scale * x + shift) / log(base); a base of -1 stands for e. Integers and bools give float32."""
+    """y = log(scale * x + shift) / log(base); a base of -1 stands for e. Integers and bools give float32.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Log"), (x,), {"base": base, "scale": scale, "shift": shift}))
 
 
 def Log1p(x: TensorHolder) -> TensorHolder:
-    """y = log(1 + x), exact near 0"""
+    """y = log(1 + x), exact near 0
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Log1p"), (x,), {}))
 
 
 def Maximum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = max(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested)."""
+    """y = max(x1, x2), with broadcasting; NaN if either is.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Maximum"), (x1, x2), {}))
 
 
 def Minimum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = min(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested)."""
+    """y = min(x1, x2), with broadcasting; NaN if either is.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Minimum"), (x1, x2), {}))
 
 
@@ -242,6 +322,8 @@ def Mod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 - trunc(x1 / x2) * x2, as C's `fmod`: the result has the sign of x1. An integer divisor must not be zero.
 
     The operands broadcast, and dtypes promote as in Add (suggested).
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("Mod"), (x1, x2), {}))
 
@@ -252,17 +334,29 @@ def Mul(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 
 
 def Muls(x: TensorHolder, *, value: float) -> TensorHolder:
-    """y = x * value, in x's dtype. An integer times a fraction is truncated toward zero (a guess)."""
+    """y = x * value, in x's dtype.
+
+    An integer is multiplied in float32, so it keeps 24 bits. The product is truncated, or for int64 rounded half away
+    from zero; there GE's kernel and its reference function disagree, so a fraction warns.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Muls"), (x,), {"value": value}))
 
 
 def NanToNum(x: TensorHolder, *, nan: float, posinf: float, neginf: float) -> TensorHolder:
-    """y = x, with `nan` in place of NaN, `posinf` in place of infinity and `neginf` in place of minus infinity."""
+    """y = x, with `nan` in place of NaN, `posinf` in place of infinity and `neginf` in place of minus infinity.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("NanToNum"), (x,), {"nan": nan, "posinf": posinf, "neginf": neginf}))
 
 
 def Neg(x: TensorHolder) -> TensorHolder:
-    """y = -x"""
+    """y = -x
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Neg"), (x,), {}))
 
 
@@ -277,13 +371,18 @@ def Pow(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 def RealDiv(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 / x2, with broadcasting. Integers truncate (-7 / 2 = -3), and their divisor must not be zero.
 
-    Bools give float32. Dtypes promote as in Add (suggested).
+    Bools give float32.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("RealDiv"), (x1, x2), {}))
 
 
 def Reciprocal(x: TensorHolder) -> TensorHolder:
-    """y = 1 / x"""
+    """y = 1 / x
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Reciprocal"), (x,), {}))
 
 
@@ -296,42 +395,66 @@ def RightShift(x: TensorLike, y: TensorLike) -> TensorHolder:
 
 
 def Round(x: TensorHolder, *, decimals: int = 0) -> TensorHolder:
-    """y = round(x * 10 ** decimals) / 10 ** decimals, with ties to even. `decimals` may be negative."""
+    """y = round(x * 10 ** decimals) / 10 ** decimals, with ties to even. `decimals` may be negative.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Round"), (x,), {"decimals": decimals}))
 
 
 def Rsqrt(x: TensorHolder) -> TensorHolder:
-    """y = 1 / sqrt(x)"""
+    """y = 1 / sqrt(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Rsqrt"), (x,), {}))
 
 
 def Sign(x: TensorHolder) -> TensorHolder:
-    """y = -1, 0 or 1, by the sign of x. As in PyTorch, NaN gives 0, and a complex number gives x / |x|."""
+    """y = -1, 0 or 1, by the sign of x. As in PyTorch, NaN gives 0, and a complex number gives x / |x|.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Sign"), (x,), {}))
 
 
 def Sin(x: TensorHolder) -> TensorHolder:
-    """y = sin(x)"""
+    """y = sin(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Sin"), (x,), {}))
 
 
 def Sinh(x: TensorHolder) -> TensorHolder:
-    """y = sinh(x)"""
+    """y = sinh(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Sinh"), (x,), {}))
 
 
 def Sqrt(x: TensorHolder) -> TensorHolder:
-    """y = sqrt(x)"""
+    """y = sqrt(x)
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Sqrt"), (x,), {}))
 
 
 def Square(x: TensorHolder) -> TensorHolder:
-    """y = x * x"""
+    """y = x * x
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Square"), (x,), {}))
 
 
 def Sub(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 - x2, with broadcasting, in the operands' common dtype (suggested). Integers wrap around."""
+    """y = x1 - x2, with broadcasting, in the operands' common dtype. Integers wrap around.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Sub"), (x1, x2), {}))
 
 
@@ -339,10 +462,14 @@ def Tan(x: TensorHolder) -> TensorHolder:
     """y = tan(x)
 
     - Warns of an integer x.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("Tan"), (x,), {}))
 
 
 def Trunc(input_x: TensorHolder) -> TensorHolder:
-    """output_y = input_x without its fraction, so rounded toward zero"""
+    """output_y = input_x without its fraction, so rounded toward zero
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Trunc"), (input_x,), {}))

@@ -24,9 +24,10 @@ def BatchMatMul(x1: TensorLike, x2: TensorLike, *, adj_x1: bool = False, adj_x2:
     """y = x1 @ x2 over the last two axes; the others broadcast. `adj_x1` and `adj_x2` transpose an operand first.
 
     Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add, so int8 times float16
-    gives float16 (a suggested reading).
+    gives float16 (a guess).
 
-    - Warns when x1 and x2 differ in dtype.
+    - Warns when x1 and x2 differ in dtype, and of a bias that is not one row as wide as the product.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("BatchMatMul"), (x1, x2), {"adj_x1": adj_x1, "adj_x2": adj_x2}))
 
@@ -41,10 +42,11 @@ def BatchMatMulV2(
     adj_x2: bool = False,
     offset_x: int = 0,
 ) -> TensorHolder:
-    """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32.
+    """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32. `offset_x` is as in MatMulV2.
 
-    - Warns when x1 and x2 differ in dtype.
-    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
+    - Warns when x1 and x2 differ in dtype, and of a bias that is not one row as wide as the product.
+    - Warns of more than 8 axes.
+    - `offset_w` is refused on the CPU: GE reserves it, and defines no meaning.
     """
     return _cast(TensorHolder, _call(_prototype("BatchMatMulV2"), (x1, x2, bias, offset_w), {"adj_x1": adj_x1, "adj_x2": adj_x2, "offset_x": offset_x}))
 
@@ -77,9 +79,10 @@ def MatMul(
 ) -> TensorHolder:
     """y = x1 @ x2 + bias, for two matrices; `transpose_x1` and `transpose_x2` transpose an operand first.
 
-    Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add (a suggested reading).
+    Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add (a guess).
 
-    - Warns when x1 and x2 differ in dtype.
+    - Warns when x1 and x2 differ in dtype, and of a bias that is not one row as wide as the product.
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("MatMul"), (x1, x2, bias), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2}))
 
@@ -96,7 +99,10 @@ def MatMulV2(
 ) -> TensorHolder:
     """y = x1 @ x2 + bias, as MatMul; int8 and int4 operands give int32.
 
-    - Warns when x1 and x2 differ in dtype.
-    - `offset_w`, `offset_x` are refused on the CPU: how a board applies this quantisation offset is not documented.
+    `offset_x` changes nothing, as in GE's reference functions. For int8 and int4 that is a guess, and warns.
+
+    - Warns when x1 and x2 differ in dtype, and of a bias that is not one row as wide as the product.
+    - Warns of more than 8 axes.
+    - `offset_w` is refused on the CPU: GE reserves it, and defines no meaning.
     """
     return _cast(TensorHolder, _call(_prototype("MatMulV2"), (x1, x2, bias, offset_w), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "offset_x": offset_x}))

@@ -156,11 +156,13 @@ def ReduceMean(
     keep_dims: bool = False,
     noop_with_empty_axes: bool = True,
 ) -> TensorHolder:
-    """y = the mean of x over `axes`. Half precision accumulates in float32. The mean of integers is exact, then truncated;
-    a board sums them in their own dtype, which may wrap around.
+    """y = the mean of x over `axes`. Half precision accumulates in float32.
 
+    The mean of integers is exact, then truncated. A board sums them in their own dtype, which may wrap around.
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`, which warns because an A2 ignores it.
+
+    - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceMean"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -199,7 +201,7 @@ def ReduceProd(
     keep_dims: bool = False,
     noop_with_empty_axes: bool = True,
 ) -> TensorHolder:
-    """y = the product of x over `axes`. Half precision accumulates in float32.
+    """y = the product of x over `axes`. Half precision accumulates in float32, and integers wrap around.
 
     Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing, or everything without
     `noop_with_empty_axes`, which warns because an A2 ignores it.

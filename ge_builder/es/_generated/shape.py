@@ -38,17 +38,26 @@ def Bitcast(x: TensorHolder, *, type: DataType, keep_dim: bool = False) -> Tenso
 
 
 def BroadcastTo(x: TensorLike, shape: TensorLike) -> TensorHolder:
-    """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`."""
+    """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`.
+
+    A size of -1 keeps x's own, which is 1 for a new axis.
+    """
     return _cast(TensorHolder, _call(_prototype("BroadcastTo"), (x, shape), {}))
 
 
 def Concat(concat_dim: TensorLike, x: _Sequence[TensorLike], *, N: int = _Derived(1)) -> TensorHolder:
-    """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
+    """y = the tensors x joined along the existing axis `concat_dim`. A scalar counts as a vector of one element.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Concat"), (concat_dim, x), {"N": N}))
 
 
 def ConcatV2(x: _Sequence[TensorLike], concat_dim: TensorLike, *, N: int = _Derived(1)) -> TensorHolder:
-    """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
+    """y = the tensors x joined along the existing axis `concat_dim`. A scalar counts as a vector of one element.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("ConcatV2"), (x, concat_dim), {"N": N}))
 
 
@@ -83,12 +92,18 @@ def MirrorPad(x: TensorLike, paddings: TensorLike, *, mode: str) -> TensorHolder
 
 
 def Pack(x: _Sequence[TensorHolder], *, axis: int = 0, N: int = _Derived(1)) -> TensorHolder:
-    """y = the tensors x, all of one shape, stacked along the new axis `axis`. Dtypes promote as in Add (suggested)."""
+    """y = the tensors x, all of one shape, stacked along the new axis `axis`.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Pack"), (x,), {"axis": axis, "N": N}))
 
 
 def Pad(x: TensorLike, paddings: TensorLike) -> TensorHolder:
-    """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it."""
+    """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it. Negative amounts crop.
+
+    - Warns of a scalar x, and of 8-bit and 4-bit floats, which an A2 does not pad.
+    """
     return _cast(TensorHolder, _call(_prototype("Pad"), (x, paddings), {}))
 
 
@@ -104,7 +119,10 @@ def PadV3(
 
     `paddings` is [before 0, after 0, before 1, ...], flat or as pairs; without `paddings_contiguous` it is every
     "before", then every "after". `mode` says what is added, as in NumPy's `pad`: "constant" (`constant_values` in
-    x's dtype, or zero; negative amounts crop), "reflect", "symmetric", "edge" or "circular".
+    x's dtype, or zero), "reflect", "symmetric", "edge" or "circular". Negative amounts crop, after the padding.
+
+    - Warns of a scalar x, and of 8-bit and 4-bit floats, which an A2 does not pad.
+    - Warns of the modes "symmetric" and "circular", which an A2 lacks.
     """
     return _cast(TensorHolder, _call(_prototype("PadV3"), (x, paddings, constant_values), {"mode": mode, "paddings_contiguous": paddings_contiguous}))
 
@@ -118,7 +136,7 @@ def Reshape(x: TensorLike, shape: TensorLike, *, axis: int = 0, num_axes: int = 
     """y = the elements of x, in row-major order, in `shape`.
 
     One size may be -1, for whatever is left. A 0 copies x's size at that index; it is a real 0 if x is empty and no
-    size is -1 (suggested), or if the private attribute `allowzero` is 1. As in Caffe, only `num_axes` axes from
+    size is -1 (a guess), or if the private attribute `allowzero` is 1. As in Caffe, only `num_axes` axes from
     `axis` are reshaped, and -1 means all the rest.
     """
     return _cast(TensorHolder, _call(_prototype("Reshape"), (x, shape), {"axis": axis, "num_axes": num_axes}))
@@ -217,7 +235,11 @@ def TensorMove(x: TensorHolder) -> TensorHolder:
 
 
 def Tile(x: TensorLike, multiples: TensorLike) -> TensorHolder:
-    """y = x repeated multiples[i] times along axis i. The shorter of the two gets leading 1s, as in NumPy."""
+    """y = x repeated multiples[i] times along axis i. The shorter of the two gets leading 1s, as in NumPy.
+
+    - Warns when `multiples` is shorter than x's shape, which GE's shape inference misreads.
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Tile"), (x, multiples), {}))
 
 
@@ -233,22 +255,26 @@ def TransData(
     """dst = src in another memory layout.
 
     FRACTAL_NZ stores `[..., M, N]` as `[..., ceil(N / C0), ceil(M / 16), 16, C0]`, padded with zeros, and a vector
-    as `[1, N]`. NC1HWC0 stores an image as `[N, ceil(C / C0), H, W, C0]`. C0 is 32 for one-byte dtypes, else 16.
+    as `[1, N]`. NC1HWC0 stores an image as `[N, ceil(C / C0), H, W, C0]`, and NDC1HWC0 a volume likewise.
+    FRACTAL_Z stores a filter of `groups` groups as `[ceil(C / C0) * H * W, ceil(N / 16), 16, C0]`, and FRACTAL_Z_3D
+    with D in front. C0 is 32 for one-byte dtypes, else 16.
     Plain formats (NCHW, NHWC, ...) are transposed into each other.
 
     The way back drops the padding, so it needs the logical shape: the one declared on dst with `set_shape`, else
-    src's origin shape, else that of the TransData that made src. With none of these, the padding is kept. As
-    suggested, a FRACTAL_NZ src with under 4 axes is taken as row-major.
+    src's origin shape, else that of the TransData that made src. With none of these, the padding is kept, and a filter
+    is refused. A FRACTAL_NZ src with under 4 axes is taken as row-major (a guess).
 
-    - Layouts other than plain ones, FRACTAL_NZ and NC1HWC0 are refused on the CPU: they are not documented.
+    - Other layouts are refused on the CPU, and so is a subformat other than `groups`.
     - The way back is refused if the logical shape has -1 on a padded axis: no input carries that size.
-    - `src_subformat`, `dst_subformat`, `groups` are refused on the CPU: the meaning is not documented.
     """
     return _cast(TensorHolder, _call(_prototype("TransData"), (src,), {"src_format": src_format, "dst_format": dst_format, "src_subformat": src_subformat, "dst_subformat": dst_subformat, "groups": groups}))
 
 
 def Transpose(x: TensorLike, perm: TensorLike) -> TensorHolder:
-    """y = x with its axes reordered: axis i of y is axis perm[i] of x."""
+    """y = x with its axes reordered: axis i of y is axis perm[i] of x.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("Transpose"), (x, perm), {}))
 
 

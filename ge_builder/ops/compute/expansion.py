@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ge_builder.ir import Node, TensorType, Value
+from ge_builder.ir import DataType, Node, TensorType, Value
+from ge_builder.ir.dtypes import NARROW_FLOATS
 from ge_builder.ops.base import EXPANDED_FROM
 from ge_builder.ops.editing.nodes import NodeMaker
 from ge_builder.ops.inference.infer import infer_call, input_types
@@ -25,6 +26,13 @@ class Expansion(NodeMaker):
         for value, result in zip(node.outputs, infer_call(op_for(node), input_types(node)), strict=True):
             value.type = result
         self.nodes.append(node)
+
+    def cast(self, x: Value, dtype: DataType) -> Value:
+        return x if x.type.dtype is dtype else self.node("Cast", x, dst_type=int(dtype)).outputs[0]
+
+    def widened(self, x: Value) -> Value:
+        """`x` as a kernel gets it: in float32 if it is a narrower float."""
+        return self.cast(x, DataType.DT_FLOAT) if x.type.dtype in NARROW_FLOATS else x
 
     def stand_in(self, x: TensorType | None) -> Value | None:
         """An operand of which there is only a type."""

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ge_builder.error import OperatorError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value, sizes
 from ge_builder.ir.dtypes import COMPLEX, FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.indexing.rule import IndexRule, axes, elementwise
 from ge_builder.ops.inference.rules import axis_of, require_dtype, require_float
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
@@ -48,25 +50,29 @@ def _lower_swish(onnx: Emitter, x: Operand, scale: float) -> Operand:
     return x * onnx.Sigmoid(x if scale == 1 else x * scale)
 
 
-class _Activation(Op):
+class _OnEachElement(Op):
     most_axes = 8
 
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        return elementwise(self)
+
+
+class _Activation(_OnEachElement):
     def infer(self, x: TensorType) -> TensorType:
         require_float("x", x)
         return x
 
 
-class _AlsoComplex(Op):
+class _AlsoComplex(_OnEachElement):
     def infer(self, x: TensorType) -> TensorType:
         require_dtype("x", x, FLOATING | COMPLEX, "a floating-point or complex")
         return x
 
 
-class Relu(Op):
+class Relu(_OnEachElement):
     """y = max(x, 0)."""
 
     proto = _unary(_WITH_DOUBLE | d.SIGNED | d.dtypes("UINT8 UINT16 QINT8"))
-    most_axes = 8
 
     def infer(self, x: TensorType) -> TensorType:
         require_dtype("x", x, FLOATING | INTEGRAL, "a floating-point or integer")
@@ -126,8 +132,16 @@ class GeluV2(_Gelu):
     proto = _unary(d.FLOATS, Attr("approximate", d.String, "none"))
     choices = {"approximate": ("none", "tanh")}
 
+    def decompose(self, expansion: Expansion, x: Value) -> Value | None:
+        return expansion.call("Gelu", x) if self.approximate == "tanh" else None
+
 
 class _Swish(_Activation):
+    def decompose(self, expansion: Expansion, x: Value) -> Value:
+        wide = expansion.widened(x)
+        gate = expansion.call("Sigmoid", wide if self.scale == 1 else expansion.call("Mul", wide, self.scale))
+        return expansion.cast(expansion.call("Mul", wide, gate), x.type.dtype)
+
     def kernel(self, x: Array) -> Array:
         return x * sigmoid(self.scale * x)
 
@@ -159,7 +173,14 @@ class SwiGlu(Op):
         size = x.shape[axis]
         if size > 0 and size % 2:
             raise ShapeError(f"x {x} can't be halved along dim {self.dim}, whose size {size} is odd")
-        return TensorType(x.dtype, (*x.shape[:axis], size // 2, *x.shape[axis + 1 :]))
+        return TensorType(x.dtype, (*x.shape[:axis], sizes.quotient(size, 2), *x.shape[axis + 1 :]))
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return IndexRule({"x": axes(x.rank, {self.dim: "(2 f)"})}, {"y": axes(x.rank, {self.dim: "f"})})
+
+    def decompose(self, expansion: Expansion, x: Value) -> Value:
+        a, b = expansion.call("Split", self.dim, expansion.widened(x), num_split=2)
+        return expansion.cast(expansion.call("Mul", expansion.call("Swish", a), b), x.type.dtype)
 
     def kernel(self, x: Array) -> Array:
         a, b = np.split(x, 2, self.dim)
@@ -186,11 +207,24 @@ class _Softmax(Op):
             raise ShapeError(f"axes {self.axes} name an axis of {name} {x} twice")
         return TensorType(self.result_dtypes(x)[0], x.shape)
 
+    def index_rule(self, x: TensorType) -> IndexRule:
+        spelt, whole = axes(x.rank), " ".join(f"a{axis % max(x.rank, 1)}" for axis in self.axes)
+        return IndexRule({self.proto.inputs[0].name: spelt}, {self.proto.outputs[0].name: spelt}, whole=whole)
+
+    def decompose(self, expansion: Expansion, x: Value) -> Value:
+        call, wide = expansion.call, expansion.widened(x)
+        over = expansion.const([axis % max(x.type.rank, 1) for axis in self.axes], d.INT64)
+        shifted = call("Sub", wide, call("ReduceMax", wide, over, keep_dims=True))
+        powers = call("Exp", shifted)
+        total = call("ReduceSum", powers, over, keep_dims=True)
+        y = call("Sub", shifted, call("Log", total)) if self.logarithmic else call("RealDiv", powers, total)
+        return expansion.cast(y, self.result_dtypes(x.type)[0])
+
     def kernel(self, x: Array) -> Array:
-        axes = tuple(self.axes) if x.ndim else ()
-        shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
+        over = tuple(self.axes) if x.ndim else ()
+        shifted = x - x.max(over, keepdims=True, initial=-np.inf)
         powers = np.exp(shifted)
-        total = powers.sum(axes, keepdims=True)
+        total = powers.sum(over, keepdims=True)
         result: Array = shifted - np.log(total) if self.logarithmic else powers / total
         return result
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, DataType, Proto, Shape, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, DataType, Proto, Shape, TensorType, Value, sizes
+from ge_builder.ir.dtypes import FLOATING
+from ge_builder.ir.polynomial import Number
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.compute.conversion import converted, emit_converted
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.indexing.rule import IndexRule, axes, elementwise
 from ge_builder.ops.inference.rules import broadcast, broadcast_shapes, broadcasts_to, differ, may_equal, require_real
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_bool, as_number, only_for_export, where
@@ -24,8 +29,15 @@ def _proto(allowed: frozenset[DataType]) -> Proto:
     return Proto([Input("x1", allowed), Input("x2", allowed)], [Output("y", _BOOL)])
 
 
-class _Predicate(Op):
+class _OnEachElement(Op):
     any_rank = any_dtype = True
+    linear: ClassVar[Sequence[str]] = ()
+
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        return elementwise(self, linear=() if self.results[0].dtype is d.BOOL else self.linear)
+
+
+class _Predicate(_OnEachElement):
     numpy: ClassVar[Callable[[Array, Array], Array]]
     onnx_type: ClassVar[str]
 
@@ -50,14 +62,19 @@ class _Comparison(_Predicate):
         return onnx.Not(y) if self.proto.name == "NotEqual" else y
 
 
+def _equal(a: Number, b: Number) -> bool:
+    """Unlike `==` on polynomials, this raises where the answer depends on the sizes."""
+    return a <= b and b <= a
+
+
 _EQUATABLE = d.NUMBER - d.dtypes("UINT16 UINT32 UINT64 COMPLEX32") | d.dtypes("STRING BOOL")
-for _name, _sign, _dtypes, _numpy, _onnx_type in (
-    ("Equal", "==", _EQUATABLE, np.equal, "Equal"),
-    ("NotEqual", "!=", d.REAL_NUMBER, np.not_equal, "Equal"),
-    ("Greater", ">", d.REAL_NUMBER, np.greater, "Greater"),
-    ("GreaterEqual", ">=", d.REAL_NUMBER, np.greater_equal, "GreaterOrEqual"),
-    ("Less", "<", d.REAL_NUMBER, np.less, "Less"),
-    ("LessEqual", "<=", d.REAL_NUMBER, np.less_equal, "LessOrEqual"),
+for _name, _sign, _dtypes, _numpy, _onnx_type, _on_sizes in (
+    ("Equal", "==", _EQUATABLE, np.equal, "Equal", _equal),
+    ("NotEqual", "!=", d.REAL_NUMBER, np.not_equal, "Equal", lambda a, b: not _equal(a, b)),
+    ("Greater", ">", d.REAL_NUMBER, np.greater, "Greater", operator.gt),
+    ("GreaterEqual", ">=", d.REAL_NUMBER, np.greater_equal, "GreaterOrEqual", operator.ge),
+    ("Less", "<", d.REAL_NUMBER, np.less, "Less", operator.lt),
+    ("LessEqual", "<=", d.REAL_NUMBER, np.less_equal, "LessOrEqual", operator.le),
 ):
     define(
         _name,
@@ -66,6 +83,7 @@ for _name, _sign, _dtypes, _numpy, _onnx_type in (
         _proto(_dtypes),
         numpy=_numpy,
         onnx_type=_onnx_type,
+        on_sizes=_on_sizes,
     )
 
 
@@ -88,11 +106,10 @@ for _word, _dtypes, _connective in (
     )
 
 
-class LogicalNot(Op):
+class LogicalNot(_OnEachElement):
     """y = not x"""
 
     proto = Proto([Input("x", _BOOL)], [Output("y", _BOOL)])
-    any_rank = any_dtype = True
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(d.BOOL, x.shape)
@@ -104,14 +121,15 @@ class LogicalNot(Op):
         return onnx.Not(as_bool(onnx, x))
 
 
-class SelectV2(Op):
+class SelectV2(_OnEachElement):
     """result = then where condition holds, and else elsewhere; all three broadcast."""
 
     _TYPES = d.REAL_NUMBER | d.dtypes("COMPLEX64 COMPLEX128 BOOL")
     proto = Proto([Input("condition", _BOOL), Input("then", _TYPES), Input("else", _TYPES)], [Output("result", _TYPES)])
     promotes = ("then", "else")
     one_dtype = True
-    any_rank = any_dtype = True
+    linear = ("then else",)
+    on_sizes = staticmethod(lambda condition, then, otherwise: then if condition else otherwise)
 
     def infer(self, condition: TensorType, then: TensorType, otherwise: TensorType) -> TensorType:
         return TensorType(then.dtype, broadcast(condition=condition, then=then, **{"else": otherwise}))
@@ -151,7 +169,7 @@ class Select(Op):
     def _is_open(condition: Shape, shape: Shape) -> bool:
         """Whether it shows only at run time that `condition` fits the leading axes of `shape`."""
         pairs = zip(condition, shape, strict=False)
-        return 1 < len(condition) < len(shape) and any(min(a, b) < 0 for a, b in pairs)
+        return 1 < len(condition) < len(shape) and any(min(a, b) < 0 and not sizes.same(a, b) for a, b in pairs)
 
     def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
         shape = broadcast(x1=x1, x2=x2)
@@ -165,6 +183,29 @@ class Select(Op):
                 )
             condition = TensorType(condition.dtype, condition.shape + (1,) * len(added))
         return TensorType(x1.dtype, broadcast(condition=condition, x1=x1, x2=x2))
+
+    def index_rule(self, condition: TensorType, x1: TensorType, x2: TensorType) -> IndexRule | None:
+        shape, names = broadcast(x1=x1, x2=x2), axes(self.results[0].rank).split()
+        if self._is_open(condition.shape, shape):
+            return None
+        end = len(names) - len(self._added_axes(condition.shape, shape))
+        inputs = {name: " ".join(names[len(names) - x.rank :]) for name, x in (("x1", x1), ("x2", x2))}
+        inputs["condition"] = " ".join(names[end - condition.rank : end])
+        return IndexRule(inputs, {"y": " ".join(names)}, linear=["x1 x2"] * (x1.dtype is not d.BOOL))
+
+    def decompose(self, expansion: Expansion, condition: Value, x1: Value, x2: Value) -> Value | None:
+        shape = broadcast(x1=x1.type, x2=x2.type)
+        if self._is_open(condition.type.shape, shape):
+            return None
+        if added := self._added_axes(condition.type.shape, shape):
+            condition = expansion.call("Unsqueeze", condition, axes=added)
+        return expansion.node("SelectV2", condition, x1, x2).outputs[0]
+
+    def size_elements(self, condition: TensorType, x1: TensorType, x2: TensorType) -> list[int | None] | None:
+        if not condition.shape == x1.shape == x2.shape:
+            return None
+        items = zip(*(x.elements or () for x in (condition, x1, x2)), strict=True)
+        return [None if holds is None else a if holds else b for holds, a, b in items]
 
     def limits(self, condition: TensorType, x1: TensorType, x2: TensorType) -> Iterator[str]:
         if not may_equal(x1.shape, x2.shape):
@@ -193,6 +234,15 @@ class MaskedFill(Op):
 
     def infer(self, x: TensorType, mask: TensorType, value: TensorType) -> TensorType:
         return TensorType(x.dtype, broadcast(x=x, mask=mask, value=value))
+
+    def index_rule(self, x: TensorType, mask: TensorType, value: TensorType) -> IndexRule:
+        if x.dtype not in FLOATING:
+            return elementwise(self)
+        fills_zeros = value.value is not None and not value.value.any()
+        return elementwise(self, linear=["x"] if fills_zeros else ["x value"] * (value.dtype in FLOATING))
+
+    def decompose(self, expansion: Expansion, x: Value, mask: Value, value: Value) -> Value:
+        return expansion.node("SelectV2", mask, expansion.cast(value, x.type.dtype), x).outputs[0]
 
     def kernel(self, x: Array, mask: Array, value: Array) -> Array:
         return np.where(mask, converted(value, self.results[0].dtype).astype(x.dtype), x)

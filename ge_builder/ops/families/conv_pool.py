@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Node, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Node, Proto, Size, TensorType, Value
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.families.matmul import accumulator
+from ge_builder.ops.families.matmul import RESERVED_OFFSET, accumulator
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
@@ -58,8 +60,10 @@ class _Slide(NamedTuple):
 
     @property
     def steps(self) -> int:
-        if self.size < 0 or self.window < 0:
-            return -1
+        if self.size < 0 or self.window < 0:  # a window that does not fit is an error, so this is at least 1
+            if any(n < 0 and not isinstance(n, Size) for n in (self.size, self.window)):
+                return -1
+            return (self.size + self.before + self.after + self.stride - self.span) // self.stride
         return max(self.size + self.before + self.after - self.span + self.stride, 0) // self.stride
 
     def taps(self) -> list[slice]:
@@ -106,6 +110,10 @@ class _Sliding(Op):
         sizes = dict(zip("NHWC", (x.shape[0], slides[0].steps, slides[1].steps, channels), strict=True))
         return tuple(sizes[axis] for axis in self.data_format)
 
+    def spelt(self, layout: str = "", **factors: str) -> str:
+        """An index rule's axes in `layout`, by default `data_format`. Those that `factors` leaves out stay whole."""
+        return " ".join(factors.get(axis, "_") for axis in layout or self.data_format)
+
     def windows(self, x: Array, slides: Sequence[_Slide], fill: Any) -> Iterator[Array]:
         """For each place in the window, row by row, what passes under it, as NHWC."""
         pads = [(0, 0), *((slide.before, slide.after) for slide in slides), (0, 0)]
@@ -149,7 +157,7 @@ class Conv2D(_Sliding):
     choices = {"data_format": _FORMATS}
     promotes = ("x", "filter")
     one_dtype = True
-    refuses = {"offset_w": "GE reserves it, and defines no meaning"}
+    refuses = RESERVED_OFFSET
     notes = (
         "Warns of an image above 100000 by 4096, a filter side above 511, a stride above 63, a pad or a dilation "
         "above 255, and an `offset_x` outside int8.",
@@ -218,6 +226,25 @@ class Conv2D(_Sliding):
                 require_integer("bias", bias)
         return TensorType(accumulator(x.dtype), self.result_shape(x, self._slides(x.shape, weights.shape), outputs))
 
+    def index_rule(self, x: TensorType, weights: TensorType, *_: object) -> IndexRule:
+        inputs, outputs = ("c", "o") if self.groups == 1 else ("(g c)", "(g o)")
+        slides = dict(zip("HW", self._slides(x.shape, weights.shape), strict=True))
+        pointwise = {axis: axis.lower() for axis, slide in slides.items() if slide[1:5] == (1, 1, 0, 0)}
+        return IndexRule(
+            {
+                "x": self.spelt(N="n", C=inputs, **pointwise),
+                "filter": self.spelt(self._filter_format, N=outputs, C="c", **dict.fromkeys(pointwise, "1")),
+                "bias": outputs,
+            },
+            {"y": self.spelt(N="n", C=outputs, **pointwise)},
+            {} if self.groups == 1 else {"g": self.groups},
+            reduced={"c": "sum"},
+            linear=["filter"] if self.offset_x else ["x", "filter"],
+            added=["bias"],
+            states={} if self.groups == 1 else {"groups": "g"},
+            product=len(pointwise) == 2 and not self.offset_x,
+        )
+
     def kernel(self, x: Array, weights: Array, bias: Array | None, _: object) -> Array:
         slides = self._slides(x.shape, weights.shape)
         dtype = np.int64 if x.dtype.kind in "iu" else x.dtype
@@ -254,7 +281,7 @@ class Conv2D(_Sliding):
 
 
 class _Pool(_Sliding):
-    global_pooling = ceil_mode = False
+    global_pooling = ceil_mode = is_linear = False
     notes = ("Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`.",)
 
     @property
@@ -280,6 +307,10 @@ class _Pool(_Sliding):
             if self.ceil_mode and self.mode != "CALCULATED":
                 yield f'ceil_mode needs padding_mode="CALCULATED", and changes nothing with "{self.mode}"'
 
+    def index_rule(self, x: TensorType) -> IndexRule:
+        spelt = self.spelt(N="n", C="c")
+        return IndexRule({"x": spelt}, {"y": spelt}, linear=["x"] * self.is_linear)
+
     def slides(self, shape: Sequence[int]) -> list[_Slide]:
         sizes = self.spatial(shape)
         if self.global_pooling:
@@ -292,7 +323,7 @@ class _Pool(_Sliding):
         if self.mode == "VALID" or size == 0:
             return slide
         if self.mode == "SAME":
-            total = max(window - (size % stride or stride), 0)
+            total = window - 1 if size < 0 else max(window - (size % stride or stride), 0)
             return slide._replace(before=total // 2, after=total - total // 2)
         before, after = self.pads[2 * axis : 2 * axis + 2]
         if self.ceil_mode:  # a last window may hang over the end, but must not start there
@@ -319,6 +350,11 @@ class _MaxPool(_Pool):
     def infer(self, x: TensorType) -> TensorType:
         require_dtype("x", x, FLOATING | INTEGRAL, "a floating-point or integer")
         return self.pooled_type(x)
+
+    def decompose(self, expansion: Expansion, x: Value) -> Value | None:
+        if not self.global_pooling or 0 in x.type.shape:
+            return None
+        return expansion.node("ReduceMax", x, self.spatial(range(4)), keep_dims=True).outputs[0]
 
     def kernel(self, x: Array) -> Array:
         return self.from_nhwc(functools.reduce(np.maximum, self.windows(x, self.slides(x.shape), _lowest(x.dtype))))
@@ -378,6 +414,7 @@ class AvgPool(_Pool):
 
     proto = Proto([Input("x", _AVERAGED)], [Output("y", _AVERAGED)], _POOL_ATTRS)
     choices = MaxPool.choices
+    is_linear = True
 
     def infer(self, x: TensorType) -> TensorType:
         require_float("x", x)

@@ -16,7 +16,7 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.conv_pool import _above, _order, _relaid, _Slide
-from ge_builder.ops.families.matmul import OFFSETS, accumulator
+from ge_builder.ops.families.matmul import RESERVED_OFFSET, accumulator
 from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
@@ -38,7 +38,7 @@ class _Convolution(Op):
     filter_slot: ClassVar[int]
     promotes = ("x", "filter")
     one_dtype = True
-    refuses = OFFSETS
+    refuses = RESERVED_OFFSET | {"offset_x": "only Conv2D fills its padding with it here"}
     notes = ("Warns of a stride above 63, and of a padding or dilation above 255, along H or W.",)
 
     def __init__(self, node: Node) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, ShapeError
-from ge_builder.ir import Array, Attr, Proto, TensorData, TensorType
+from ge_builder.ir import Array, Attr, Proto, TensorData, TensorType, Value
 from ge_builder.ir.graph import NET_OUTPUT_PROTO
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _STORABLE = d.INTEGER | d.dtypes("FLOAT FLOAT16 DOUBLE BOOL")
@@ -135,6 +137,9 @@ class Assign(_Write):
     )
     moves = ("ref", "value")
 
+    def index_rule(self, ref: TensorType, value: TensorType) -> IndexRule:
+        return elementwise(self, linear=["value"], copies=True)
+
     def kernel(self, ref: Array, value: Array) -> Array:
         ref[...] = value
         return ref
@@ -163,6 +168,9 @@ class AssignAdd(_Write):
             value = TensorType(d.FLOAT, value.shape)
         return super().infer(ref, value)
 
+    def index_rule(self, ref: TensorType, value: TensorType) -> IndexRule:
+        return elementwise(self, linear=["ref value"] * (ref.dtype is not d.BOOL))
+
     def limits(self, ref: TensorType, value: TensorType) -> Iterator[str]:
         if ref.dtype is d.INT64 and ref.size > 1:
             yield f"an int64 ref must have one element, and is {ref}"
@@ -181,6 +189,15 @@ class _PassOn(Op):
 
     def infer(self, x: Any) -> Any:
         return x
+
+    def index_rule(self, x: TensorType | Sequence[TensorType]) -> IndexRule:
+        if isinstance(x, TensorType):
+            return elementwise(self, linear=["x"], copies=True)
+        spelt = [" ".join(f"t{k}a{axis}" for axis in range(item.rank)) for k, item in enumerate(x)]
+        return IndexRule({"x": spelt}, {"y": spelt})
+
+    def decompose(self, expansion: Expansion, x: Value | Sequence[Value]) -> list[Value] | None:
+        return None if isinstance(x, Value) else [expansion.call("Identity", item) for item in x]
 
     def kernel(self, x: Any) -> Any:
         return x

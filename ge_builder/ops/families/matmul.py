@@ -29,7 +29,7 @@ _V2_INPUTS = [
 ]
 _TRANSPOSES = [Attr("transpose_x1", d.Bool, False), Attr("transpose_x2", d.Bool, False)]
 _ADJOINTS = [Attr("adj_x1", d.Bool, False), Attr("adj_x2", d.Bool, False)]
-OFFSETS = dict.fromkeys(("offset_w", "offset_x"), "how a board applies this quantisation offset is not documented")
+RESERVED_OFFSET = {"offset_w": "GE reserves it, and defines no meaning"}
 
 
 def accumulator(dtype: DataType) -> DataType:
@@ -51,7 +51,9 @@ def _transposed(onnx: Emitter, x: Operand, rank: int) -> Operand:
 
 class _Product(Op):
     promotes = ("x1", "x2")
-    notes = ("Warns when x1 and x2 differ in dtype.",)
+    notes = ("Warns when x1 and x2 differ in dtype, and of a bias that is not one row as wide as the product.",)
+    most_axes = 8
+    offset_x = 0
     batched = False
 
     @property
@@ -94,9 +96,17 @@ class _Product(Op):
             inputs, {"y": "... m n"}, reduced={"k": "sum"}, linear=["x1", "x2"], added=["bias"], product=True
         )
 
-    def limits(self, x1: TensorType, x2: TensorType, *_: object) -> Iterator[str]:
+    def limits(self, x1: TensorType, x2: TensorType, bias: TensorType | None = None, _: object = None) -> Iterator[str]:
         if x1.dtype is not x2.dtype:
             yield f"x1 is {dtype_name(x1.dtype)} and x2 is {dtype_name(x2.dtype)}, and a board multiplies equal dtypes"
+        if bias is not None:
+            columns = x2.shape[-2 if self.transposes[1] else -1]
+            if not bias.rank or differ(bias.shape[-1], columns) or (bias.rank > 1 and bias.shape[-2] > 1):
+                yield f"bias {bias} must be one row with an element for each column; use Add for any other"
+
+    def guesses(self, x1: TensorType, *_: object) -> Iterator[str]:
+        if self.offset_x and x1.dtype in _QUANTISED:
+            yield f"offset_x={self.offset_x} is taken to be part of x1 already, so it changes nothing here"
 
     def kernel(self, x1: Array, x2: Array, bias: Array | None = None, _: object = None) -> Array:
         flip1, flip2 = self.transposes
@@ -127,7 +137,7 @@ class _Product(Op):
 class MatMul(_Product):
     """y = x1 @ x2 + bias, for two matrices; `transpose_x1` and `transpose_x2` transpose an operand first.
 
-    Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add (a suggested reading).
+    Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add (a guess).
     """
 
     proto = Proto(
@@ -136,17 +146,20 @@ class MatMul(_Product):
 
 
 class MatMulV2(_Product):
-    """y = x1 @ x2 + bias, as MatMul; int8 and int4 operands give int32."""
+    """y = x1 @ x2 + bias, as MatMul; int8 and int4 operands give int32.
+
+    `offset_x` changes nothing, as in GE's reference functions. For int8 and int4 that is a guess, and warns.
+    """
 
     proto = Proto(_V2_INPUTS, [Output("y", _RESULTS)], [*_TRANSPOSES, Attr("offset_x", d.Int, 0)])
-    refuses = OFFSETS
+    refuses = RESERVED_OFFSET
 
 
 class BatchMatMul(_Product):
     """y = x1 @ x2 over the last two axes; the others broadcast. `adj_x1` and `adj_x2` transpose an operand first.
 
     Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add, so int8 times float16
-    gives float16 (a suggested reading).
+    gives float16 (a guess).
     """
 
     proto = Proto([Input("x1", _RESULTS), Input("x2", _RESULTS)], [Output("y", _RESULTS)], _ADJOINTS)
@@ -154,8 +167,8 @@ class BatchMatMul(_Product):
 
 
 class BatchMatMulV2(_Product):
-    """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32."""
+    """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32. `offset_x` is as in MatMulV2."""
 
     proto = Proto(_V2_INPUTS, [Output("y", _RESULTS)], [*_ADJOINTS, Attr("offset_x", d.Int, 0)])
-    refuses = OFFSETS
+    refuses = RESERVED_OFFSET
     batched = True

@@ -25,7 +25,7 @@ def fold(op: Op, types: Sequence[TensorType | None], results: list[TensorType]) 
     known = True
     for x in types:
         if x is not None and x.value is None:
-            if x.dtype not in _INDEX or not (op.moves or (op.on_sizes and x.partial is not None)):
+            if x.dtype not in _INDEX or not (op.moves or ((op.on_sizes or op.size_elements) and x.partial is not None)):
                 return results
             known = False
     if op.knows_values or not types or refusal_of(op):
@@ -39,9 +39,12 @@ def fold(op: Op, types: Sequence[TensorType | None], results: list[TensorType]) 
             TensorType(x.dtype, x.shape, _sealed(y))
             for x, y in zip(results, run_kernel(op, types, results), strict=True)
         ]
+    if op.size_elements is not None:
+        items = op.size_elements(*op.operands(types))
+        return results if items is None else [with_elements(results[0], items)]
     if (function := type(op).on_sizes) is None:
         return _fold_moves(op, types, results)
-    if any(x is not None and x.dtype not in _INDEX for x in types):
+    if any(x is not None and x.dtype not in (*_INDEX, DataType.DT_BOOL) for x in types):
         return results
     return [_fold_sizes(function, types, results[0])]
 

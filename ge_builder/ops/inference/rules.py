@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import zip_longest
 
 import numpy as np
@@ -12,7 +12,9 @@ from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeEr
 from ge_builder.ir import UNKNOWN_RANK, DataType, Shape, Size, TensorType, sizes
 from ge_builder.ir.dtypes import COMPLEX, FLOATING, INTEGRAL, dtype_name, from_numpy, to_numpy
 from ge_builder.ir.sizes import product as product
+from ge_builder.ops.declare import FLOAT4S, FLOAT8S
 
+_AFTER_A2 = FLOAT8S | FLOAT4S | {DataType.DT_FLOAT8_E8M0}
 _WIDE_UNSIGNED = {DataType.DT_UINT16, DataType.DT_UINT32, DataType.DT_UINT64}
 
 
@@ -149,9 +151,22 @@ def sizes_in(name: str, x: TensorType) -> Shape:
     return tuple(-1 if size is None else size for size in x.elements or ())
 
 
+def size_in(x: TensorType) -> int:
+    """The size that the first element of `x` states: a number, a `Size`, or -1 if it is known only at run time."""
+    first = (x.elements or (None,))[0]
+    return -1 if first is None else first
+
+
 def is_known(element: int | None) -> bool:
     """Whether an item of `TensorType.elements` is a plain number."""
     return element is not None and type(element) is not Size
+
+
+def beyond_an_a2(*dtypes: DataType) -> Iterator[str]:
+    """A phrase for `Op.limits` on each of `dtypes` that only later chips compute in."""
+    for dtype in dict.fromkeys(dtypes):
+        if dtype in _AFTER_A2:
+            yield f"an A2 has no {dtype_name(dtype)}"
 
 
 def index_dtype(name: str, number: int) -> DataType:

@@ -10,12 +10,14 @@ from typing import ClassVar
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, polynomial
+from ge_builder.ir import Array, Attr, DataType, Node, Proto, TensorType, Value, polynomial
 from ge_builder.ir.dtypes import to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.indexing.rule import IndexRule, axes, elementwise
+from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import broadcast, require_rank, require_real, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_number, is_float, only_for_export
@@ -56,20 +58,22 @@ for _name, _formula, _dtypes, _numpy in (
     ("Sub", "x1 - x2", _ARITHMETIC | d.dtypes("UINT16"), np.subtract),
     ("Mul", "x1 * x2", _ARITHMETIC | d.dtypes("UINT16"), np.multiply),
 ):
-    _source = " (suggested)" if _name == "Sub" else ""
     define(
         _name,
         _Simple,
-        f"y = {_formula}, with broadcasting, in the operands' common dtype{_source}. Integers wrap around.",
+        f"y = {_formula}, with broadcasting, in the operands' common dtype. Integers wrap around.",
         binary_proto(_dtypes),
         numpy=_numpy,
         onnx_type=_name,
+        one_dtype=_name == "Sub",
         linear=("x1", "x2") if _name == "Mul" else ("x1 x2",),
         on_sizes=getattr(operator, _name.lower()),
     )
 
 
 class _Extreme(_Simple):
+    one_dtype = True
+
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         require_real("x1", x1)
         return super().infer(x1, x2)
@@ -79,7 +83,7 @@ for _name, _onnx_type, _extreme in (("Maximum", "Max", np.maximum), ("Minimum", 
     define(
         _name,
         _Extreme,
-        f"y = {_onnx_type.lower()}(x1, x2), with broadcasting; NaN if either is. Dtypes promote as in Add (suggested).",
+        f"y = {_onnx_type.lower()}(x1, x2), with broadcasting; NaN if either is.",
         binary_proto(d.FLOATS | d.INDEX | d.dtypes("DOUBLE INT8 UINT8")),
         numpy=_extreme,
         onnx_type=_onnx_type,
@@ -119,7 +123,7 @@ class Pow(Binary):
 
 
 class ClipByValue(Op):
-    """y = min(max(x, clip_value_min), clip_value_max), with broadcasting. Dtypes promote as in Add (suggested).
+    """y = max(min(x, clip_value_max), clip_value_min), with broadcasting: where the bounds cross, the lower wins.
 
     Complex numbers are ordered by their real parts first, as in NumPy.
     """
@@ -129,7 +133,7 @@ class ClipByValue(Op):
         [Input("x", _TYPES), Input("clip_value_min", _TYPES), Input("clip_value_max", _TYPES)], [Output("y", _TYPES)]
     )
     promotes = ("x", "clip_value_min", "clip_value_max")
-    any_rank = any_dtype = True
+    one_dtype = any_rank = any_dtype = True
 
     def infer(self, x: TensorType, low: TensorType, high: TensorType) -> TensorType:
         return TensorType(x.dtype, broadcast(x=x, clip_value_min=low, clip_value_max=high))
@@ -138,14 +142,17 @@ class ClipByValue(Op):
         return elementwise(self)
 
     def kernel(self, x: Array, low: Array, high: Array) -> Array:
-        return np.asarray(np.minimum(np.maximum(x, low), high))
+        return np.asarray(np.maximum(np.minimum(x, high), low))
 
     def lower(self, onnx: Emitter, x: Operand, low: Operand, high: Operand) -> Operand:
-        return onnx.Min(onnx.Max(as_number(onnx, x), as_number(onnx, low)), as_number(onnx, high))
+        return onnx.Max(onnx.Min(as_number(onnx, x), as_number(onnx, high)), as_number(onnx, low))
 
 
 class BiasAdd(Op):
-    """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW."""
+    """y = x + bias, with the vector `bias` along x's channels: the last axis, or axis 1 for NCHW and NCDHW.
+
+    A format tag on x comes before `data_format`.
+    """
 
     proto = Proto(
         [Input("x", d.NUMBER), Input("bias", d.NUMBER)],
@@ -154,7 +161,12 @@ class BiasAdd(Op):
     )
     choices = {"data_format": ("NHWC", "NCHW", "NDHWC", "NCDHW", "ND")}
     promotes = ("x", "bias")
-    any_rank = any_dtype = True
+    one_dtype = any_rank = any_dtype = True
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        if tag := tagged_format(node, 0, ("NHWC", "NCHW", "NDHWC", "NCDHW")):
+            self.data_format = tag
 
     def _axis(self, rank: int) -> int:
         return 1 if self.data_format.startswith("NC") else rank - 1
@@ -171,6 +183,12 @@ class BiasAdd(Op):
     def index_rule(self, x: TensorType, bias: TensorType) -> IndexRule:
         spelt = axes(x.rank)
         return IndexRule({"x": spelt, "bias": f"a{self._axis(x.rank)}"}, {"y": spelt}, linear=["x bias"])
+
+    def decompose(self, expansion: Expansion, x: Value, bias: Value) -> Value:
+        trailing = range(1, x.type.rank - self._axis(x.type.rank))
+        return expansion.node("Add", x, expansion.call("Unsqueeze", bias, axes=trailing) if trailing else bias).outputs[
+            0
+        ]
 
     def kernel(self, x: Array, bias: Array) -> Array:
         return np.asarray(x + np.expand_dims(bias, tuple(range(1, x.ndim - self._axis(x.ndim)))))

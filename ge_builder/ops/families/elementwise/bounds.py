@@ -19,12 +19,21 @@ _REALS = d.FLOATS | {d.DOUBLE}
 
 
 class ClipByValueV2(ClipByValue):
-    """y = min(max(x, clip_value_min), clip_value_max), as ClipByValue: `torch.clamp`. NaN stays NaN."""
+    """y = min(max(x, clip_value_min), clip_value_max): `torch.clamp`. NaN stays NaN.
+
+    Where the bounds cross, the upper wins, unlike in ClipByValue.
+    """
 
     proto = Proto(
         [Input("x", d.NUMBER), Input("clip_value_min", d.NUMBER), Input("clip_value_max", d.NUMBER)],
         [Output("y", d.NUMBER)],
     )
+
+    def kernel(self, x: Array, low: Array, high: Array) -> Array:
+        return np.asarray(np.minimum(np.maximum(x, low), high))
+
+    def lower(self, onnx: Emitter, x: Operand, low: Operand, high: Operand) -> Operand:
+        return onnx.Min(onnx.Max(as_number(onnx, x), as_number(onnx, low)), as_number(onnx, high))
 
 
 class Ceil(_Rounding):

@@ -22,6 +22,8 @@ _WHOLE = INTEGRAL | {d.BOOL}
 
 
 class _Division(Binary):
+    one_dtype = True
+
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         y = super().infer(x1, x2)
         if y.dtype in _WHOLE and x2.value is not None and not x2.value.all():
@@ -61,7 +63,7 @@ def _floored_quotient(onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
 class Div(_Division):
     """y = x1 / x2, with broadcasting. Integers floor (-7 / 2 = -4), and their divisor must not be zero.
 
-    Dtypes promote as in Add (suggested). The `/` of tensors builds this operator.
+    The `/` of tensors builds this operator.
     """
 
     proto = binary_proto(_REALS | d.COMPLEXES)
@@ -78,12 +80,13 @@ class Div(_Division):
 class RealDiv(_Division):
     """y = x1 / x2, with broadcasting. Integers truncate (-7 / 2 = -3), and their divisor must not be zero.
 
-    Bools give float32. Dtypes promote as in Add (suggested).
+    Bools give float32.
     """
 
     _TYPES = _REALS | d.dtypes("COMPLEX64 COMPLEX128")
     proto = Proto([Input("x1", _TYPES | {d.BOOL}), Input("x2", _TYPES | {d.BOOL})], [Output("y", _TYPES)])
     linear = ("x1",)
+    on_sizes = staticmethod(lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b))
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         if x1.dtype is d.BOOL:
@@ -103,32 +106,25 @@ class RealDiv(_Division):
 
 
 class FloorDiv(_Flooring):
-    """y = x1 // x2, as in Python, with broadcasting. An integer divisor must not be zero.
+    """y = floor(x1 / x2), with broadcasting. An integer divisor must not be zero.
 
-    Dtypes promote as in Add (suggested).
+    A float quotient is rounded before the floor is taken, so 1 over 0.1 gives 10 where Python's `//` gives 9.
     """
 
     proto = binary_proto(_REALS)
     on_sizes = operator.floordiv
 
     def kernel(self, x1: Array, x2: Array) -> Array:
-        return np.asarray(x1 // x2)
+        return np.asarray(np.floor(x1 / x2) if x1.dtype.kind == "f" else x1 // x2)
 
     def lower(self, onnx: Emitter, x1: Operand, x2: Operand) -> Operand:
-        if not is_float(x1):
-            return _floored_quotient(onnx, x1, x2)
-        # floor(x1 / x2) is one too many where the quotient rounds up to a whole number, as 1 / 0.1 does.
-        remainder = onnx.Mod(x1, x2, fmod=1)
-        quotient = (x1 - remainder) / x2 - onnx.cast(_overshoots(onnx, remainder, x2), x1.dtype)
-        floor = onnx.Floor(quotient)
-        nearest = floor + onnx.cast(onnx.Greater(quotient - floor, 0.5), x1.dtype)
-        return onnx.Where(onnx.Equal(x2, 0), x1 / x2, nearest)
+        return onnx.Floor(x1 / x2) if is_float(x1) else _floored_quotient(onnx, x1, x2)
 
 
 class FloorMod(_Flooring):
     """y = x1 % x2, as in Python: the result has the sign of x2. An integer divisor must not be zero.
 
-    The operands broadcast, and dtypes promote as in Add (suggested).
+    The operands broadcast.
     """
 
     proto = binary_proto(d.FLOATS | d.INDEX | {d.DOUBLE})

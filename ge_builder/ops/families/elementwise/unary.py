@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value, polynomial
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.compute.conversion import converted, emit_converted
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.indexing.rule import IndexRule, elementwise
-from ge_builder.ops.inference.rules import dtype_attr, require_real
+from ge_builder.ops.inference.rules import beyond_an_a2, dtype_attr, require_real
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import is_float, only_for_export
 
 _Tensor = TypeVar("_Tensor", Array, Operand)
 _REALS = d.FLOATS | {d.DOUBLE}
 _INEXACT = d.UNARY - d.dtypes("COMPLEX32")
+_REAL_PARTS = {DataType.DT_COMPLEX32: d.FLOAT16, DataType.DT_COMPLEX64: d.FLOAT, DataType.DT_COMPLEX128: d.DOUBLE}
 _WHOLE = INTEGRAL | {d.BOOL}
 
 
@@ -33,6 +35,7 @@ def _proto(allowed: frozenset[DataType], attrs: Sequence[Attr] = ()) -> Proto:
 
 class _Unary(Op):
     any_rank = any_dtype = True
+    most_axes = 8
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -112,6 +115,11 @@ class Exp(_WithBase):
     """y = base ** (scale * x + shift); a base of -1 stands for e."""
 
     proto = _proto(d.UNARY, _WithBase.ATTRS)
+    notes = ("Warns of attributes on a double or complex x, where a board ignores them.",)
+
+    def limits(self, x: TensorType) -> Iterator[str]:
+        if x.dtype in d.COMPLEXES | {d.DOUBLE} and (self.base, self.scale, self.shift) != (-1, 1, 0):
+            yield f"base, scale and shift have no effect there on x {x}"
 
     def _of_array(self, x: Array) -> Array:
         return np.asarray(np.exp(_affine(_affine(x, self.scale, self.shift), self._log_of_base)))
@@ -159,9 +167,13 @@ class Neg(_Unary):
 
 
 class Abs(_Unary):
-    """y = |x|, in x's dtype: as the prototype has it, a complex x gives a complex y whose imaginary part is 0."""
+    """y = |x|. A complex x gives a real y."""
 
     proto = _proto(_REALS | d.SIGNED | d.dtypes("UINT8 BOOL COMPLEX32 COMPLEX64"))
+    on_sizes = staticmethod(lambda x: polynomial.greatest(x, -x))
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(_REAL_PARTS.get(x.dtype, x.dtype), x.shape)
 
     def kernel(self, x: Array) -> Array:
         return np.asarray(np.abs(x))
@@ -174,6 +186,10 @@ class Square(_Unary):
     """y = x * x"""
 
     proto = _proto(_INEXACT | d.INDEX)
+    on_sizes = staticmethod(lambda x: x * x)
+
+    def decompose(self, expansion: Expansion, x: Value) -> Value:
+        return expansion.node("Mul", x, x).outputs[0]
 
     def kernel(self, x: Array) -> Array:
         return np.asarray(x * x)
@@ -232,30 +248,39 @@ class Round(_Rounding):
 
 
 class Muls(_Unary):
-    """y = x * value, in x's dtype. An integer times a fraction is truncated toward zero (a guess)."""
+    """y = x * value, in x's dtype.
+
+    An integer is multiplied in float32, so it keeps 24 bits. The product is truncated, or for int64 rounded half away
+    from zero; there GE's kernel and its reference function disagree, so a fraction warns.
+    """
 
     proto = _proto(d.FLOATS | d.INDEX | d.dtypes("INT16 COMPLEX32 COMPLEX64"), [Attr("value", d.Float)])
 
-    @property
-    def _is_whole(self) -> bool:
-        return bool(float(self.value).is_integer() and abs(self.value) < 2**63)
-
     def index_rule(self, x: TensorType) -> IndexRule:
-        return elementwise(self, linear=["x"] * (x.dtype not in _WHOLE or self._is_whole))
+        return elementwise(self, linear=["x"] * (x.dtype not in _WHOLE))
+
+    def guesses(self, x: TensorType) -> Iterator[str]:
+        if x.dtype is d.INT64 and not float(self.value).is_integer():
+            yield f"int64 times {self.value:g} is rounded to nearest here, and a board may truncate"
 
     def kernel(self, x: Array) -> Array:
         if x.dtype.kind in "fc":
             return np.asarray(x * self.value)
-        if self._is_whole:
-            return x.astype(np.int64) * int(self.value)
-        return converted(np.asarray(x.astype(np.float64) * self.value), self.results[0].dtype)
+        y = np.asarray(x.astype(np.float32) * np.float32(self.value), np.float64)
+        if x.dtype == np.int64:
+            y = np.asarray(y + np.sign(y) / 2)
+        return converted(y, self._through)
 
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
         if is_float(x):
             return x * float(self.value)
-        if self._is_whole:
-            return onnx.cast(x, d.INT64) * int(self.value)
-        return emit_converted(onnx, onnx.cast(x, d.DOUBLE) * float(self.value), x.ge_dtype)
+        y = onnx.cast(onnx.cast(x, d.FLOAT) * float(self.value), d.DOUBLE)
+        return emit_converted(onnx, y + onnx.Sign(y) / 2 if x.ge_dtype is d.INT64 else y, self._through)
+
+    @property
+    def _through(self) -> DataType:
+        """The dtype that an integer product saturates in. An int16 one wraps around instead."""
+        return d.INT32 if self.results[0].dtype is d.INT16 else self.results[0].dtype
 
 
 class Cast(Op):
@@ -264,8 +289,8 @@ class Cast(Op):
     A float truncates toward zero to an integer, and rounds to nearest even to a narrower float. An integer wraps to
     a narrower one. Bool is `x != 0`, and a complex number loses its imaginary part.
 
-    Floats out of an integer's range are not portable. Here they saturate in int16, int32, int64 and uint64, reach
-    uint32 through int64 and the other integers through int32, and NaN gives 0.
+    NaN gives the integer 0. Floats out of an integer's range saturate in int16, int32 and int64, and reach int8 and
+    uint8 through int32. They saturate in uint64, and reach uint32 through int64 and uint16 through int32 (a guess).
     """
 
     _TYPES = d.BASIC | d.FLOAT8S | d.FLOAT4S | {d.BOOL}
@@ -274,6 +299,10 @@ class Cast(Op):
     )
     moves = ("x",)
     any_rank = any_dtype = True
+    notes = ("Warns of 8-bit and 4-bit floats, which an A2 does not convert.",)
+
+    def limits(self, x: TensorType) -> Iterator[str]:
+        yield from beyond_an_a2(x.dtype, DataType(self.dst_type))
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(dtype_attr("dst_type", self.dst_type), x.shape)

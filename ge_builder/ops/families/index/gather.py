@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ge_builder.error import OutOfRangeError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType, Value, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import axis_of, integer_scalar, may_equal, merge, require_in_range, require_integer
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import known_int, require_no_negatives
@@ -65,6 +69,28 @@ def nd_index(indices: Array) -> tuple[Array, ...]:
     return (np.zeros(indices.shape[:-1], np.intp), *np.moveaxis(indices, -1, 0))
 
 
+def numbered(letter: str, count: int) -> list[str]:
+    """Names for `count` factors of an index rule."""
+    return [f"{letter}{k}" for k in range(count)]
+
+
+def element_axes(axis: int, *tensors: TensorType) -> list[str]:
+    """A factor for each axis, apart from `axis`, on which the tensors agree. Any other stays whole."""
+    columns = enumerate(zip(*(x.shape for x in tensors), strict=True))
+    return [f"a{k}" if k != axis and all(sizes.same(a, n) for n in others) else "_" for k, (a, *others) in columns]
+
+
+def spelt_with(factors: Sequence[str], axis: int, factor: str) -> str:
+    return " ".join(factor if k == axis else other for k, other in enumerate(factors))
+
+
+def nd_axes(x: TensorType, indices: TensorType) -> tuple[str, str, str]:
+    """The axes of x, of `indices` and of what they select. With one coordinate, x's first axis is the factor v."""
+    depth = indices.shape[-1]
+    picks, rest = numbered("i", indices.rank - 1), numbered("r", x.rank - depth)
+    return " ".join((["v"] if depth == 1 else ["_"] * depth) + rest), " ".join([*picks, "_"]), " ".join(picks + rest)
+
+
 def coordinates_of(onnx: Emitter, indices: Operand) -> Operand:
     if not indices.shape[-1]:
         raise NoOnnxForm("ONNX needs at least one coordinate")
@@ -76,6 +102,12 @@ class _Reader(Op):
     any_rank = any_dtype = True
     most_axes = 8
     negative_index_support = False
+
+    def _rule(self, inputs: dict[str, str], y: str, port: str = "indices") -> IndexRule:
+        """The rule of a call whose `port` picks from the factor v, if x has that."""
+        splits = "v" in inputs["x"].split() and not self.negative_index_support
+        adds_up = self.results[0].dtype is not d.BOOL
+        return IndexRule(inputs, {"y": y}, indexed={"v": port} if splits and adds_up else {}, linear=["x"] * adds_up)
 
     def _checked(self, onnx: Emitter, indices: Operand) -> Operand:
         """ONNX would count negative indices from the end."""
@@ -107,6 +139,12 @@ class _Gather(_Reader):
         require_along("indices", indices, "x", x, axis, self.negative_index_support)
         leading = merge(x.shape[:batch], indices.shape[:batch]) + x.shape[batch:axis]
         return TensorType(x.dtype, leading + indices.shape[batch:] + x.shape[axis + 1 :])
+
+    def _rule_along(self, x: TensorType, indices: TensorType, axis: int) -> IndexRule:
+        batch, names = self._batch(indices.rank), numbered("a", x.rank)
+        picks = numbered("i", indices.rank - batch)
+        inputs = {"x": spelt_with(names, axis, "v"), "indices": " ".join(names[:batch] + picks)}
+        return self._rule(inputs, spelt_with(names, axis, " ".join(picks)))
 
     def _take(self, x: Array, indices: Array, axis: int) -> Array:
         batch, axis = self._batch(indices.ndim), axis % x.ndim
@@ -152,6 +190,13 @@ class Gather(_Gather):
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         return self._type(x, indices, self._batch(indices.rank) if indices.ranked else None)
 
+    def index_rule(self, x: TensorType, indices: TensorType) -> IndexRule:
+        return self._rule_along(x, indices, self._batch(indices.rank))
+
+    def decompose(self, expansion: Expansion, x: Value, indices: Value) -> Value:
+        attrs = {"batch_dims": self.batch_dims, "negative_index_support": self.negative_index_support}
+        return expansion.node("GatherV2", x, indices, self._batch(indices.type.rank), **attrs).outputs[0]
+
     def kernel(self, x: Array, indices: Array) -> Array:
         return self._take(x, indices, self._batch(indices.ndim))
 
@@ -174,6 +219,9 @@ class GatherV2(_Gather):
     def infer(self, x: TensorType, indices: TensorType, axis: TensorType) -> TensorType:
         return self._type(x, indices, integer_scalar("axis", axis))
 
+    def index_rule(self, x: TensorType, indices: TensorType, axis: TensorType) -> IndexRule | None:
+        return None if axis.value is None else self._rule_along(x, indices, axis.value.item() % x.rank)
+
     def kernel(self, x: Array, indices: Array, axis: Array) -> Array:
         return self._take(x, indices, axis.item())
 
@@ -192,6 +240,12 @@ class GatherElements(_Reader):
         if x.ranked and index.ranked:
             element_axis("index", index, "x", x, self.dim, negatives=False)
         return TensorType(x.dtype, index.shape)
+
+    def index_rule(self, x: TensorType, index: TensorType) -> IndexRule:
+        axis = self.dim % max(x.rank, 1)
+        shared = element_axes(axis, x, index)
+        picks = spelt_with(shared, axis, "i")
+        return self._rule({"x": spelt_with(shared, axis, "v"), "index": picks}, picks, "index")
 
     def kernel(self, x: Array, index: Array) -> Array:
         return x[element_index(index, self.dim)] if x.ndim else x
@@ -214,6 +268,10 @@ class GatherNd(_Reader):
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         return TensorType(x.dtype, nd_result(indices, "x", x, self.negative_index_support))
+
+    def index_rule(self, x: TensorType, indices: TensorType) -> IndexRule:
+        table, picks, y = nd_axes(x, indices)
+        return self._rule({"x": table, "indices": picks}, y)
 
     def kernel(self, x: Array, indices: Array) -> Array:
         return x[None][nd_index(indices)]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType
-from ge_builder.ir.dtypes import dtype_name
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType, sizes
+from ge_builder.ir.dtypes import FLOATING, dtype_name
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.conversion import converted, converted_like, emit_converted
@@ -16,13 +16,18 @@ from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.index.gather import (
     FLOAT8S,
     coordinates_of,
+    element_axes,
     element_axis,
     element_index,
+    nd_axes,
     nd_index,
     nd_result,
+    numbered,
     require_along,
+    spelt_with,
 )
-from ge_builder.ops.inference.rules import require_integer, require_shape
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.inference.rules import beyond_an_a2, require_integer, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_number, require_no_negatives, shape_of, widened_if
 
@@ -33,8 +38,14 @@ class _Writer(Op):
     notes = ("Updates of another dtype are converted, with a warning.",)
 
     def limits(self, target: TensorType, indices: TensorType, updates: TensorType) -> Iterator[str]:
+        yield from beyond_an_a2(target.dtype)
         if updates.dtype is not target.dtype:
             yield f"updates is {dtype_name(updates.dtype)}, and is written into {dtype_name(target.dtype)}"
+
+    def _keeps_values(self, updates: TensorType) -> bool:
+        """Whether converting `updates` changes them by a rounding at most, so that the result is linear in them."""
+        dtype = self.results[0].dtype
+        return dtype in FLOATING or (dtype is updates.dtype and dtype is not d.BOOL)
 
     def _like(self, onnx: Emitter, updates: Operand, target: Operand) -> Operand:
         if updates.ge_dtype is not target.ge_dtype:
@@ -66,6 +77,24 @@ class ScatterElements(_Writer):
                 raise ShapeError(f"updates {updates} must have an element for each of indices {indices}")
         return data
 
+    def index_rule(self, data: TensorType, indices: TensorType, updates: TensorType) -> IndexRule | None:
+        if not data.rank:
+            return None
+        axis = self.axis % data.rank
+        shared = element_axes(axis, data, indices, updates)
+        target = spelt_with(shared, axis, "v")
+        picks = spelt_with(shared, axis, "i" if sizes.same(indices.shape[axis], updates.shape[axis]) else "_")
+        rule = IndexRule({"data": target, "indices": picks, "updates": picks}, {"y": target})
+        if indices.value is not None and indices.value.min(initial=0) >= 0:
+            rule.indexed = {"v": "indices"}
+        else:  # a negative index would count from the end of a part
+            rule.whole = "v"
+        if self.reduction == "add" and self._keeps_values(updates):
+            rule.reduced, rule.linear, rule.added = {"i": "sum"}, ["updates"], ["data"]
+        elif self.reduction == "none" and self._keeps_values(updates):
+            rule.linear = ["data updates"]
+        return rule
+
     def kernel(self, data: Array, indices: Array, updates: Array) -> Array:
         y, indices = np.array(data, order="C", ndmin=1), np.atleast_1d(indices)
         used = np.atleast_1d(updates)[tuple(map(slice, indices.shape))]
@@ -90,6 +119,14 @@ class ScatterElements(_Writer):
 class _InPlaceWriter(_Writer):
     moves = ("var", "updates")
     notes = (*_Writer.notes, "Warns when a repeated index is given different updates: a board keeps no order.")
+
+    def _rule(self, target: str, picks: str, selected: str, updates: TensorType) -> IndexRule:
+        return IndexRule(
+            {"var": target, "indices": picks, "updates": selected if updates.rank else ""},
+            {"var": target},
+            indexed={"v": "indices"} if "v" in target.split() else {},
+            linear=["var updates"] * self._keeps_values(updates),
+        )
 
     def _write(self, var: Array, index: tuple[Array, ...], updates: Array) -> None:
         updates = converted_like(updates, var)
@@ -122,6 +159,9 @@ class ScatterNdUpdate(_InPlaceWriter):
             require_shape("updates", updates, shape, f"what indices {indices} select of var {var}")
         return var
 
+    def index_rule(self, var: TensorType, indices: TensorType, updates: TensorType) -> IndexRule | None:
+        return None if indices.shape[-1] < 0 else self._rule(*nd_axes(var, indices), updates)
+
     def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
         self._write(var[None], nd_index(indices), updates)
         return var
@@ -150,6 +190,10 @@ class ScatterUpdate(_InPlaceWriter):
                 shape = indices.shape + var.shape[1:]
                 require_shape("updates", updates, shape, f"what indices {indices} select of var {var}")
         return var
+
+    def index_rule(self, var: TensorType, indices: TensorType, updates: TensorType) -> IndexRule:
+        picks, rest = numbered("i", indices.rank), numbered("r", var.rank - 1)
+        return self._rule(" ".join(["v", *rest]), " ".join(picks), " ".join(picks + rest), updates)
 
     def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
         self._write(var, (indices,), updates)

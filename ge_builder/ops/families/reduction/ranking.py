@@ -8,12 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ge_builder.error import OutOfRangeError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType, Value
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.reduction.reduce import any_over
-from ge_builder.ops.inference.rules import axis_of, index_dtype, integer_scalar, require_real, with_size
+from ge_builder.ops.indexing.rule import IndexRule, axes
+from ge_builder.ops.inference.rules import axis_of, index_dtype, integer_scalar, require_real, size_in, with_size
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_number, int64_vector, is_float, known_int
 
@@ -41,6 +44,25 @@ class ArgMaxV2(Op):
         if x.rank and x.shape[axis] == 0:
             raise ShapeError(f"x {x} has no element along dimension {given}, so none can be chosen")
         return TensorType(dtype, x.shape[:axis] + x.shape[axis + 1 :])
+
+    def index_rule(self, x: TensorType, dimension: TensorType) -> IndexRule | None:
+        if dimension.value is None or not x.rank:
+            return None
+        return IndexRule({"x": axes(x.rank)}, {"y": axes(x.rank, {dimension.value.item(): ""})})
+
+    def decompose(self, expansion: Expansion, x: Value, dimension: Value) -> Value | None:
+        """The least position that holds the maximum, so that a split axis takes two small reductions."""
+        if dimension.type.value is None or x.type.rank < 1 or x.type.dtype not in FLOATING | INTEGRAL:
+            return None
+        call, axis = expansion.call, dimension.type.value.item() % x.type.rank
+        if not 0 < (size := x.type.shape[axis]) < 2**31:
+            return None
+        is_best = call("Equal", x, call("ReduceMax", x, [axis], keep_dims=True))
+        if x.type.dtype in FLOATING:
+            is_best = call("LogicalOr", is_best, call("NotEqual", x, x))
+        positions = np.arange(size, dtype=np.int32).reshape(size, *[1] * (x.type.rank - axis - 1))
+        first = call("ReduceMin", call("SelectV2", is_best, positions, np.int32(size)), [axis])
+        return expansion.cast(first, index_dtype("dtype", self.dtype))
 
     def kernel(self, x: Array, dimension: Array) -> Array:
         return np.asarray(np.argmax(x, dimension.item()))
@@ -76,8 +98,14 @@ class _TopK(Op):
             size = x.shape[axis] if x.rank else 1
             if count is not None and (0 <= size < count or not (x.rank or count)):
                 raise OutOfRangeError(f"k is {count}, but x {x} has {size} elements along dim {self.dim}")
-            shape = with_size(shape, axis, -1 if count is None else count) if x.rank else ()
+            shape = with_size(shape, axis, size_in(k)) if x.rank else ()
         return TensorType(x.dtype, shape), TensorType(index_dtype("indices_dtype", self.indices_dtype), shape)
+
+    def index_rule(self, x: TensorType, *_: TensorType) -> IndexRule | None:
+        if not x.rank:
+            return None
+        spelt = axes(x.rank, {self.dim: "_"})
+        return IndexRule({"x": spelt}, {port.name: spelt for port in self.proto.outputs})
 
     def kernel(self, x: Array, k: Array) -> tuple[Array, Array]:
         if not x.ndim:

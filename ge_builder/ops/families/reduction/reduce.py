@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from ge_builder.error import DTypeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, Shape, TensorType
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, Shape, TensorType, Value, polynomial, sizes
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL
+from ge_builder.ir.polynomial import Number
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
+from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, Output
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.rules import axis_of, distinct_axes, integer_scalar, integer_vector
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import as_bool, as_number, is_float, known_int, known_ints, only_for_export
@@ -24,6 +30,12 @@ _PROTO = Proto(
     [Output("y", d.NUMBER)],
     [_KEEP_DIMS, Attr("noop_with_empty_axes", d.Bool, True)],
 )
+_ON_SIZES: dict[str, Callable[[Number, Number], Number]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": polynomial.greatest,
+    "min": polynomial.least,
+}
 _AXES = "Reduced axes are dropped, or kept as 1 with `keep_dims`. Empty `axes` reduce nothing"
 _ALL_AXES = f"{_AXES}, or everything without\n`noop_with_empty_axes`, which warns because an A2 ignores it."
 
@@ -36,6 +48,9 @@ def _require_number(x: TensorType) -> None:
 class _Reduction(Op):
     any_rank = any_dtype = True
     noop_with_empty_axes = True
+    combines: ClassVar[str | None] = None
+    """How the results for parts of a reduced axis give the whole's, as `IndexRule.reduced` names it."""
+    is_linear: ClassVar[bool] = False
     over: ClassVar[Callable[[Array, tuple[int, ...]], Array]]
     emit: ClassVar[Callable[[Emitter, Operand, tuple[int, ...], int], Operand]]
 
@@ -53,6 +68,32 @@ class _Reduction(Op):
     def limits(self, x: TensorType, axes: TensorType) -> Iterator[str]:
         if not self.noop_with_empty_axes and axes.size == 0 and x.rank:
             yield "an A2 ignores noop_with_empty_axes=False; name the axes"
+
+    def _known_axes(self, x: TensorType, axes: TensorType) -> tuple[int, ...] | None:
+        return None if axes.value is None else self._axes(axes.value.ravel().tolist(), x.rank)
+
+    def index_rule(self, x: TensorType, *others: TensorType) -> IndexRule | None:
+        if [port.name for port in self.proto.inputs] != ["x", "axes"]:
+            return None
+        reduced = self._known_axes(x, others[0])
+        return None if reduced is None else self._rule_over(x, reduced)
+
+    def _rule_over(self, x: TensorType, reduced: tuple[int, ...]) -> IndexRule:
+        dtype = self.results[0].dtype
+        combines = None if dtype is d.BOOL else self.combines  # no collective reduces bools
+        return IndexRule(
+            {"x": spelt_axes(x.rank)},
+            {"y": spelt_axes(x.rank, dict.fromkeys(reduced, "1" if self.keep_dims else ""))},
+            reduced={f"a{axis}": combines for axis in reduced if combines},
+            linear=["x"] * (self.is_linear and (combines == "sum" or dtype not in INTEGRAL)),
+            product=combines == "sum",
+        )
+
+    def size_elements(self, x: TensorType, *others: TensorType) -> list[int | None] | None:
+        items = [item for item in x.elements or () if item is not None]
+        if not self.combines or x.rank != 1 or len(items) != x.size or self._known_axes(x, others[0]) != (0,):
+            return None
+        return [sizes.size_of(functools.reduce(_ON_SIZES[self.combines], map(sizes.number_of, items)))]
 
     def _shape(self, x: TensorType, given: tuple[int | None, ...] | None) -> Shape:
         if not x.ranked:
@@ -79,8 +120,16 @@ class _Arithmetic(_Reduction):
 
 
 class _Logic(_Reduction):
+    extreme: ClassVar[str]
+    """The reduction that gives this one on zeros and ones."""
+
     def _dtype(self, x: TensorType) -> DataType:
         return d.BOOL
+
+    def decompose(self, expansion: Expansion, x: Value, axes: Value) -> Value:
+        flags = expansion.cast(expansion.cast(x, d.BOOL), d.INT32)
+        extreme = expansion.call(self.extreme, flags, axes, keep_dims=self.keep_dims)
+        return expansion.node("Greater", extreme, 0).outputs[0]
 
 
 def _sum(x: Array, axes: tuple[int, ...]) -> Array:
@@ -179,24 +228,63 @@ def _emit_extreme(op_type: str) -> Callable[..., Operand]:
     return emit
 
 
-for _name, _formula, _over in (
-    ("ReduceSum", "the sum of x over `axes`. Half precision accumulates in float32, and integers wrap around.", _sum),
-    (
-        "ReduceMean",
-        "the mean of x over `axes`. Half precision accumulates in float32. The mean of integers is exact, then "
-        "truncated;\na board sums them in their own dtype, which may wrap around.",
-        _mean,
-    ),
-    ("ReduceProd", "the product of x over `axes`. Half precision accumulates in float32.", np.prod),
+for _name, _formula, _over, _combines in (
+    ("ReduceSum", "sum of x over `axes`", _sum, "sum"),
+    ("ReduceProd", "product of x over `axes`", np.prod, "prod"),
 ):
-    define(_name, _Arithmetic, f"y = {_formula}\n\n{_ALL_AXES}", _PROTO, over=_over, emit=_emit_arithmetic(_name))
+    define(
+        _name,
+        _Arithmetic,
+        f"y = the {_formula}. Half precision accumulates in float32, and integers wrap around.\n\n{_ALL_AXES}",
+        _PROTO,
+        over=_over,
+        emit=_emit_arithmetic(_name),
+        combines=_combines,
+        is_linear=_combines == "sum",
+    )
+
+
+class ReduceMean(_Arithmetic):
+    __doc__ = (
+        "y = the mean of x over `axes`. Half precision accumulates in float32.\n\n"
+        "The mean of integers is exact, then truncated. A board sums them in their own dtype, which may wrap around."
+        f"\n{_ALL_AXES}"
+    )
+
+    proto = _PROTO
+    most_axes = 8
+    is_linear = True
+    over = staticmethod(_mean)
+    emit = staticmethod(_emit_arithmetic("ReduceMean"))
+
+    def decompose(self, expansion: Expansion, x: Value, axes: Value) -> Value | None:
+        reduced = self._known_axes(x.type, axes.type)
+        if not reduced or x.type.dtype not in FLOATING:
+            return None
+        y = expansion.call("ReduceSum", expansion.widened(x), list(reduced), keep_dims=self.keep_dims)
+        if (count := math.prod(size for axis in reduced if (size := x.type.shape[axis]) >= 0)) != 1:
+            y = expansion.call("RealDiv", y, count)
+        for axis in reduced:
+            if x.type.shape[axis] < 0:
+                size = expansion.call("Gather", expansion.call("Shape", x), axis)
+                y = expansion.call("RealDiv", y, expansion.cast(size, y.type.dtype))
+        return expansion.cast(y, x.type.dtype)
+
 
 for _name, _word, _of_nothing, _extreme in (
     ("ReduceMax", "greatest", "lowest", lambda x, axes: np.max(x, axes, initial=_bounds(x)[0])),
     ("ReduceMin", "least", "highest", lambda x, axes: np.min(x, axes, initial=_bounds(x)[1])),
 ):
     _formula = f"the {_word} of x over `axes`: NaN if any element is, and the dtype's {_of_nothing} if there is none."
-    define(_name, _Reduction, f"y = {_formula}\n\n{_ALL_AXES}", _PROTO, over=_extreme, emit=_emit_extreme(_name))
+    define(
+        _name,
+        _Reduction,
+        f"y = {_formula}\n\n{_ALL_AXES}",
+        _PROTO,
+        over=_extreme,
+        emit=_emit_extreme(_name),
+        combines=_name[-3:].lower(),
+    )
 
 for _name, _word, _dtypes, _logic, _emit in (
     ("ReduceAll", "every", d.FLOATS | {d.BOOL}, np.all, _all_over),
@@ -208,6 +296,7 @@ for _name, _word, _dtypes, _logic, _emit in (
         f"y = whether {_word} element of x over `axes` is true, or not zero.\n\n{_AXES}.",
         Proto([Input("x", _dtypes), Input("axes", d.INDEX)], [Output("y", {d.BOOL})], [_KEEP_DIMS]),
         over=_logic,
+        extreme="ReduceMin" if _logic is np.all else "ReduceMax",
         emit=_emit,
     )
 
@@ -231,6 +320,12 @@ class Cumsum(Op):
         if (given := integer_scalar("axis", axis)) is not None and x.ranked:
             axis_of(given, max(x.rank, 1))
         return x
+
+    def index_rule(self, x: TensorType, axis: TensorType) -> IndexRule | None:
+        if axis.value is None:
+            return None
+        spelt = spelt_axes(x.rank)
+        return IndexRule({"x": spelt}, {"y": spelt}, whole=f"a{axis.value.item() % max(x.rank, 1)}", linear=["x"])
 
     def kernel(self, x: Array, axis: Array) -> Array:
         step = -1 if self.reverse else 1

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType, sizes
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.compute.conversion import converted_like, emit_converted
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.shape.views import Mover
 from ge_builder.ops.indexing.rule import IndexRule, axes
 from ge_builder.ops.inference.rules import (
+    beyond_an_a2,
     broadcasts_to,
+    integer_vector,
     may_equal,
     product,
     require_integer,
@@ -31,13 +33,27 @@ _PADDED = _TYPES | d.FLOAT4S | d.dtypes("FLOAT8_E8M0")
 
 
 class BroadcastTo(Mover):
-    """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`."""
+    """y = x repeated along its axes of size 1, and along new leading ones, until it has `shape`.
+
+    A size of -1 keeps x's own, which is 1 for a new axis.
+    """
 
     _BROADCAST = _TYPES | d.dtypes("STRING")
     proto = Proto([Input("x", _BROADCAST), Input("shape", d.INDEX)], [Output("y", _BROADCAST)])
 
+    @staticmethod
+    def _target(x: TensorType, shape: TensorType) -> Shape:
+        given = integer_vector("shape", shape)
+        if given is None:
+            return UNKNOWN_RANK
+        if (least := min((size or 0 for size in given), default=0)) < -1:
+            raise ShapeError(f"shape holds {least}, and may hold no negative size but -1")
+        own = ((1,) * len(given) + x.shape)[x.rank :] if x.ranked else (-1,) * len(given)
+        entries = zip(own, given, shape.elements or (), strict=True)
+        return tuple(old if number == -1 else -1 if new is None else new for old, number, new in entries)
+
     def infer(self, x: TensorType, shape: TensorType) -> TensorType:
-        target = sizes_in("shape", shape)
+        target = self._target(x, shape)
         if not x.ranked or target == UNKNOWN_RANK:
             return TensorType(x.dtype, target)
         if not broadcasts_to(x.shape, target):
@@ -55,9 +71,11 @@ class BroadcastTo(Mover):
 
     def lower(self, onnx: Emitter, x: Operand, shape: Operand) -> Operand:
         wanted = int64_vector(onnx, shape)
-        y = onnx.Expand(widened_if(onnx, x, [d.BF16]), wanted)
+        kept = onnx.Equal(wanted, -1) if wanted.value is None or -1 in wanted.value else None
+        y = onnx.Expand(widened_if(onnx, x, [d.BF16]), wanted if kept is None else onnx.Where(kept, 1, wanted))
         if shape.value is None or -1 in x.shape:
-            onnx.require(onnx.Equal(onnx.Shape(y), wanted))  # ONNX would also broadcast the shape to x
+            fits = onnx.Equal(onnx.Shape(y), wanted)  # ONNX would also broadcast the shape to x
+            onnx.require(fits if kept is None else onnx.Or(kept, fits))
         return y
 
 
@@ -66,6 +84,12 @@ class Tile(Mover):
 
     _TILED = _TYPES - d.dtypes("COMPLEX32")
     proto = Proto([Input("x", _TILED), Input("multiples", d.INDEX)], [Output("y", _TILED)])
+    most_axes = 8
+    notes = ("Warns when `multiples` is shorter than x's shape, which GE's shape inference misreads.",)
+
+    def limits(self, x: TensorType, multiples: TensorType) -> Iterator[str]:
+        if 0 <= multiples.size < x.rank:
+            yield f"multiples {multiples} must have an element for each axis of x {x}"
 
     def infer(self, x: TensorType, multiples: TensorType) -> TensorType:
         times = sizes_in("multiples", multiples)
@@ -113,7 +137,14 @@ _SOURCES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
 class _Pad(Mover):
     mode = "constant"
     paddings_contiguous = True
-    crops = False
+    notes = ("Warns of a scalar x, and of 8-bit and 4-bit floats, which an A2 does not pad.",)
+
+    def limits(self, x: TensorType, *_: object) -> Iterator[str]:
+        yield from beyond_an_a2(x.dtype)
+        if not x.rank:
+            yield f"x {x} must have an axis"
+        if self.mode in ("symmetric", "circular"):
+            yield f'an A2 has no mode="{self.mode}"'
 
     def _sides(self, flat: Any) -> tuple[Any, Any]:
         """The amounts before, and those after, each axis."""
@@ -159,8 +190,6 @@ class _Pad(Mover):
 
     def _size(self, x: TensorType, axis: int, pair: Sequence[int | None]) -> int:
         size, known = x.shape[axis], [amount for amount in pair if amount is not None]
-        if min(known, default=0) < 0 and not (self.crops and self.mode == "constant"):
-            raise ShapeError(f"paddings holds {min(known)}; only PadV3 in constant mode takes negative amounts")
         if size < 0 or len(known) < 2:
             return -1
         most = {"constant": END, "edge": END if size else 0, "reflect": max(size - 1, 0)}.get(self.mode, size)
@@ -193,8 +222,10 @@ class _Pad(Mover):
             onnx.Gather(flat, side) if flat.value is None else onnx.constant(flat.value[side])
             for side in self._sides(list(range(2 * x.rank)))
         )
-        if not (self.crops and self.mode == "constant"):
-            require_no_negatives(onnx, flat)
+        crops = flat.value is None or flat.value.min() < 0
+        if crops:
+            starts, stops = onnx.Max(-before, 0), shape_of(onnx, x) + onnx.Min(after, 0)
+            onnx.require(onnx.LessOrEqual(starts, stops))
         if self.mode != "constant":
             return self._emit_gathers(onnx, x, before, after)
         y = widened_if(onnx, x, [d.FLOAT16, d.BF16, d.INT16, *d.dtypes("UINT16")])
@@ -202,9 +233,7 @@ class _Pad(Mover):
         if value is not None:
             filler = emit_converted(onnx, as_scalar(onnx, value), x.ge_dtype)
             filler = onnx.cast(filler, y.dtype)
-        if self.crops and (flat.value is None or flat.value.min() < 0):
-            starts, stops = onnx.Max(-before, 0), shape_of(onnx, x) + onnx.Min(after, 0)
-            onnx.require(onnx.LessOrEqual(starts, stops))
+        if crops:
             y, before, after = onnx.Slice(y, starts, stops), onnx.Max(before, 0), onnx.Max(after, 0)
         if before.value is not None and after.value is not None:
             return onnx.Pad(y, np.concatenate([before.value, after.value]), filler)
@@ -224,7 +253,7 @@ class _Pad(Mover):
 
 
 class Pad(_Pad):
-    """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it."""
+    """y = x with paddings[i][0] zeros before axis i and paddings[i][1] after it. Negative amounts crop."""
 
     proto = Proto([Input("x", _PADDED), Input("paddings", d.INDEX)], [Output("y", _PADDED)])
 
@@ -234,7 +263,7 @@ class PadV3(_Pad):
 
     `paddings` is [before 0, after 0, before 1, ...], flat or as pairs; without `paddings_contiguous` it is every
     "before", then every "after". `mode` says what is added, as in NumPy's `pad`: "constant" (`constant_values` in
-    x's dtype, or zero; negative amounts crop), "reflect", "symmetric", "edge" or "circular".
+    x's dtype, or zero), "reflect", "symmetric", "edge" or "circular". Negative amounts crop, after the padding.
     """
 
     proto = Proto(
@@ -243,4 +272,4 @@ class PadV3(_Pad):
         [Attr("mode", d.String, "constant"), Attr("paddings_contiguous", d.Bool, True)],
     )
     choices = {"mode": ("constant", *_SOURCES)}
-    crops = True
+    notes = (*_Pad.notes, 'Warns of the modes "symmetric" and "circular", which an A2 lacks.')

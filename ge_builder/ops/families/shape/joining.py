@@ -26,6 +26,7 @@ _N = Attr("N", d.Int, 1)
 class _Join(Mover):
     same_count = ("x", "N")
     promotes = ("x",)
+    one_dtype = True
 
     def _common_shape(self, x: Sequence[TensorType], free_axis: int | None = None) -> Shape:
         """What the tensors say of the shape that they share, with -1 at `free_axis`."""
@@ -47,6 +48,9 @@ class _Join(Mover):
 
     def _concatenated(self, x: Sequence[TensorType], concat_dim: TensorType) -> TensorType:
         axis = integer_scalar("concat_dim", concat_dim)
+        if len(x) == 1 and not x[0].rank:
+            return x[0]
+        x = [item if item.rank else TensorType(item.dtype, (1,)) for item in x]
         if axis is None:
             shape = self._common_shape([TensorType(t.dtype, (-1,) * t.rank) if t.ranked else t for t in x])
         elif (shape := self._common_shape(x, axis)) != UNKNOWN_RANK:
@@ -54,10 +58,19 @@ class _Join(Mover):
         return TensorType(x[0].dtype, shape)
 
     def _concatenation(self, x: Sequence[TensorType], concat_dim: TensorType) -> IndexRule | None:
-        if concat_dim.value is None:
+        if concat_dim.value is None or not all(item.rank for item in x):
             return None
         parts, joined = _pieces(x[0].rank, concat_dim.value.item(), len(x))
         return IndexRule({"x": parts}, {"y": joined}, linear=["x"], copies=True)
+
+    def _joined(self, x: Sequence[Array], concat_dim: Array) -> Array:
+        return x[0] if len(x) == 1 else np.concatenate(list(map(np.atleast_1d, x)), concat_dim.item())
+
+    def _emit_joined(self, onnx: Emitter, x: Sequence[Operand], concat_dim: Operand) -> Operand:
+        axis = known_int(concat_dim)
+        if len(x) == 1:
+            return x[0]
+        return onnx.Concat(*(item if item.rank else onnx.Unsqueeze(item, [0]) for item in x), axis=axis)
 
 
 def _pieces(rank: int, axis: int, count: int) -> tuple[list[str], str]:
@@ -67,7 +80,7 @@ def _pieces(rank: int, axis: int, count: int) -> tuple[list[str], str]:
 
 
 class Concat(_Join):
-    """y = the tensors x joined along the existing axis `concat_dim`. Dtypes promote as in Add (suggested)."""
+    """y = the tensors x joined along the existing axis `concat_dim`. A scalar counts as a vector of one element."""
 
     proto = Proto([Input("concat_dim", d.INDEX), DynamicInput("x", _JOINED)], [Output("y", _JOINED)], [_N])
 
@@ -78,10 +91,10 @@ class Concat(_Join):
         return self._concatenation(x, concat_dim)
 
     def kernel(self, concat_dim: Array, x: Sequence[Array]) -> Array:
-        return np.concatenate(x, concat_dim.item())
+        return self._joined(x, concat_dim)
 
     def lower(self, onnx: Emitter, concat_dim: Operand, x: Sequence[Operand]) -> Operand:
-        return onnx.Concat(*x, axis=known_int(concat_dim))
+        return self._emit_joined(onnx, x, concat_dim)
 
 
 class ConcatV2(_Join):
@@ -98,10 +111,10 @@ class ConcatV2(_Join):
         return self._concatenation(x, concat_dim)
 
     def kernel(self, x: Sequence[Array], concat_dim: Array) -> Array:
-        return np.concatenate(x, concat_dim.item())
+        return self._joined(x, concat_dim)
 
     def lower(self, onnx: Emitter, x: Sequence[Operand], concat_dim: Operand) -> Operand:
-        return onnx.Concat(*x, axis=known_int(concat_dim))
+        return self._emit_joined(onnx, x, concat_dim)
 
 
 def _stack(rank: int, axis: int, count: int) -> tuple[list[str], str, dict[str, int]]:
@@ -113,7 +126,7 @@ def _stack(rank: int, axis: int, count: int) -> tuple[list[str], str, dict[str, 
 
 
 class Pack(_Join):
-    """y = the tensors x, all of one shape, stacked along the new axis `axis`. Dtypes promote as in Add (suggested)."""
+    """y = the tensors x, all of one shape, stacked along the new axis `axis`."""
 
     _TYPES = d.BASIC | _STRING | {d.BOOL}
     proto = Proto([DynamicInput("x", _TYPES)], [Output("y", _TYPES)], [Attr("axis", d.Int, 0), _N])

@@ -69,7 +69,7 @@ class Reshape(_View):
     """y = the elements of x, in row-major order, in `shape`.
 
     One size may be -1, for whatever is left. A 0 copies x's size at that index; it is a real 0 if x is empty and no
-    size is -1 (suggested), or if the private attribute `allowzero` is 1. As in Caffe, only `num_axes` axes from
+    size is -1 (a guess), or if the private attribute `allowzero` is 1. As in Caffe, only `num_axes` axes from
     `axis` are reshaped, and -1 means all the rest.
     """
 
@@ -162,7 +162,7 @@ class Squeeze(_View):
         return TensorType(x.dtype, tuple(size for k, size in enumerate(x.shape) if k not in axes))
 
     def _axes(self, shape: ir.Shape) -> tuple[int, ...]:
-        return distinct_axes(self.axis, len(shape), "axis") or tuple(k for k, size in enumerate(shape) if size == 1)
+        return tuple(axis_of(axis, len(shape)) for axis in self.axis) or tuple(k for k, n in enumerate(shape) if n == 1)
 
     def index_rule(self, x: TensorType, *_: TensorType) -> IndexRule | None:
         squeezed = self._axes(x.shape)
@@ -172,7 +172,7 @@ class Squeeze(_View):
 
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
         axes = self._axes(x.shape)
-        return onnx.Squeeze(x, axes) if axes else x
+        return onnx.Squeeze(x, sorted(set(axes))) if axes else x
 
 
 def _with_ones(shape: ir.Shape, axes: Sequence[int], name: str) -> ir.Shape:
@@ -213,6 +213,7 @@ class Transpose(Mover):
 
     _TYPES = d.BASIC | d.FLOAT8S | {d.BOOL}
     proto = Proto([Input("x", _TYPES), Input("perm", d.INDEX)], [Output("y", _TYPES)])
+    most_axes = 8
 
     def infer(self, x: TensorType, perm: TensorType) -> TensorType:
         order = integer_vector("perm", perm)
