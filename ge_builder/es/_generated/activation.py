@@ -73,7 +73,10 @@ def GeluV2(x: TensorHolder, *, approximate: str = "none") -> TensorHolder:
 
 
 def HardSigmoid(input_x: TensorHolder, *, alpha: float = 0.16666666, beta: float = 0.5) -> TensorHolder:
-    """output_y = min(max(alpha * input_x + beta, 0), 1). An integer result is truncated."""
+    """output_y = min(max(alpha * input_x + beta, 0), 1). An integer result is truncated.
+
+    - Warns of more than 8 axes.
+    """
     return _cast(TensorHolder, _call(_prototype("HardSigmoid"), (input_x,), {"alpha": alpha, "beta": beta}))
 
 

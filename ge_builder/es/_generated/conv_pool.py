@@ -220,6 +220,7 @@ def ResizeNearestNeighborV2(
     With `half_pixel_centers` i + 0.5 stands for i. With `align_corners` it is pixel round(i * (old - 1) / (new - 1)).
     These are TensorFlow's rules, in float32. x is NCHW unless its format tag says NHWC.
 
+    - Warns of an x without a format tag.
     - `scales` is refused on the CPU: how a board weighs it against `size` is not documented.
     """
     return _cast(TensorHolder, _call(_prototype("ResizeNearestNeighborV2"), (x, size), {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers, "scales": scales}))

@@ -54,17 +54,25 @@ def Addcdiv(input_data: TensorLike, x1: TensorLike, x2: TensorLike, value: Tenso
     """y = input_data + value * x1 / x2, with broadcasting. `value` holds one number, and does not change the dtype.
 
     Integers are divided exactly, and the sum is truncated toward zero.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("Addcdiv"), (input_data, x1, x2, value), {}))
 
 
 def Addcmul(input_data: TensorLike, x1: TensorLike, x2: TensorLike, value: TensorLike) -> TensorHolder:
-    """y = input_data + value * x1 * x2, with broadcasting. `value` holds one number, and does not change the dtype."""
+    """y = input_data + value * x1 * x2, with broadcasting. `value` holds one number, and does not change the dtype.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Addcmul"), (input_data, x1, x2, value), {}))
 
 
 def Adds(x: TensorHolder, *, value: float) -> TensorHolder:
-    """y = x + value, in x's dtype. An integer plus a fraction is truncated toward zero."""
+    """y = x + value, in x's dtype. An integer plus a fraction is truncated toward zero.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Adds"), (x,), {"value": value}))
 
 
@@ -102,7 +110,10 @@ def Atanh(x: TensorHolder) -> TensorHolder:
 
 
 def Axpy(x1: TensorLike, x2: TensorLike, *, alpha: float) -> TensorHolder:
-    """y = x1 + alpha * x2, with broadcasting. With integers, a fractional result is truncated toward zero."""
+    """y = x1 + alpha * x2, with broadcasting. With integers, a fractional result is truncated toward zero.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Axpy"), (x1, x2), {"alpha": alpha}))
 
 
@@ -282,7 +293,10 @@ def IsInf(x: TensorHolder) -> TensorHolder:
 
 
 def Lerp(start: TensorLike, end: TensorLike, weight: TensorLike) -> TensorHolder:
-    """y = start + weight * (end - start), with broadcasting. A weight of 1 gives exactly `end`, as in PyTorch."""
+    """y = start + weight * (end - start), with broadcasting. A weight of 1 gives exactly `end`, as in PyTorch.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    """
     return _cast(TensorHolder, _call(_prototype("Lerp"), (start, end, weight), {}))
 
 

@@ -65,6 +65,8 @@ def GEMM(
 
     `alpha` and `beta` hold one number each, and c broadcasts to the product. y has the common dtype of c and the
     product, which is int32 for int8 operands (suggested). Half-precision products are summed in float32.
+
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("GEMM"), (a, b, c, alpha, beta), {"transpose_a": transpose_a, "transpose_b": transpose_b}))
 

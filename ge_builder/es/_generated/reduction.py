@@ -285,7 +285,7 @@ def SearchSorted(
     That is before equal elements, or after them with `right`. A vector serves all values; otherwise the two agree on
     every axis but the last. `sorter` holds the indices that sort a sequence which is not sorted.
 
-    - Warns when sorted_sequence and values differ in dtype.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
     return _cast(TensorHolder, _call(_prototype("SearchSorted"), (sorted_sequence, values, sorter), {"dtype": dtype, "right": right}))
 

@@ -17,6 +17,8 @@ from ge_builder.ops.compute.operands import widened
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.activation import _lower_swish, sigmoid
 from ge_builder.ops.families.layer_norm import lower_moments, moments
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.formats import channel_axis
 from ge_builder.ops.inference.rules import product, require_float, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
@@ -42,6 +44,12 @@ class _PerChannel(Op):
                 require_float(port.name, vector)
                 require_shape(port.name, vector, (x.shape[axis],), f"the channels of x {x}, along axis {axis}")
         return x.shape[axis]
+
+    def rule(self, rank: int, whole: str = "") -> IndexRule:
+        """The rule by which each channel is computed alone."""
+        ports = [{port.name: "c" for port in side} for side in (self.proto.inputs, self.proto.outputs)]
+        spelt = spelt_axes(rank, {self.channel_axis(rank): "c"})
+        return IndexRule(ports[0] | {"x": spelt}, ports[1] | {"y": spelt}, whole=whole)
 
     def spread(self, x: Array, vector: Array) -> Array:
         return np.expand_dims(widened(vector), self.other_axes(x.ndim))
@@ -69,6 +77,9 @@ class BNInfer(_PerChannel):
     def infer(self, x: TensorType, *vectors: TensorType) -> TensorType:
         self.channels(x, *vectors)
         return x
+
+    def index_rule(self, x: TensorType, *_: TensorType) -> IndexRule:
+        return self.rule(x.rank)
 
     def kernel(self, x: Array, *vectors: Array) -> Array:
         scale, offset, mean, variance = (self.spread(x, vector) for vector in vectors)
@@ -111,6 +122,9 @@ class BatchNormV3(_PerChannel):
 
     def _moved(self, running: Any, batch: Any) -> Any:
         return running * (1 - self.momentum) + batch * self.momentum
+
+    def index_rule(self, x: TensorType, *_: TensorType) -> IndexRule:
+        return self.rule(x.rank, " ".join(f"a{axis}" for axis in self.other_axes(x.rank) if self.is_training))
 
     def kernel(self, x: Array, *vectors: Array) -> list[Array]:
         weight, bias, mean, variance = (self.spread(x, vector) for vector in vectors)
@@ -159,6 +173,16 @@ class _GroupNorm(_PerChannel):
         for name, vector in (("gamma", gamma), ("beta", beta)):
             if vector is not None and vector.dtype is not x.dtype:
                 yield f"{name} is {dtype_name(vector.dtype)} and x is {dtype_name(x.dtype)}"
+
+    def index_rule(self, x: TensorType, *_: object) -> IndexRule:
+        spelt, moment = "n (g c)" + " _" * (x.rank - 2), "(n g)" if self.flat_moments else "n g"
+        return IndexRule(
+            {"x": spelt, "gamma": "(g c)", "beta": "(g c)"},
+            {port.name: spelt if port.name == "y" else moment for port in self.proto.outputs},
+            {"g": self.num_groups},
+            whole="c",
+            states={"num_groups": "g"},
+        )
 
     def kernel(self, x: Array, gamma: Array | None, beta: Array | None) -> list[Array]:
         groups = x.reshape(len(x), self.num_groups, math.prod(x.shape[1:]) // self.num_groups)

@@ -10,13 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ge_builder.error import OperatorError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Node, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Node, Proto, Size, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.conv_pool import _above, _order, _relaid, _Slide
 from ge_builder.ops.families.matmul import RESERVED_OFFSET, accumulator
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
@@ -28,6 +29,10 @@ from ge_builder.ops.inference.rules import (
     sizes_in,
 )
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+
+
+def _spelt(layout: str, n: str, c: str) -> str:
+    return " ".join({"N": n, "C": c}.get(axis, "_") for axis in layout)
 
 
 class _Convolution(Op):
@@ -108,6 +113,21 @@ class _Convolution(Op):
                 require_integer("bias", bias)
         shape = (x.shape[0], *sizes)
         return TensorType(accumulator(x.dtype), tuple(shape[k] for k in _order(self.channels_first, self.data_format)))
+
+    def rule(self, filter_n: str, filter_c: str, shape_in: Sequence[str] = ()) -> IndexRule:
+        """The index rule, in which x's channels are c and y's are o. `shape_in` names an input that holds y's shape."""
+        grouped = {name: name if self.groups == 1 else f"(g {name})" for name in "co"}
+        inputs = {"x": _spelt(self.data_format, "n", grouped["c"]), "bias": grouped["o"]}
+        y = _spelt(self.data_format, "n", grouped["o"])
+        return IndexRule(
+            inputs | {"filter": _spelt(self.filter_format, grouped[filter_n], filter_c)},
+            {"y": y},
+            {} if self.groups == 1 else {"g": self.groups},
+            reduced={"c": "sum"},
+            linear=["x", "filter"],
+            added=["bias"],
+            states=dict.fromkeys(shape_in, y) | ({} if self.groups == 1 else {"groups": "g"}),
+        )
 
     def slides(self, sizes: Sequence[int], window: Sequence[int]) -> list[_Slide]:
         strides, dilations = self.spatial(self.strides), self.spatial(self.dilations)
@@ -203,6 +223,9 @@ class Conv3D(_Convolution):
         taken = inputs * self.groups if inputs >= 0 else -1
         return self.result(x, taken, bias, [outputs, *(slide.steps for slide in slides)])
 
+    def index_rule(self, *_: object) -> IndexRule:
+        return self.rule("o", "c")
+
     def kernel(self, x: Array, weights: Array, bias: Array | None, _: object) -> Array:
         x, weights = self.grouped(x, weights)
         slides = self.slides(x.shape[3:], weights.shape[3:])
@@ -249,7 +272,9 @@ class Conv2DTranspose(_Convolution):
         """The H and W of y with no output padding."""
         window = [weights[self.filter_format.index(axis)] for axis in self.letters]
         return [
-            (s.size - 1) * s.stride + s.span - s.before - s.after if min(s.size, s.window) >= 0 else -1
+            s.size * s.stride + s.span - s.stride - s.before - s.after
+            if all(n >= 0 or isinstance(n, Size) for n in (s.size, s.window))
+            else -1
             for s in self.slides(self.spatial(x), window)
         ]
 
@@ -263,7 +288,7 @@ class Conv2DTranspose(_Convolution):
         derived, sizes = not any(stated), [outputs * self.groups if outputs >= 0 else -1]
         for k, reach in enumerate(self._reach(x.shape, weights.shape)):
             known = min(self.spatial(x.shape)[k], window[k]) >= 0
-            least = reach + self.spatial(self.output_padding)[k] if known else -1
+            least = reach + self.spatial(self.output_padding)[k] if known or isinstance(reach, Size) else -1
             size, most = least if derived else self.spatial(stated)[k], least + self.spatial(self.strides)[k] - 1
             if known and least < 1:
                 raise ShapeError(f"pads={self.pads} leave nothing along {self.letters[k]} of what x {x} gives")
@@ -277,6 +302,10 @@ class Conv2DTranspose(_Convolution):
         if not derived and any(map(differ, stated, y.shape)):
             raise ShapeError(f"input_size {list(stated)} must have the batch and the channels of the result {y}")
         return y
+
+    def index_rule(self, input_size: TensorType, *_: object) -> IndexRule:
+        derived = input_size.value is not None and not input_size.value.any()
+        return self.rule("c", "o", [] if derived else ["input_size"])
 
     def kernel(self, input_size: Array, x: Array, weights: Array, bias: Array | None, _: object) -> Array:
         x, weights = self.grouped(x, weights)

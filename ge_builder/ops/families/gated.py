@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import Array, Attr, Proto, TensorType
+from ge_builder.ir import Array, Attr, Proto, TensorType, Value
+from ge_builder.ir.sizes import quotient
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.activation import _lower_sigmoid, gelu, sigmoid
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.rules import axis_of, require_float, with_size
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+
+if TYPE_CHECKING:
+    from ge_builder.ops.compute.expansion import Expansion
 
 
 class _Gated(Op):
@@ -20,7 +28,13 @@ class _Gated(Op):
         size = x.shape[axis_of(self.dim, x.rank, "dim")]
         if size > 0 and size % 2:
             raise ShapeError(f"x {x} can't be halved along dim {self.dim}, whose size {size} is odd")
-        return TensorType(x.dtype, with_size(x.shape, self.dim, size // 2))
+        return TensorType(x.dtype, with_size(x.shape, self.dim, quotient(size, 2)))
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        half = spelt_axes(x.rank, {self.dim: "f"})
+        return IndexRule(
+            {"x": spelt_axes(x.rank, {self.dim: "(2 f)"})}, {port.name: half for port in self.proto.outputs}
+        )
 
     def lower_halves(self, onnx: Emitter, x: Operand) -> list[Operand]:
         half = onnx.dim(x, self.dim) / 2  # Split fails if the two don't add up
@@ -35,6 +49,10 @@ class GLU(_Gated):
 
     def infer(self, x: TensorType) -> TensorType:
         return self.half(x)
+
+    def decompose(self, expansion: Expansion, x: Value) -> Value:
+        a, b = expansion.call("Split", self.dim, expansion.widened(x), num_split=2)
+        return expansion.cast(expansion.call("Mul", a, expansion.call("Sigmoid", b)), x.type.dtype)
 
     def kernel(self, x: Array) -> Array:
         a, b = np.split(x, 2, self.dim)
@@ -65,6 +83,11 @@ class GeGluV2(_Gated):
 
     def infer(self, x: TensorType) -> list[TensorType]:
         return [self.half(x)] * 2
+
+    def decompose(self, expansion: Expansion, x: Value) -> list[Value]:
+        a, b = expansion.call("Split", self.dim, expansion.widened(x), num_split=2)[:: -1 if self.activate_left else 1]
+        gate = expansion.call("GeluV2", b, approximate=self._form)
+        return [expansion.cast(y, x.type.dtype) for y in (expansion.call("Mul", a, gate), gate)]
 
     def kernel(self, x: Array) -> list[Array]:
         a, b = np.split(x, 2, self.dim)[:: -1 if self.activate_left else 1]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
-from ge_builder.ir.dtypes import INTEGRAL
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.matmul import accumulator
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import (
     broadcasts_to,
     differ,
@@ -23,6 +24,9 @@ from ge_builder.ops.inference.rules import (
 )
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_scalar, is_float
+
+if TYPE_CHECKING:
+    from ge_builder.ops.compute.expansion import Expansion
 
 
 class GEMM(Op):
@@ -40,6 +44,7 @@ class GEMM(Op):
         [Attr("transpose_a", d.Bool, False), Attr("transpose_b", d.Bool, False)],
     )
     promotes = ("a", "b")
+    one_dtype = True
 
     def result_dtypes(self, *operands: Any) -> list[DataType]:
         a, b, c = (x.dtype for x in operands[:3])
@@ -61,6 +66,20 @@ class GEMM(Op):
             if y.dtype in INTEGRAL:
                 require_dtype(name, factor, INTEGRAL, "an integer")
         return y
+
+    def index_rule(self, a: TensorType, b: TensorType, c: TensorType, *_: TensorType) -> IndexRule:
+        inputs = {"a": "k m" if self.transpose_a else "m k", "b": "n k" if self.transpose_b else "k n"}
+        inputs["c"] = ("", "n", "m n")[c.rank]
+        return IndexRule(inputs, {"y": "m n"}, reduced={"k": "sum"}, linear=["a", "b"], added=["c"])
+
+    def decompose(self, expansion: Expansion, *operands: Value) -> Value | None:
+        if any(x.type.dtype not in FLOATING for x in operands[:3]):
+            return None
+        call, (a, b, c) = expansion.call, map(expansion.widened, operands[:3])
+        alpha, beta = (call("Reshape", expansion.cast(x, a.type.dtype), []) for x in operands[3:])
+        product = call("MatMul", a, b, transpose_x1=self.transpose_a, transpose_x2=self.transpose_b)
+        y = call("Add", call("Mul", product, alpha), call("Mul", c, beta))
+        return expansion.cast(y, self.result_dtypes(*(x.type for x in operands))[0])
 
     def kernel(self, a: Array, b: Array, c: Array, alpha: Array, beta: Array) -> Array:
         if a.dtype.kind != "f":

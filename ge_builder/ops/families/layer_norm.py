@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import integer_vector, may_equal, require_float, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import known_ints
+
+if TYPE_CHECKING:
+    from ge_builder.ops.compute.expansion import Expansion
 
 
 def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
@@ -68,6 +72,28 @@ class LayerNormV4(Op):
             if weight is not None:
                 require_shape(name, weight, x.shape[kept:], f"the normalised axes of x {x}")
         return x, *[TensorType(d.FLOAT, x.shape[:kept] + (1,) * len(given))] * 2
+
+    def index_rule(self, x: TensorType, normalized_shape: TensorType, *_: object) -> IndexRule | None:
+        if (count := normalized_shape.size) < 0:
+            return None
+        whole, moment = " ".join(f"h{k}" for k in range(count)), "..." + " 1" * count
+        inputs = {"x": f"... {whole}", "gamma": whole, "beta": whole}
+        return IndexRule(inputs, {"y": f"... {whole}", "mean": moment, "rstd": moment}, whole=whole)
+
+    def decompose(
+        self, expansion: Expansion, x: Value, normalized_shape: Value, gamma: Value | None, beta: Value | None
+    ) -> list[Value] | None:
+        if (count := normalized_shape.type.size) < 0:
+            return None
+        call, wide, over = expansion.call, expansion.widened(x), list(range(x.type.rank - count, x.type.rank))
+        mean = call("ReduceMean", wide, over, keep_dims=True)
+        centred = call("Sub", wide, mean)
+        variance = call("ReduceMean", call("Mul", centred, centred), over, keep_dims=True)
+        rstd = call("Rsqrt", call("Add", variance, self.epsilon))
+        y = call("Mul", centred, rstd)
+        for op_type, weight in (("Mul", gamma), ("Add", beta)):
+            y = y if weight is None else call(op_type, y, expansion.cast(weight, y.type.dtype))
+        return [expansion.cast(y, x.type.dtype), expansion.cast(mean, d.FLOAT), expansion.cast(rstd, d.FLOAT)]
 
     def kernel(self, x: Array, normalized_shape: Array, gamma: Array | None, beta: Array | None) -> tuple[Array, ...]:
         mean, variance = moments(x, range(-normalized_shape.size, 0))

@@ -10,8 +10,10 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.families.activation import _Activation, _unary
+from ge_builder.ops.families.activation import _Activation, _OnEachElement, _unary
 from ge_builder.ops.families.elementwise.transcendental import lower_expm1
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.formats import channel_axis
 from ge_builder.ops.inference.rules import broadcast_shapes, require_dtype, require_float, require_one_element
 from ge_builder.ops.lowering.emitter import Emitter, Operand
@@ -56,6 +58,12 @@ class PRelu(Op):
             raise ShapeError(f"weight {weight} must hold one slope, or one for each channel of x {x}")
         return TensorType(x.dtype, shape)
 
+    def index_rule(self, x: TensorType, weight: TensorType) -> IndexRule:
+        if weight.rank != 1 or not x.rank:
+            return elementwise(self)
+        spelt = spelt_axes(x.rank, {channel_axis(self.node, 0, x.rank): "c"})
+        return IndexRule({"x": spelt, "weight": "c"}, {"y": spelt})
+
     def kernel(self, x: Array, weight: Array) -> Array:
         return np.where(x > 0, x, x * np.expand_dims(weight, self._added_axes(x.ndim, weight.ndim)))
 
@@ -93,6 +101,9 @@ class ThresholdV2(Op):
             require_one_element("value", value)
         return x
 
+    def index_rule(self, *_: object) -> IndexRule:
+        return IndexRule({"x": "..."}, {"y": "..."})
+
     def kernel(self, x: Array, threshold: Array, value: Array | None) -> Array:
         def like_x(number: Array) -> Array:
             return converted(number, self.results[0].dtype).astype(x.dtype).reshape(())
@@ -110,7 +121,7 @@ def _lower_ramp(onnx: Emitter, x: Operand, alpha: float, beta: float) -> Operand
     return onnx.Min(onnx.Max(x * alpha + beta, 0), 1)
 
 
-class HardSigmoid(Op):
+class HardSigmoid(_OnEachElement):
     """output_y = min(max(alpha * input_x + beta, 0), 1). An integer result is truncated."""
 
     family = "activation"

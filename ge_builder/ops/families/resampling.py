@@ -14,7 +14,9 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.conv_pool import _above, _onnx_pads, _Pool, _relaid, _Slide, _Sliding
-from ge_builder.ops.inference.formats import channel_axis
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
+from ge_builder.ops.inference.formats import channel_axis, tagged_format
 from ge_builder.ops.inference.rules import require_float, require_rank, require_shape, sizes_in
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import END, int64_vector
@@ -45,6 +47,7 @@ class AvgPoolV2(_Pool):
         ],
     )
     choices = {"padding_mode": ("CALCULATED", "SAME", "VALID"), "data_format": ("NHWC", "NCHW")}
+    is_linear = True
     notes = (*_Pool.notes, "Warns of a divisor outside 1 to 255.")
 
     def infer(self, x: TensorType) -> TensorType:
@@ -121,6 +124,9 @@ class AdaptiveAvgPool2d(Op):
         """Where each window starts and stops, times `count`."""
         return [(size * i, size * (i + 1) + (count - 1)) for i in range(count)]
 
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return IndexRule({"x": "... _ _"}, {"y": "... _ _"}, linear=["x"])
+
     def kernel(self, x: Array) -> Array:
         for count in self.output_size:  # each turn averages the last axis but one, and makes it the last
             spans = self._bounds(x.shape[-2], count)
@@ -195,6 +201,9 @@ class MaxPoolWithArgmaxV1(_Sliding):
         yield from _above("the window's area", [self.ksize[1] * self.ksize[2]], 1032)
         yield from _above("a stride", self.strides, 127)
 
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return IndexRule({"x": "n c _ _"}, {"y": "n c _ _", "argmax": "n c _ _"})
+
     def kernel(self, x: Array) -> list[Array]:
         slides, places = self._slides(x.shape), np.arange(x.shape[2] * x.shape[3]).reshape(1, 1, *x.shape[2:])
         taps = zip(self.windows(x, slides, -np.inf), self.windows(places, slides, -1), strict=True)
@@ -244,6 +253,7 @@ class ResizeNearestNeighborV2(Op):
         ],
     )
     refuses = {"scales": "how a board weighs it against `size` is not documented"}
+    notes = ("Warns of an x without a format tag.",)
     moves = ("x",)
 
     def check_attrs(self) -> None:
@@ -266,6 +276,14 @@ class ResizeNearestNeighborV2(Op):
         if 0 in (*sizes, *x.shape[first : first + 2]):
             raise ShapeError(f"x {x} and size {list(sizes)} must have at least one pixel along H and W")
         return TensorType(x.dtype, x.shape[:first] + (sizes if len(sizes) == 2 else (-1, -1)) + x.shape[first + 2 :])
+
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        spelt = spelt_axes(4, dict.fromkeys(self._axes, "_"))
+        return IndexRule({"x": spelt}, {"y": spelt}, linear=["x"])
+
+    def limits(self, x: TensorType, size: TensorType) -> Iterator[str]:
+        if not tagged_format(self.node, 0, ("NCHW", "NHWC")):
+            yield "x has no format tag, and is taken as NCHW; say which it is with set_format"
 
     def kernel(self, x: Array, size: Array) -> Array:
         (before, after), trim = self._offsets, int(self.align_corners)

@@ -11,7 +11,16 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.inference.rules import dtype_attr, integer_scalar, require_dtype, require_one_element, sizes_in
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
+from ge_builder.ops.inference.rules import (
+    dtype_attr,
+    integer_scalar,
+    require_dtype,
+    require_one_element,
+    size_in,
+    sizes_in,
+)
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_scalar, int64_vector, require_no_negatives
 
@@ -29,6 +38,10 @@ class Empty(Op):
 
     def infer(self, shape: TensorType) -> TensorType:
         return TensorType(dtype_attr("dtype", self.dtype), sizes_in("shape", shape))
+
+    def index_rule(self, shape: TensorType) -> IndexRule:
+        y = spelt_axes(self.results[0].rank)
+        return IndexRule({}, {"y": y}, states={"shape": y})
 
     def kernel(self, shape: Array) -> Array:
         return np.zeros(self.results[0].shape, to_numpy(self.results[0].dtype))
@@ -55,7 +68,7 @@ class LinSpace(Op):
             require_one_element(name, bound)
         if (count := integer_scalar("num", num)) is not None and count < 0:
             raise OutOfRangeError(f"num is {count}, and must not be negative")
-        return TensorType(start.dtype, (-1 if count is None else count,))
+        return TensorType(start.dtype, (size_in(num),))
 
     def kernel(self, start: Array, stop: Array, num: Array) -> Array:
         return converted(np.linspace(float(start.item()), float(stop.item()), num.item()), self.results[0].dtype)

@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
-from ge_builder.ir.dtypes import INTEGRAL
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.inference.rules import broadcast, require_float, require_integer, require_one_element
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
+from ge_builder.ops.inference.rules import broadcast, promote, require_float, require_integer, require_one_element
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_scalar, is_float
+
+if TYPE_CHECKING:
+    from ge_builder.ops.compute.expansion import Expansion
 
 
 def _proto(names: Sequence[str], allowed: frozenset[DataType], *attrs: Attr) -> Proto:
     return Proto([Input(name, allowed) for name in names], [Output("y", allowed)], attrs)
 
 
-class _Formula(Op):
-    """An operator whose `formula` serves arrays and ONNX operands alike. The inputs that it `promotes` broadcast."""
+@dataclass
+class _Term:
+    """A value whose arithmetic adds operators to an expansion."""
 
-    any_rank = any_dtype = True
+    expansion: Expansion
+    value: Value
+
+    def _with(self, op_type: str, other: _Term | float) -> _Term:
+        operand = other.value if isinstance(other, _Term) else float(other)
+        return _Term(self.expansion, self.expansion.call(op_type, self.value, operand))
+
+    __add__, __mul__ = functools.partialmethod(_with, "Add"), functools.partialmethod(_with, "Mul")
+    __truediv__ = functools.partialmethod(_with, "RealDiv")
+
+
+class _Formula(Op):
+    """An operator whose `formula` serves arrays, ONNX operands and terms. The inputs that it `promotes` broadcast."""
+
+    any_rank = any_dtype = one_dtype = True
+    linear: ClassVar[Sequence[str]] = ()
 
     @property
     def stays_whole(self) -> bool:
@@ -42,6 +64,19 @@ class _Formula(Op):
             if operands[0].dtype in INTEGRAL and self.stays_whole:
                 require_integer("value", factor)
         return TensorType(operands[0].dtype, broadcast(**tensors))
+
+    def index_rule(self, *operands: TensorType) -> IndexRule:
+        linear = self.linear if operands[0].dtype in FLOATING else ()
+        return IndexRule(dict.fromkeys(self.promotes, "..."), {"y": "..."}, linear=linear)
+
+    def decompose(self, expansion: Expansion, *operands: Value) -> Value | None:
+        count = len(self.promotes)
+        dtype = functools.reduce(promote, [x.type.dtype for x in operands[:count]])
+        if dtype not in FLOATING:
+            return None
+        values = [*operands[:count], *(expansion.call("Reshape", factor, []) for factor in operands[count:])]
+        wide = d.DOUBLE if dtype is d.DOUBLE else d.FLOAT
+        return expansion.cast(self.formula(*(_Term(expansion, expansion.cast(x, wide)) for x in values)).value, dtype)
 
     def kernel(self, *operands: Array) -> Array:
         count, inexact = len(self.promotes), operands[0].dtype.kind in "fc"
@@ -82,6 +117,7 @@ class Axpy(_Formula):
 
     promotes = ("x1", "x2")
     proto = _proto(promotes, d.FLOATS | {d.INT32}, Attr("alpha", d.Float))
+    linear = ("x1 x2",)
 
     @property
     def stays_whole(self) -> bool:
@@ -97,6 +133,7 @@ class AxpyV2(_Formula):
 
     promotes = ("x1", "x2", "alpha")
     proto = _proto(promotes, d.FLOATS | d.INDEX | d.dtypes("INT8 UINT8 BOOL"))
+    linear, one_dtype = ("x1 x2",), False
 
     def formula(self, *operands: Any) -> Any:
         x1, x2, alpha = operands
@@ -108,6 +145,7 @@ class Addcmul(_Formula):
 
     promotes = ("input_data", "x1", "x2")
     proto = _proto([*promotes, "value"], d.FLOATS | d.INDEX | d.dtypes("INT8 UINT8 DOUBLE"))
+    linear = ("input_data x1", "input_data x2")
 
     def formula(self, *operands: Any) -> Any:
         input_data, x1, x2, value = operands
@@ -127,6 +165,7 @@ class Addcdiv(_Formula):
         [Output("y", _TYPES)],
     )
     stays_whole = False
+    linear = ("input_data x1",)
 
     def formula(self, *operands: Any) -> Any:
         input_data, x1, x2, value = operands
@@ -138,11 +177,19 @@ class Lerp(Op):
 
     promotes = ("start", "end", "weight")
     proto = _proto(promotes, d.FLOATS)
-    any_rank = any_dtype = True
+    any_rank = any_dtype = one_dtype = True
 
     def infer(self, start: TensorType, end: TensorType, weight: TensorType) -> TensorType:
         require_float("start", start)
         return TensorType(start.dtype, broadcast(start=start, end=end, weight=weight))
+
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        return elementwise(self, linear=["start end"])
+
+    def decompose(self, expansion: Expansion, *operands: Value) -> Value:
+        call, (start, end, weight) = expansion.call, map(expansion.widened, operands)
+        y = call("Add", start, call("Mul", weight, call("Sub", end, start)))
+        return expansion.cast(y, functools.reduce(promote, [x.type.dtype for x in operands]))
 
     def kernel(self, start: Array, end: Array, weight: Array) -> Array:
         near = np.abs(weight) < 0.5

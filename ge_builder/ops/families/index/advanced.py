@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.compute.operands import widened
 from ge_builder.ops.declare import DynamicInput, Input, OptionalInput, Output
 from ge_builder.ops.families.index.gather import require_along
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.rules import (
     axis_of,
     broadcast,
@@ -72,6 +74,17 @@ class IndexByTensor(Op):
         rest, place = tuple(size for axis, size in enumerate(x.shape) if axis not in axes), self._place(axes)
         return TensorType(x.dtype, rest[:place] + selected + rest[place:])
 
+    def index_rule(self, x: TensorType, indices: Sequence[TensorType]) -> IndexRule:
+        axes = self._axes(len(indices))
+        y = [f"a{axis}" for axis in range(x.rank) if axis not in axes]
+        y.insert(self._place(axes), "...")
+        table = spelt_axes(x.rank, dict.fromkeys(axes, "_"))
+        return IndexRule({"x": table, "indices": "..."}, {"y": " ".join(y)}, linear=["x"] * (x.dtype is not d.BOOL))
+
+    def guesses(self, x: TensorType, indices: Sequence[TensorType]) -> Iterator[str]:
+        if not self.indices_mask:
+            yield "an empty indices_mask is taken to mean the leading axes"
+
     def kernel(self, x: Array, indices: Sequence[Array]) -> Array:
         by_axis: dict[int, Any] = dict(zip(self._axes(len(indices)), indices, strict=True))
         return x[tuple(by_axis.get(axis, slice(None)) for axis in range(x.ndim))]
@@ -115,6 +128,14 @@ class InplaceIndexAdd(Op):
         if alpha is not None:
             require_one_element("alpha", alpha)
         return var
+
+    def index_rule(self, var: TensorType, indices: TensorType, updates: TensorType, _: object) -> IndexRule:
+        target, picks = spelt_axes(var.rank, {self.axis: "v"}), "i" if indices.rank else ""
+        inputs = {"var": target, "indices": picks, "updates": spelt_axes(var.rank, {self.axis: picks or "1"})}
+        rule = IndexRule(inputs, {"var": target}, indexed={"v": "indices"})
+        if updates.dtype is var.dtype is not d.BOOL:
+            rule.reduced, rule.linear, rule.added = {"i": "sum"}, ["updates"], ["var"]
+        return rule
 
     def kernel(self, var: Array, indices: Array, updates: Array, alpha: Array | None) -> Array:
         dtype, rows = self.results[0].dtype, np.moveaxis(var, self.axis, 0)

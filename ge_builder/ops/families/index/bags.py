@@ -9,10 +9,12 @@ import numpy as np
 
 from ge_builder.error import OperatorError, OutOfRangeError
 from ge_builder.ir import Array, Attr, Proto, TensorType
+from ge_builder.ir.sizes import minus
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.index.gather import require_along
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import product, require_float, require_integer, require_rank, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import only_for_export
@@ -76,11 +78,14 @@ class EmbeddingBag(Op):
             raise OutOfRangeError(f"offsets must start with 0, never fall, and stay within indices {indices}")
         if starts is not None and self.include_last_offset and total >= 0 and starts[-1] != total:
             raise OutOfRangeError(f"with include_last_offset, offsets must end with the length of indices {indices}")
-        return count - int(self.include_last_offset) if count >= 0 else -1
+        return minus(count, int(self.include_last_offset))
 
     def limits(self, weight: TensorType, indices: TensorType, *_: object) -> Iterator[str]:
         if indices.rank == 2:
             yield f"indices {indices} is no vector"
+
+    def index_rule(self, *_: object) -> IndexRule:
+        return IndexRule({"weight": "_ e"}, {"y": "_ e", "max_indices": "_ e" if self.mode == "max" else "_"})
 
     def kernel(self, weight: Array, indices: Array, offsets: Any, factors: Array | None) -> list[Array]:
         bags = self.results[0].shape[0]

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from ge_builder.error import ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType
-from ge_builder.ir.dtypes import dtype_name
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, TensorType, Value
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op, define
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.reduction.ranking import ArgMaxV2, _TopK
 from ge_builder.ops.families.reduction.reduce import any_over
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.rules import (
     axis_of,
     index_dtype,
@@ -26,6 +26,9 @@ from ge_builder.ops.inference.rules import (
 )
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import as_number, is_float, known_int, only_for_export
+
+if TYPE_CHECKING:
+    from ge_builder.ops.compute.expansion import Expansion
 
 
 class Sort(_TopK):
@@ -97,6 +100,20 @@ class _ExtremeWithValue(Op):
             shape = shape[:axis] + (1,) * bool(self.keep_dims and x.rank) + shape[axis + 1 :]
         return [TensorType(dtype, shape if x.ranked else UNKNOWN_RANK) for dtype in self.result_dtypes(x)]
 
+    def index_rule(self, x: TensorType) -> IndexRule | None:
+        if not x.rank:
+            return None
+        y = spelt_axes(x.rank, {self.dimension: "1" if self.keep_dims else ""})
+        return IndexRule({"x": spelt_axes(x.rank)}, {"indice": y, "values": y})
+
+    def decompose(self, expansion: Expansion, x: Value) -> list[Value] | None:
+        if not (x.type.rank and self.greatest):
+            return None
+        call, axis = expansion.call, self.dimension % x.type.rank
+        index = call("ArgMaxV2", x, axis, dtype=self.indice_dtype)
+        values = call("ReduceMax", x, [axis], keep_dims=self.keep_dims)
+        return [call("Unsqueeze", index, axes=[axis]) if self.keep_dims else index, values]
+
     def kernel(self, x: Array) -> list[Array]:
         rows = np.atleast_1d(x)
         index = (np.argmax if self.greatest else np.argmin)(rows, self.dimension, keepdims=True)
@@ -133,7 +150,7 @@ class ArgMin(ArgMaxV2):
     """
 
     proto = ArgMaxV2.proto
-    decompose = None
+    decompose = None  # type: ignore[assignment]
 
     def kernel(self, x: Array, dimension: Array) -> Array:
         return np.asarray(np.argmin(x, dimension.item()))
@@ -159,7 +176,7 @@ class SearchSorted(Op):
         [Attr("dtype", d.Type, d.INT64), Attr("right", d.Bool, False)],
     )
     promotes = ("sorted_sequence", "values")
-    notes = ("Warns when sorted_sequence and values differ in dtype.",)
+    one_dtype = True
 
     def result_dtypes(self, *operands: Any) -> list[DataType]:
         return [index_dtype("dtype", self.dtype)]
@@ -176,9 +193,10 @@ class SearchSorted(Op):
             require_in_range("sorter", sorter, 0, sequence.shape[-1], f"the last axis of sorted_sequence {sequence}")
         return TensorType(self.result_dtypes()[0], values.shape)
 
-    def limits(self, sequence: TensorType, values: TensorType, _: object) -> Iterator[str]:
-        if sequence.dtype is not values.dtype:
-            yield f"sorted_sequence is {dtype_name(sequence.dtype)} and values is {dtype_name(values.dtype)}"
+    def index_rule(self, sequence: TensorType, *_: object) -> IndexRule:
+        rows = spelt_axes(sequence.rank - 1)
+        values = f"{rows} v" if rows else "..."
+        return IndexRule({"sorted_sequence": f"{rows} _", "values": values, "sorter": f"{rows} _"}, {"out": values})
 
     def kernel(self, sequence: Array, values: Array, sorter: Array | None) -> Array:
         ordered = sequence if sorter is None else np.take_along_axis(sequence, sorter, -1)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ge_builder.error import DTypeError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value
 from ge_builder.ops import declare as d
 from ge_builder.ops.compute.conversion import converted, emit_converted
 from ge_builder.ops.compute.operands import widened
@@ -24,8 +24,13 @@ from ge_builder.ops.families.reduction.reduce import (
     _Reduction,
     _sum,
 )
-from ge_builder.ops.inference.rules import broadcasts_to, dtype_attr, may_equal, require_float
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.rule import axes as spelt_axes
+from ge_builder.ops.inference.rules import broadcasts_to, dtype_attr, may_equal, product, require_float
 from ge_builder.ops.lowering.emitter import Emitter, Operand
+
+if TYPE_CHECKING:
+    from ge_builder.ops.compute.expansion import Expansion
 
 _REDUCES_ALL = Attr("noop_with_empty_axes", d.Bool, False)
 _KEEPDIM = Attr("keepdim", d.Bool, False)
@@ -51,6 +56,10 @@ class ReduceMeanWithCast(_Arithmetic):
         if self.dtype == d.BOOL:
             raise DTypeError("dtype must be a dtype of numbers, not DT_BOOL")
         return super()._dtype(x) if self.dtype == d.UNDEFINED else dtype_attr("dtype", self.dtype)
+
+    def decompose(self, expansion: Expansion, x: Value, axes: Value) -> Value:
+        attrs = {"keep_dims": self.keep_dims, "noop_with_empty_axes": self.noop_with_empty_axes}
+        return expansion.node("ReduceMean", expansion.cast(x, self._dtype(x.type)), axes, **attrs).outputs[0]
 
     def kernel(self, x: Array, axes: Array) -> Array:
         return super().kernel(widened(converted(x, self.results[0].dtype)), axes)
@@ -78,6 +87,16 @@ class ReduceLogSumExp(_Reduction):
         if self.noop_with_empty_axes and axes.size == 0 and x.rank:
             yield "an A2 ignores noop_with_empty_axes=True"
 
+    def decompose(self, expansion: Expansion, x: Value, axes: Value) -> Value | None:
+        if not (reduced := self._known_axes(x.type, axes.type)):
+            return None
+        call, wide, over = expansion.call, expansion.widened(x), list(reduced)
+        peak = call("ReduceMax", wide, over, keep_dims=True)
+        shift = call("SelectV2", call("IsInf", peak), 0.0, peak)
+        total = call("ReduceSum", call("Exp", call("Sub", wide, shift)), over, keep_dims=True)
+        y = call("Add", call("Log", total), shift)
+        return expansion.cast(y if self.keep_dims else call("Squeeze", y, axis=over), x.type.dtype)
+
     @staticmethod
     def over(x: Array, axes: Axes) -> Array:
         peak = np.max(x, axes, keepdims=True, initial=-np.inf)
@@ -93,7 +112,10 @@ class ReduceLogSumExp(_Reduction):
 
 
 class _OverListedAxes(_Reduction):
-    """A reduction whose axes are the attribute that `axes_attr` names."""
+    """A reduction whose axes are the attribute that `axes_attr` names.
+
+    A subclass states it three times: `of_arrays` in NumPy, `of_operands` in ONNX and `of_values` in other operators.
+    """
 
     axes_attr = "axes"
     noop_with_empty_axes = False
@@ -112,6 +134,29 @@ class _OverListedAxes(_Reduction):
     def infer(self, x: TensorType, *_: Any) -> Any:
         return TensorType(self._dtype(x), self._shape(x, tuple(getattr(self, self.axes_attr))))
 
+    def _known_axes(self, x: TensorType, *_: object) -> Axes:
+        return self.reduced(x.rank)
+
+    def size_elements(self, x: TensorType, *_: TensorType) -> list[int | None] | None:
+        return super().size_elements(x, x)
+
+    def index_rule(self, x: TensorType, *others: TensorType) -> IndexRule:
+        rule, names = self._rule_over(x, self.reduced(x.rank)), spelt_axes(x.rank).split()
+        inputs = {
+            port.name: " ".join(names[x.rank - operand.rank :])
+            for port, operand in zip(self.proto.inputs, (x, *others), strict=True)
+        }
+        return IndexRule(inputs, {port.name: rule.outputs["y"] for port in self.proto.outputs}, reduced=rule.reduced)
+
+    def decompose(self, expansion: Expansion, x: Value, *others: Value) -> list[Value] | None:
+        if not (axes := list(self.reduced(x.type.rank))):
+            return None
+        made = self.of_values(expansion, expansion.widened(x), axes, *map(expansion.widened, others))
+        return made and [expansion.cast(y, x.type.dtype) for y in made]
+
+    def summed(self, expansion: Expansion, x: Value, axes: list[int]) -> Value:
+        return expansion.node("ReduceSum", x, axes, keep_dims=self.keep_dims).outputs[0]
+
     def kernel(self, x: Array, *others: Array) -> Any:
         return np.reshape(self.of_arrays(x, self.reduced(x.ndim), *others), self.results[0].shape)
 
@@ -129,6 +174,11 @@ class ReduceProdD(_OverListedAxes, _Arithmetic):
     proto = Proto([Input("x", _TYPES)], [Output("y", _TYPES)], [Attr("axes", d.ListInt), _KEEP_DIMS])
     also_on_boards = frozenset({d.BF16})
     noop_with_empty_axes = True
+    combines = "prod"
+
+    def guesses(self, x: TensorType) -> Iterator[str]:
+        if x.rank and not self.axes:
+            yield "empty axes are taken to reduce nothing"
 
     def _dtype(self, x: TensorType) -> DataType:
         return _Arithmetic._dtype(self, x)
@@ -139,6 +189,9 @@ class ReduceProdD(_OverListedAxes, _Arithmetic):
     def of_operands(self, onnx: Emitter, x: Operand, axes: Axes) -> Operand:
         return _emit_arithmetic("ReduceProd")(onnx, x, axes, int(self.keep_dims)) if axes else x
 
+    def of_values(self, expansion: Expansion, x: Value, axes: list[int]) -> list[Value]:
+        return [expansion.call("ReduceProd", x, axes, keep_dims=self.keep_dims)]
+
 
 class SquareSumV1(_OverListedAxes):
     """y = the sum of x * x over the axes `axis`, which are dropped, or kept as 1 with `keep_dims`.
@@ -148,12 +201,16 @@ class SquareSumV1(_OverListedAxes):
 
     proto = _proto(Attr("axis", d.ListInt), _KEEP_DIMS, _REDUCES_ALL)
     axes_attr = "axis"
+    combines = "sum"
 
     def of_arrays(self, x: Array, axes: Axes) -> Array:
         return _sum(x * x, axes)
 
     def of_operands(self, onnx: Emitter, x: Operand, axes: Axes) -> Operand:
         return self.lower_sum(onnx, x * x, axes)
+
+    def of_values(self, expansion: Expansion, x: Value, axes: list[int]) -> list[Value]:
+        return [self.summed(expansion, expansion.call("Mul", x, x), axes)]
 
 
 class _WithKeepdim(_OverListedAxes):
@@ -174,7 +231,8 @@ class LpNormV2(_WithKeepdim):
 
     @property
     def _floor(self) -> float:
-        return float(max(self.epsilon, 1e-7) if self.epsilon and self.results[0].dtype is d.FLOAT16 else self.epsilon)
+        (y,) = self.results or [value.type for value in self.node.outputs]
+        return float(max(self.epsilon, 1e-7) if self.epsilon and y.dtype is d.FLOAT16 else self.epsilon)
 
     def of_arrays(self, x: Array, axes: Axes) -> Array:
         size = np.abs(x)
@@ -195,6 +253,16 @@ class LpNormV2(_WithKeepdim):
             norm = self.lower_sum(onnx, onnx.cast(onnx.Not(onnx.Equal(x, 0)), x.dtype), axes)
         return onnx.Max(norm, self._floor)
 
+    def of_values(self, expansion: Expansion, x: Value, axes: list[int]) -> list[Value]:
+        call, size = expansion.call, expansion.call("Abs", x)
+        if math.isinf(self.p):
+            norm = call("ReduceMax" if self.p > 0 else "ReduceMin", size, axes, keep_dims=self.keepdim)
+        elif self.p:
+            norm = call("Pow", self.summed(expansion, call("Pow", size, float(self.p)), axes), 1 / self.p)
+        else:
+            norm = self.summed(expansion, expansion.cast(call("NotEqual", x, 0.0), x.type.dtype), axes)
+        return [call("Maximum", norm, self._floor)]
+
 
 class _Deviation(_WithKeepdim):
     axes_attr = "dim"
@@ -212,6 +280,13 @@ class _Deviation(_WithKeepdim):
         centred, count = x - mean, _count(onnx, x, axes) if axes else onnx.constant(np.int64(1))
         return self.lower_sum(onnx, centred * centred, axes) / onnx.cast(onnx.Max(count - self._lost, 0), x.dtype)
 
+    def decomposed_variance(self, expansion: Expansion, x: Value, axes: list[int], mean: Value) -> Value | None:
+        if (count := product(x.type.shape[axis] for axis in axes)) <= max(self._lost, 0):
+            return None
+        centred = expansion.call("Sub", x, mean)
+        total = self.summed(expansion, expansion.call("Mul", centred, centred), axes)
+        return expansion.node("RealDiv", total, float(count - self._lost)).outputs[0]
+
 
 class ReduceStdV2(_Deviation):
     """std = sqrt(sum((x - mean) ** 2) / (n - correction)) and the mean, over `dim` or everything: `torch.std_mean`.
@@ -227,6 +302,11 @@ class ReduceStdV2(_Deviation):
 
     def infer(self, x: TensorType, *_: Any) -> list[TensorType]:
         return [super().infer(x)] * 2
+
+    def of_values(self, expansion: Expansion, x: Value, axes: list[int]) -> list[Value] | None:
+        call, mean = expansion.call, expansion.call("ReduceMean", x, axes, keep_dims=True)
+        variance = self.decomposed_variance(expansion, x, axes, mean)
+        return variance and [call("Sqrt", variance), mean if self.keepdim else call("Squeeze", mean, axis=axes)]
 
     def kernel(self, x: Array, *_: Array) -> list[Array]:
         axes = self.reduced(x.ndim)
@@ -283,3 +363,9 @@ class ReduceStdWithMean(_Deviation):
     def of_operands(self, onnx: Emitter, x: Operand, axes: Axes, mean: Operand) -> Operand:
         variance = self.lower_variance(onnx, x, axes, onnx.cast(mean, x.dtype))
         return 1 / onnx.Sqrt(variance + self.epsilon) if self.invert else onnx.Sqrt(variance)
+
+    def of_values(self, expansion: Expansion, x: Value, axes: list[int], mean: Value) -> list[Value] | None:
+        if (variance := self.decomposed_variance(expansion, x, axes, mean)) is None:
+            return None
+        call = expansion.call
+        return [call("Rsqrt", call("Add", variance, self.epsilon)) if self.invert else call("Sqrt", variance)]

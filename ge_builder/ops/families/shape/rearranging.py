@@ -12,6 +12,8 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.shape.growing import _Pad
 from ge_builder.ops.families.shape.views import Mover, _View
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
+from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.rules import axis_of, broadcast_shapes, distinct_axes, integer_vector, product
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import END, int64_vector, known_ints, widened_if
@@ -25,6 +27,9 @@ class TensorMove(Mover):
 
     def infer(self, x: TensorType) -> TensorType:
         return x
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        return elementwise(self, linear=["x"], copies=True)
 
     def kernel(self, x: Array) -> Array:
         return x.copy()
@@ -47,6 +52,10 @@ class Permute(Mover):
             raise ShapeError(f"order {self.order} must name each of the {x.rank} axes of x {x}")
         return TensorType(x.dtype, tuple(x.shape[axis] if x.ranked else -1 for axis in self._order()))
 
+    def index_rule(self, x: TensorType) -> IndexRule:
+        order = " ".join(f"a{axis}" for axis in self._order())
+        return IndexRule({"x": spelt_axes(x.rank)}, {"y": order}, linear=["x"], copies=True)
+
     def kernel(self, x: Array) -> Array:
         return x.transpose(self.order)
 
@@ -66,11 +75,18 @@ class Expand(Mover):
             return TensorType(x.dtype, UNKNOWN_RANK)
         if any(size is not None and size < -1 for size in given):
             raise ShapeError(f"shape {list(given)} may hold no negative size but -1")
-        wanted = tuple(-1 if size is None else 1 if size == -1 else size for size in given)
+        wanted = tuple(
+            -1 if n is None else 1 if k == -1 else n for k, n in zip(given, shape.elements or (), strict=True)
+        )
         own = x.shape if x.ranked else (-1,) * len(wanted)
         if len(wanted) < len(own) or (sizes := broadcast_shapes(own, wanted)) is None:
             raise ShapeError(f"x {x} does not broadcast to shape {list(given)}")
         return TensorType(x.dtype, sizes)
+
+    def index_rule(self, x: TensorType, shape: TensorType) -> IndexRule:
+        y = spelt_axes(self.results[0].rank)
+        own = " ".join(y.split()[self.results[0].rank - x.rank :])
+        return IndexRule({"x": own}, {"y": y}, linear=["x"], states={"shape": y}, copies=True)
 
     def kernel(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, self.results[0].shape)
@@ -142,6 +158,12 @@ class ReverseV2(Mover):
         if x.ranked and given:
             distinct_axes((k for k in given if k is not None), max(x.rank, 1), "axis")
         return x
+
+    def index_rule(self, x: TensorType, axis: TensorType) -> IndexRule | None:
+        if axis.value is None or not x.rank:
+            return None
+        spelt = spelt_axes(x.rank, dict.fromkeys(axis.value.ravel().tolist(), "_"))
+        return IndexRule({"x": spelt}, {"y": spelt}, linear=["x"])
 
     def kernel(self, x: Array, axis: Array) -> Array:
         return np.flip(x, tuple(axis.ravel().tolist())) if x.ndim else x

@@ -6,15 +6,40 @@ from typing import Any
 
 import numpy as np
 
-from ge_builder.error import OperatorError, OutOfRangeError, ShapeError
+from ge_builder.error import OperatorError, ShapeError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, TensorType
 from ge_builder.ops import declare as d
+from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.families.shape.slicing import _MASKS, _Cut, _emit_cuts, _equally_long, _length
+from ge_builder.ops.families.shape.slicing import _MASKS, StridedSlice, _Cut
 from ge_builder.ops.families.shape.views import Mover
-from ge_builder.ops.inference.rules import distinct_axes, integer_vector
-from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.inference.rules import distinct_axes, integer_vector, product
+from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import known_ints
+
+
+class _AlongAxes(StridedSlice):
+    """A call of StridedSliceV2 as a StridedSlice whose entries cut the axes `named`, or the leading ones."""
+
+    def __init__(self, call: Op, named: Any) -> None:
+        super().__init__(call.node)
+        self.results, self._named = call.results, named
+
+    def _layout(self, entries: int, rank: int) -> list[_Cut | int | None]:
+        if self._named and len(self._named) != entries:
+            raise ShapeError(f"axes {list(self._named)} must name one axis for each of the {entries} elements of begin")
+        layout: list[_Cut | int | None] = list(range(rank))
+        masks = (self.shrink_axis_mask, self.begin_mask, self.end_mask)
+        for entry, axis in enumerate(distinct_axes(self._named or range(entries), rank, "axes")):
+            layout[axis] = _Cut(entry, axis, *(bool(mask >> axis & 1) for mask in masks))
+        if any(isinstance(axis, int) and self.shrink_axis_mask >> axis & 1 for axis in layout):
+            raise OperatorError(f"shrink_axis_mask={self.shrink_axis_mask} names an axis that is not sliced")
+        return layout
+
+
+def _ones(count: int) -> Array:
+    return np.ones(count, np.int64)
 
 
 class StridedSliceV2(Mover):
@@ -38,50 +63,30 @@ class StridedSliceV2(Mover):
     )
     refuses = dict.fromkeys(("ellipsis_mask", "new_axis_mask"), "its meaning beside `axes` is not documented")
 
-    def _cuts(self, axes: Any, count: int, rank: int) -> list[_Cut]:
-        if axes and len(axes) != count:
-            raise ShapeError(f"axes {list(axes)} must name one axis for each of the {count} elements of begin")
-        named = distinct_axes(axes or range(count), rank, "axes")
-        if any(self.shrink_axis_mask >> axis & 1 for axis in range(rank) if axis not in named):
-            raise OperatorError(f"shrink_axis_mask={self.shrink_axis_mask} names an axis that is not sliced")
-        masks = (self.shrink_axis_mask, self.begin_mask, self.end_mask)
-        return [_Cut(k, axis, *(bool(mask >> axis & 1) for mask in masks)) for k, axis in enumerate(named)]
-
     def infer(
         self, x: TensorType, begin: TensorType, end: TensorType, axes: TensorType | None, strides: TensorType | None
     ) -> TensorType:
-        vectors = _equally_long(begin=begin, end=end, **({} if strides is None else {"strides": strides}))
         named = () if axes is None else integer_vector("axes", axes)
         if not x.ranked or self.ellipsis_mask or self.new_axis_mask:
             return TensorType(x.dtype, UNKNOWN_RANK)
-        if vectors is None or named is None or None in named:
+        if named is None or None in named or begin.size < 0:
             return TensorType(x.dtype, UNKNOWN_RANK if self.shrink_axis_mask else (-1,) * x.rank)
-        starts, stops, steps = (*vectors, (1,) * len(vectors[0]))[:3]
-        sizes = dict(enumerate(x.shape))
-        for cut in self._cuts(named, len(starts), x.rank):
-            size, index = sizes[cut.axis], starts[cut.entry]
-            if not cut.shrinks:
-                sizes[cut.axis] = _length(cut, size, starts, stops, steps)
-            elif index is not None and 0 <= size <= max(index, ~index):
-                raise OutOfRangeError(f"index {index} is out of range for axis {cut.axis} of x {x}")
-            else:
-                del sizes[cut.axis]
-        return TensorType(x.dtype, tuple(sizes.values()))
+        return _AlongAxes(self, named).infer(x, begin, end, strides or TensorType.of(_ones(begin.size)))
+
+    def index_rule(
+        self, x: TensorType, begin: TensorType, end: TensorType, axes: TensorType | None, strides: TensorType | None
+    ) -> IndexRule | None:
+        if begin.size < 0 or (axes is not None and axes.value is None):
+            return None
+        sliced = _AlongAxes(self, axes and axes.ints)
+        return sliced.index_rule(x, begin, end, strides or TensorType.of(_ones(begin.size)))
 
     def kernel(self, x: Array, begin: Array, end: Array, axes: Array | None, strides: Array | None) -> Array:
-        vectors = [v.ravel().tolist() for v in (begin, end, np.ones_like(begin) if strides is None else strides)]
-        index: list[Any] = [slice(None)] * x.ndim
-        for cut in self._cuts(() if axes is None else axes.ravel().tolist(), begin.size, x.ndim):
-            index[cut.axis] = vectors[0][cut.entry] if cut.shrinks else cut.index(*vectors)
-        return x[(*index, ...)]
+        sliced = _AlongAxes(self, None if axes is None else axes.ravel().tolist())
+        return sliced.kernel(x, begin, end, _ones(begin.size) if strides is None else strides)
 
     def lower(
         self, onnx: Emitter, x: Operand, begin: Operand, end: Operand, axes: Operand | None, strides: Operand | None
     ) -> Operand:
-        if -1 in (*begin.shape, *end.shape):
-            raise NoOnnxForm("the number of indices is known only at run time")
-        count = begin.shape[0] if begin.rank else 1
-        cuts = self._cuts(axes and known_ints(axes), count, x.rank)
-        y = _emit_cuts(onnx, x, cuts, begin, end, known_ints(strides) if strides else [1] * count) if cuts else x
-        shrunk = [cut.axis for cut in cuts if cut.shrinks]
-        return onnx.Squeeze(y, shrunk) if shrunk else y
+        steps = strides or onnx.constant(_ones(max(product(begin.shape), 0)))
+        return _AlongAxes(self, axes and known_ints(axes)).lower(onnx, x, begin, end, steps)

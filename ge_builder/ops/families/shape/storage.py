@@ -10,10 +10,12 @@ from numpy.lib.stride_tricks import as_strided
 from ge_builder.error import DTypeError, OutOfRangeError, ShapeError, UnsupportedError
 from ge_builder.ir import UNKNOWN_RANK, Array, Attr, DataType, Proto, Shape, TensorType
 from ge_builder.ir.dtypes import COMPUTABLE, dtype_name, to_numpy
+from ge_builder.ir.sizes import quotient
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.shape.views import Mover
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import differ, dtype_attr, integer_scalar, may_equal, product, sizes_in
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import as_scalar, int64_vector, only_for_export
@@ -69,6 +71,9 @@ class AsStrided(Mover):
     def infer(self, x: TensorType, *view: TensorType) -> TensorType:
         return TensorType(x.dtype, _view_shape("x", "", x, *view))
 
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        return IndexRule({}, {}, linear=["x"])
+
     def kernel(self, x: Array, *view: Array) -> Array:
         return _viewed(np.ascontiguousarray(x), *view).copy().view(x.dtype)
 
@@ -102,6 +107,9 @@ class ViewCopy(Op):
         if UNKNOWN_RANK not in (to, read) and not may_equal(to, read):
             raise ShapeError(f"dst_size {list(to)} and src_size {list(read)} must be equal")
         return dst
+
+    def index_rule(self, *_: TensorType) -> IndexRule:
+        return IndexRule({}, {}, linear=["dst src"])
 
     def kernel(self, *operands: Array) -> Array:
         dst, src = operands[::4]
@@ -155,7 +163,12 @@ class Bitcast(Mover):
         if (last > 0 and last % parts) if self.keep_dim else differ(last, parts):
             wanted = f"a multiple of {parts}" if self.keep_dim else parts
             raise ShapeError(f"the last axis of x {x} must have {wanted} elements to be read as {dtype_name(dtype)}")
-        return TensorType(dtype, x.shape[:-1] + (last // parts,) * bool(self.keep_dim))
+        return TensorType(dtype, x.shape[:-1] + (quotient(last, parts),) * bool(self.keep_dim))
+
+    def index_rule(self, x: TensorType) -> IndexRule:
+        y = self.results[0]
+        kept = max(x.rank, y.rank) - (_bits(x.dtype) != _bits(y.dtype))
+        return IndexRule({"x": "..." + " _" * (x.rank - kept)}, {"y": "..." + " _" * (y.rank - kept)})
 
     def kernel(self, x: Array) -> Array:
         y, raw = self.results[0], np.ascontiguousarray(x).reshape(-1).view(np.uint8)
