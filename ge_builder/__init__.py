@@ -47,7 +47,7 @@ _HOMES = {
     "register_kernel": "ops.registry",
     "simulate": "session._simulator",
 }
-_SUBPACKAGES = {"allocator", "comm", "error", "es", "ge_global", "graph", "parallel", "session", "utils"}
+_SUBPACKAGES = {"allocator", "comm", "error", "es", "ge_global", "graph", "parallel", "passes", "session", "utils"}
 
 sys.meta_path.append(_Refusal)
 

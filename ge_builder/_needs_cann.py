@@ -6,14 +6,13 @@ _OFFLINE_COMPILE = "offline_compile"
 _DEVICE_ONLY = {
     "custom_op": "device kernels",
     "onnx_plugin": "plug-ins for GE's ONNX parser",
-    "passes": "passes of GE's compiler",
     "pyatc": "the ATC model converter",
     "runtime": "the types of device kernels",
 }
 
 
 def refusal(name: str) -> ImportError:
-    """The error for importing `ge.passes`, `ge_builder.pyatc` and the like."""
+    """The error for importing `ge.runtime`, `ge_builder.pyatc` and the like."""
     module = name.partition(".")[2]
     if module == _OFFLINE_COMPILE:
         text = (

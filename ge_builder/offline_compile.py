@@ -11,6 +11,7 @@ from ge_builder.error import GeError, InvalidValueError
 from ge_builder.executor.ascend import offline
 from ge_builder.graph._arguments import ApiCall, NotCopyable, PathLike, expect, expect_list, expect_options, expect_path
 from ge_builder.graph.graph import Graph
+from ge_builder.session._snapshot import snapshot_of
 
 __all__ = [
     "GraphWithOptions",
@@ -78,9 +79,9 @@ def build_finalize() -> None:
 
 def build_model(graph: Graph, build_options: Mapping[str, str] | None = None) -> ModelBuffer:
     """Compile one graph. Its options stand before those of `build_initialize`."""
-    job = expect("graph", graph, Graph)._graph, _options("build_options", build_options)
+    graph, options = expect("graph", graph, Graph), _options("build_options", build_options)
     with ApiCall("BuildModel"):
-        return ModelBuffer._around(offline.build([job]))
+        return ModelBuffer._around(offline.build([(snapshot_of(graph, 0, options), options)]))
 
 
 def bundle_build_model(graph_with_options: Sequence[GraphWithOptions]) -> ModelBuffer:
@@ -89,7 +90,8 @@ def bundle_build_model(graph_with_options: Sequence[GraphWithOptions]) -> ModelB
     if len(items) < 2:
         raise InvalidValueError(f"a bundle takes two or more graphs, not {len(items)}; use build_model for one")
     with ApiCall("BundleBuildModel", graph_count=len(items)):
-        return ModelBuffer._around(offline.build([(item.graph._graph, item.build_options) for item in items]))
+        jobs = [(snapshot_of(item.graph, 0, item.build_options), item.build_options) for item in items]
+        return ModelBuffer._around(offline.build(jobs))
 
 
 def save_model(output_file: PathLike, model: ModelBuffer) -> None:

@@ -11,7 +11,7 @@ from tests.support.boards import CANN, WITH_CANN
 from tests.support.environment import ROOT
 from tests.support.processes import cli, execute, script
 
-DEVICE_ONLY = ["passes", "custom_op", "offline_compile", "onnx_plugin", "runtime", "pyatc"]
+DEVICE_ONLY = ["custom_op", "offline_compile", "onnx_plugin", "runtime", "pyatc"]
 CHILDREN = """
     import multiprocessing, subprocess, sys
 

@@ -6,18 +6,21 @@ that never imports `ge`, and `sitecustomize` stays the user's.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from ge_builder._needs_cann import refuse_if_device_only
 
 FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
-_MODULES = frozenset({"allocator", "error", "es", "ge_global", "graph", "offline_compile", "session", "utils"})
+_MODULES = frozenset(
+    {"allocator", "error", "es", "ge_global", "graph", "offline_compile", "passes", "session", "utils"}
+)
 
 
 class _Finder:
@@ -61,8 +64,27 @@ def step_aside() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != FOLDER]
     sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Finder]
     if (loaded := sys.modules.get("ge")) is not None and is_alias(loaded):
-        for name in [name for name in sys.modules if name.partition(".")[0] == "ge"]:
-            del sys.modules[name]
+        _take_modules()
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """Let `ge` be ours inside the block, and afterwards whatever it was."""
+    if _Finder in sys.meta_path:
+        yield
+        return
+    set_aside = _take_modules()
+    sys.meta_path.insert(0, _Finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(_Finder)
+        _take_modules()
+        sys.modules.update(set_aside)
+
+
+def _take_modules() -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "ge"}
 
 
 def install() -> None:

@@ -34,7 +34,8 @@ def compile_graph(
 ) -> Plan:
     """Compile a copy of `source`. `fetch` adds outputs, each given by its node's position and its index."""
     dumps = StageDumps(rank)
-    dumps.write(Stage.BEGIN, source)
+    if source.user_passes is None:  # otherwise it was dumped before they ran
+        dumps.write(Stage.BEGIN, source)
     graph = source.copy()
     graph.loose_subgraphs = []
     graph.declare_results()

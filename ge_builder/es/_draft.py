@@ -62,7 +62,7 @@ class Draft:
         return describe_constant(self.stage(staged, prototype("Const"), [], {"value": data}, (), source), data)
 
     def add(self, staged: Sequence[Node]) -> None:
-        self.graph.nodes += staged
+        self.graph.append(staged)
         self._count += len(staged)
         self._read.update(staged[-1].inputs)
 
@@ -73,7 +73,7 @@ class Draft:
         if name in self.named:
             raise InvalidValueError(f'the name "{name}" is taken by {self.named[name].label}; reuse that tensor')
         node = self.named[name] = self.stage([], proto, [None], attrs, (), source, name)
-        self.graph.nodes.append(node)
+        self.graph.append([node])
         value = node.outputs[0]
         value.desc = desc
         value.type = value.declared

@@ -20,9 +20,11 @@ from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.graph import DataType, Format, Graph, Tensor
 from ge_builder.graph._arguments import (
     LISTS,
+    AnyDType,
     Ints,
     NotCopyable,
     expect,
+    expect_dtype,
     expect_int,
     expect_ints,
     expect_list,
@@ -66,7 +68,7 @@ class GraphBuilder(NotCopyable):
         *,
         name: str | None = None,
         type_str: InputType = InputType.DATA,
-        data_type: DataType | None = None,
+        data_type: AnyDType | None = None,
         format: Format = Format.FORMAT_ND,
         shape: Ints | Sequence[int | str] | None = None,
     ) -> TensorHolder:
@@ -102,7 +104,7 @@ class GraphBuilder(NotCopyable):
         name: str,
         *,
         shape: Ints | None = None,
-        data_type: DataType | None = None,
+        data_type: AnyDType | None = None,
         value: Elements | Callable[[], Array] | None = None,
     ) -> TensorHolder:
         """A tensor that belongs to the Session and is shared by `name` among its graphs.
@@ -120,7 +122,7 @@ class GraphBuilder(NotCopyable):
             self, draft.add_named(prototype("Variable"), expect("name", name, str), attrs, desc, user_source())
         )
 
-    def create_const(self, value: Elements, data_type: DataType | None = None) -> TensorHolder:
+    def create_const(self, value: Elements, data_type: AnyDType | None = None) -> TensorHolder:
         """A Const with the dtype and shape of an array, a torch tensor or a `Weight`.
 
         A torch tensor or a writable array is copied, a read-only array is shared, and a Weight is read when needed.
@@ -266,15 +268,16 @@ class GraphBuilder(NotCopyable):
         expect("tensor", tensor, TensorHolder)._desc().attrs[name] = stored_value(name, value)
 
 
-def _declaration(data_type: DataType | None, shape: Ints | Sequence[int | str] | None, format: Format) -> Desc:
-    dtype = DataType.DT_UNDEFINED if data_type is None else expect("data_type", data_type, DataType)
+def _declaration(data_type: AnyDType | None, shape: Ints | Sequence[int | str] | None, format: Format) -> Desc:
+    dtype = DataType.DT_UNDEFINED if data_type is None else expect_dtype("data_type", data_type)
     desc = Desc(dtype, UNKNOWN_RANK, expect("format", format, Format), None, format)
     if shape is not None:
         desc.set_shape(*expect_named_shape("shape", shape))
     return desc
 
 
-def _data_of(value: Any, data_type: DataType | None) -> TensorData:
+def _data_of(value: Any, data_type: AnyDType | None) -> TensorData:
+    data_type = None if data_type is None else expect_dtype("data_type", data_type)
     if isinstance(value, Weight) or is_torch_tensor(value):
         weight = Weight.of(value)
         return (weight if data_type is None else weight.astype(data_type))._data()
@@ -286,7 +289,7 @@ def _data_of(value: Any, data_type: DataType | None) -> TensorData:
         return literal_data("value", value, keep_double=True)
     if isinstance(value, np.ndarray) and from_numpy(value.dtype) is data_type:
         return TensorData.of(frozen(native(value)))
-    return sealed_data(to_array("value", value, expect("data_type", data_type, DataType)))
+    return sealed_data(to_array("value", value, data_type))
 
 
 def _initial_value(name: str, value: Any, desc: Desc) -> TensorData:
@@ -308,7 +311,7 @@ def _initial_value(name: str, value: Any, desc: Desc) -> TensorData:
             raise VariableError(
                 f'variable "{name}" is declared {declared}, but its function gave {TensorType.of(array)}'
             )
-        return array
+        return frozen(array)  # the function may fill the same buffer again
 
     return TensorData(desc.dtype, desc.shape, loader=load)
 

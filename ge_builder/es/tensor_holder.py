@@ -7,8 +7,10 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from ge_builder.error import ArgumentTypeError, GeError
+from ge_builder.es._draft_node import DraftNode
 from ge_builder.es._indexing import strided_slice_arguments
-from ge_builder.graph._arguments import Ints, expect, expect_named_shape
+from ge_builder.graph._arguments import AnyDType, Ints, expect, expect_dtype, expect_named_shape
+from ge_builder.graph.node import Node
 from ge_builder.graph.tensor_desc import Shape
 from ge_builder.graph.types import DataType, Format
 from ge_builder.ir import Desc, TensorType, Value
@@ -61,15 +63,19 @@ class TensorHolder:
     def get_owner_builder(self) -> GraphBuilder:
         return self._builder
 
+    def _get_node_snapshot(self) -> Node:
+        """The node that makes it. GE's own passes use this to set a replacement's descriptions."""
+        return DraftNode._in(self._builder._draft, self._value.node)
+
     def _desc(self) -> Desc:
         self._builder._draft.require_open()
         if self._value.index < 0:
             raise GeError(f"{self._value.node.label} has no output to describe")
         return self._value.declare()
 
-    def set_data_type(self, data_type: DataType) -> Self:
+    def set_data_type(self, data_type: AnyDType) -> Self:
         """Declare the dtype of an input or a variable, or of an operator that has no shape rule. To convert, Cast."""
-        self._desc().dtype = expect("data_type", data_type, DataType)
+        self._desc().dtype = expect_dtype("data_type", data_type)
         self._builder._draft.redeclared(self._value)
         return self
 

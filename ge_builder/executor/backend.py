@@ -65,6 +65,10 @@ def finalize() -> None:
         job.close()
 
 
+def job_options() -> dict[str, str]:
+    return dict(_options)
+
+
 def current_job() -> Job:
     if _job is None:
         raise GeError('GE is not initialised; first call GeApi().ge_initialize({"ge.exec.deviceId": "0"})')

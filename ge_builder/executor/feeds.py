@@ -80,11 +80,14 @@ def locate(graph: Graph, wanted: str | Value) -> tuple[int, int]:
     A name is a node's (`MatMul_3`), an output's (`Split_2:1`), either of them after its scope
     (`layers.7.attn/MatMul_3`), or a scope's, which stands for the last value made in it.
     """
+    gone = ", or a pass replaced it" * (graph.user_passes is not None)
     if isinstance(wanted, Value):
         for position, node in enumerate(graph.nodes):
             if (node.name, node.op_type, node.source) == (wanted.node.name, wanted.node.op_type, wanted.node.source):
                 return position, wanted.index
-        raise InvalidValueError(f'can\'t fetch {wanted.node.label}: it is not a node of graph "{graph.name}" itself')
+        raise InvalidValueError(
+            f'can\'t fetch {wanted.node.label}: it is not a node of graph "{graph.name}" itself{gone}'
+        )
     places: dict[str, tuple[int, int]] = {}
     for position, node in enumerate(graph.nodes):
         scope = node.scope if node.outputs else ""
@@ -99,5 +102,7 @@ def locate(graph: Graph, wanted: str | Value) -> tuple[int, int]:
     if wanted not in places:
         close = difflib.get_close_matches(wanted, places, n=1)
         hint = f'did you mean "{close[0]}"?' if close else "a value inside a subgraph can't be fetched"
-        raise InvalidValueError(f'can\'t fetch "{wanted}": graph "{graph.name}" has no such value or scope; {hint}')
+        raise InvalidValueError(
+            f'can\'t fetch "{wanted}": graph "{graph.name}" has no such value or scope{gone}; {hint}'
+        )
     return places[wanted]

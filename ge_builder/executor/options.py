@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Mapping
 
 from ge_builder._source import warn
+from ge_builder.compiler.user_passes import SWITCH_FILE, SWITCHES
 from ge_builder.error import GeWarning, InvalidValueError, PortabilityWarning, UnsupportedError
 from ge_builder.exchange.layout import GROUP_LIST
 from ge_builder.formats import naming
@@ -13,7 +14,7 @@ from ge_builder.formats import naming
 DEVICE_ID, RUN_MODE = "ge.exec.deviceId", "ge.graphRunMode"
 RANK_TABLE_FILE, RANK_ID, POD_NAME = "ge.exec.rankTableFile", "ge.exec.rankId", "ge.exec.podName"
 _DUMP_LIMITS = (naming.MOST_FILES, naming.MOST_BYTES)
-_ACTED_ON = {DEVICE_ID, RUN_MODE, RANK_TABLE_FILE, RANK_ID, POD_NAME, GROUP_LIST, *_DUMP_LIMITS}
+_ACTED_ON = {DEVICE_ID, RUN_MODE, RANK_TABLE_FILE, RANK_ID, POD_NAME, GROUP_LIST, SWITCHES, SWITCH_FILE, *_DUMP_LIMITS}
 _MOOT = {
     "ge.deterministic",
     "ge.exec.deployMode",

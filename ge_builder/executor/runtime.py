@@ -10,6 +10,7 @@ import numpy as np
 
 from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
+from ge_builder.compiler.user_passes import Rewritten
 from ge_builder.error import OperatorError
 from ge_builder.executor.feeds import (
     checked_inputs,
@@ -57,7 +58,7 @@ class Runtime:
 
 class _AddedGraph:
     def __init__(self, rank: Rank, graph: Graph, inputs: Sequence[Node], variable_names: Sequence[str]) -> None:
-        self.graph = graph
+        self.graph, self._rewritten = graph, Rewritten(graph, rank.number)
         self._rank, self._inputs, self._variable_names = rank, inputs, variable_names
         self._written = [index for index, node in enumerate(inputs) if node.op_type == "RefData"]
         self._variable_types: dict[str, TensorType] = {}
@@ -113,32 +114,35 @@ class _AddedGraph:
             fed = [TensorType(from_numpy(feed.dtype), feed.shape) for feed in feeds]
             require_named_sizes_agree(self._inputs, fed)
             general = tuple(map(compiled_type, self._inputs, fed))
-            places = tuple(locate(self.graph, wanted) for wanted in fetch)
-            empty = self._check_sizes(fed)
+            graph = self._rewritten.for_types(general, self._variable_types)
+            places = tuple(locate(graph, wanted) for wanted in fetch)
+            empty = self._check_sizes(graph, fed)
             key = (general, places, checks)
             if key not in self._plans:
-                _remember(self._plans, key, self._compile(general, places, checks), _MOST_PLANS)
+                _remember(self._plans, key, self._compile(graph, general, places, checks), _MOST_PLANS)
             _remember(self._by_shapes, exact, (key, empty), _MOST_SHAPES)
             interpreter = self._plans[key]
         return interpreter, empty
 
-    def _check_sizes(self, fed: Sequence[TensorType]) -> frozenset[str]:
+    def _check_sizes(self, graph: Graph, fed: Sequence[TensorType]) -> frozenset[str]:
         """Raise if these very sizes don't fit; return the names of the nodes that must run as NumPy kernels."""
         try:
-            infer_graph(self.graph, fed, self._variable_types)
-            return _nodes_with_empty_tensors(self.graph)
+            infer_graph(graph, fed, self._variable_types)
+            return _nodes_with_empty_tensors(graph)
         except OperatorError:
-            if not any(node.subgraphs for node in self.graph.nodes):
+            if not any(node.subgraphs for node in graph.nodes):
                 raise
         # The fault may lie in a branch that these sizes never take. Kernels check each call that does run.
-        infer_graph(self.graph, fed, self._variable_types, strict_branches=False)
-        return frozenset(node.name for node in self.graph.all_nodes())
+        infer_graph(graph, fed, self._variable_types, strict_branches=False)
+        return frozenset(node.name for node in graph.all_nodes())
 
-    def _compile(self, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]], checks: bool) -> Interpreter:
+    def _compile(
+        self, graph: Graph, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]], checks: bool
+    ) -> Interpreter:
         rank, started = self._rank, time.perf_counter()
         unwritten = {name for name in self._variable_names if not rank.variables.has_value(name)}
         plan = compile_graph(
-            self.graph,
+            graph,
             feeds,
             self._variable_types,
             unwritten=unwritten,
@@ -151,7 +155,7 @@ class _AddedGraph:
         interpreter = Interpreter(plan, rank, checks)
         logger.info(
             'compiled graph "%s" for the CPU in %.1f ms: %d steps for inputs (%s)',
-            self.graph.name,
+            graph.name,
             (time.perf_counter() - started) * 1e3,
             len(plan.steps),
             ", ".join(map(str, feeds)),

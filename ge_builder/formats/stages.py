@@ -23,6 +23,10 @@ class Stage(StrEnum):
     """In the compiler's order. A stage has GE's name if GE has one like it."""
 
     BEGIN = "PreRunBegin"
+    PASSES_BEFORE_INFERENCE = "RunCustomPassBeforeInfershape"
+    PASSES_AFTER_INFERENCE = "RunCustomPass_AfterInferShape"
+    PASSES_AFTER_FUSION = "RunCustomPassAfterBuiltinFusionPass"
+    PASSES_LAST = "RunCustomPassAfterOriginGraphOptimize"
     INFERRED = "AfterInfershape"
     EXPANDED = "AfterExpansion"
     FOLDED = "AfterConstantFolding"

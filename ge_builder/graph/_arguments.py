@@ -10,12 +10,13 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError
-from ge_builder.graph._torch import from_torch_dtype
+from ge_builder.graph._torch import from_torch_dtype, is_torch_dtype
 from ge_builder.ir import UNKNOWN_RANK, Array, DataType, Shape
 from ge_builder.ir.dtypes import BY_NAME, INTEGRAL, dtype_name, from_numpy, to_numpy
 
 T = TypeVar("T")
 Ints: TypeAlias = Sequence[int] | Array
+AnyDType: TypeAlias = DataType | np.dtype[Any] | type | str
 PathLike: TypeAlias = str | os.PathLike[str]
 LISTS = (list, tuple, np.ndarray, range)
 
@@ -33,6 +34,8 @@ class NotCopyable:
 
 
 def wrong_type(name: str, wanted: str, value: object) -> ArgumentTypeError:
+    if hint := getattr(type(value), "_use_one", None):
+        return ArgumentTypeError(f"{name} must be {wanted}, but {hint(value)}")
     shown = f" ({value!r:.60})" if isinstance(value, str | int | float | list | tuple) else ""
     return ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__}{shown}")
 
@@ -72,11 +75,17 @@ def expect_shape(name: str, values: Any) -> Shape:
     return shape
 
 
+def is_dtype(value: object) -> bool:
+    """Whether it is a DataType, or a dtype of NumPy's or torch's, such as `np.float16`."""
+    is_scalar_type = isinstance(value, type) and issubclass(value, np.generic)
+    return is_scalar_type or isinstance(value, DataType | np.dtype) or is_torch_dtype(value)
+
+
 def expect_dtype(name: str, value: Any) -> DataType:
     """A DataType, or NumPy's or torch's dtype of the same meaning, also by its name."""
     if isinstance(value, DataType):
         return value
-    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+    if is_torch_dtype(value):
         return from_torch_dtype(value)
     if isinstance(value, str) and value in BY_NAME:
         return BY_NAME[value]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ge_builder.error import GeError, InvalidValueError
-from ge_builder.graph._arguments import LISTS, expect
+from ge_builder.graph._arguments import LISTS, expect, expect_dtype, is_dtype
 from ge_builder.graph.tensor import Tensor
-from ge_builder.ir import DataType, TensorData
+from ge_builder.ir import TensorData
 from ge_builder.ops.inference.attrs import to_float, to_int
 
 
@@ -20,8 +20,8 @@ def stored_value(key: str, value: Any) -> Any:
     expect("the attribute's name", key, str)
     if isinstance(value, Tensor):
         return value._snapshot()
-    if isinstance(value, DataType):
-        return value
+    if is_dtype(value):
+        return expect_dtype(key, value)
     if not isinstance(value, LISTS) or (isinstance(value, np.ndarray) and not value.ndim):
         return _scalar(key, value)
     items = [_scalar(key, item) for item in value]

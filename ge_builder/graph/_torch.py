@@ -21,6 +21,10 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_torch_dtype(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
+
+
 def from_torch_dtype(dtype: object) -> DataType:
     if str(dtype) not in _DTYPES:
         raise DTypeError(f"{dtype} has no array type on the CPU; convert the tensor with .to(), or .dequantize()")

@@ -142,12 +142,15 @@ class Node(NotCopyable):
         ensure_inferred(self._root)
         return TensorDesc._describing(value.desc, value.declared.filled_from(value.type))
 
+    def _declaration(self, tensor_desc: TensorDesc) -> ir.Desc:
+        return expect("tensor_desc", tensor_desc, TensorDesc)._declaration()
+
     def update_input_desc(self, index: int, tensor_desc: TensorDesc) -> None:
-        declaration, slot = expect("tensor_desc", tensor_desc, TensorDesc)._declaration(), self._slot(index)
+        declaration, slot = self._declaration(tensor_desc), self._slot(index)
         self._node.input_descs = {**(self._node.input_descs or {}), slot: declaration}
 
     def update_output_desc(self, index: int, tensor_desc: TensorDesc) -> None:
-        self._output(index).desc = expect("tensor_desc", tensor_desc, TensorDesc)._declaration()
+        self._output(index).desc = self._declaration(tensor_desc)
         self._edited()
 
     def __eq__(self, other: object) -> bool:

@@ -14,10 +14,12 @@ from ge_builder._arrays import Array, frozen
 from ge_builder.error import GeError, InvalidValueError, UnsupportedError
 from ge_builder.graph._arguments import (
     LISTS,
+    AnyDType,
     Ints,
     NotCopyable,
     PathLike,
     expect,
+    expect_dtype,
     expect_ints,
     expect_path,
     to_array,
@@ -44,7 +46,7 @@ class Tensor(NotCopyable):
         self,
         data: Sequence[float] | Array | None = None,
         file_path: PathLike | None = None,
-        data_type: DataType | None = None,
+        data_type: AnyDType | None = None,
         format: Format = Format.FORMAT_ND,
         shape: Ints | None = None,
         placement: Placement = Placement.PLACEMENT_HOST,
@@ -53,7 +55,7 @@ class Tensor(NotCopyable):
             raise UnsupportedError(_NO_DEVICE)
         if data_type is None:
             data_type = from_numpy(data.dtype) if isinstance(data, np.ndarray) else DataType.DT_FLOAT
-        self._dtype = expect("data_type", data_type, DataType)
+        self._dtype = expect_dtype("data_type", data_type)
         self._format = expect("format", format, Format)
         self._handed_over = False
         self._array: Array | None
@@ -114,9 +116,9 @@ class Tensor(NotCopyable):
     def get_data_type(self) -> DataType:
         return self._dtype
 
-    def set_data_type(self, data_type: DataType) -> Self:
+    def set_data_type(self, data_type: AnyDType) -> Self:
         """Relabel the bytes; no value is converted."""
-        self._dtype = expect("data_type", data_type, DataType)
+        self._dtype = expect_dtype("data_type", data_type)
         return self
 
     def get_shape(self) -> Shape:

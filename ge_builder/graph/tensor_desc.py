@@ -6,7 +6,7 @@ import math
 from typing import Self
 
 from ge_builder import ir
-from ge_builder.graph._arguments import Ints, NotCopyable, expect, expect_ints, expect_shape
+from ge_builder.graph._arguments import AnyDType, Ints, NotCopyable, expect, expect_dtype, expect_ints, expect_shape
 from ge_builder.graph.types import DataType, Format
 
 __all__ = ["UNKNOWN_DIM", "UNKNOWN_DIM_NUM", "UNKNOWN_DIM_SIZE", "Shape", "TensorDesc"]
@@ -40,10 +40,10 @@ class TensorDesc(NotCopyable):
     """The shape, format and dtype of a tensor or a port. Setters return the desc."""
 
     def __init__(
-        self, shape: Ints | None = None, format: Format = Format.FORMAT_ND, data_type: DataType = DataType.DT_FLOAT
+        self, shape: Ints | None = None, format: Format = Format.FORMAT_ND, data_type: AnyDType = DataType.DT_FLOAT
     ) -> None:
         self._desc = ir.Desc(
-            expect("data_type", data_type, DataType),
+            expect_dtype("data_type", data_type),
             () if shape is None else expect_shape("shape", shape),
             expect("format", format, Format),
         )
@@ -101,8 +101,8 @@ class TensorDesc(NotCopyable):
     def get_data_type(self) -> DataType:
         return self._desc.dtype
 
-    def set_data_type(self, data_type: DataType) -> Self:
-        self._desc.dtype = expect("data_type", data_type, DataType)
+    def set_data_type(self, data_type: AnyDType) -> Self:
+        self._desc.dtype = expect_dtype("data_type", data_type)
         self._unknown.discard("dtype")
         return self
 

@@ -2,7 +2,7 @@
 
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format
-from ge_builder.ir.graph import Desc, Graph, Node, Value
+from ge_builder.ir.graph import Desc, Graph, Node, UserPasses, Value
 from ge_builder.ir.origin import Origin, Piece, WeightSource
 from ge_builder.ir.proto import Attr, AttrType, Kind, Port, Proto, Subgraph
 from ge_builder.ir.sizes import Size
@@ -29,6 +29,7 @@ __all__ = [
     "Subgraph",
     "TensorData",
     "TensorType",
+    "UserPasses",
     "Value",
     "WeightSource",
 ]

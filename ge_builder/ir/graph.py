@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ge_builder._source import Source
 from ge_builder.error import GeError
@@ -79,6 +79,13 @@ class Value:
         if self.desc is None:
             self.desc = Desc()
         return self.desc
+
+    def declare_as(self, x: TensorType) -> None:
+        """Declare this type. The sizes keep their names if the shape is the one that was declared."""
+        desc = self.declare()
+        desc.dtype = x.dtype
+        if desc.shape != x.shape:
+            desc.set_shape(sizes.plain(x.shape))
 
 
 class Node:
@@ -248,12 +255,19 @@ class Graph:
         """The folder of the file that this graph was read from; weights' paths are relative to it."""
         self.stored: Any = None
         """What a file held that the other fields don't; only `formats` looks inside."""
+        self.user_passes: UserPasses | None = None
+        """Given by `Session.add_graph`, where any are registered."""
         self.editor: Any = None
         """What `Editor.of` keeps between edits."""
         self._consumers: dict[Value | Node, list[tuple[Node, int]]] | None = None
 
     def edited(self) -> None:
         self.inferred = False
+        self._consumers = self.editor = None
+
+    def append(self, nodes: Iterable[Node]) -> None:
+        """Add nodes whose types are inferred."""
+        self.nodes += nodes
         self._consumers = self.editor = None
 
     @property
@@ -369,6 +383,7 @@ class Graph:
         graph = Graph(self.name)
         graph.attrs, graph.id, graph.inferred = dict(self.attrs), self.id, self.inferred
         graph.cannot_run, graph.folder, graph.stored = self.cannot_run, self.folder, self.stored
+        graph.user_passes = self.user_passes
         graph.loose_subgraphs = [loose.copy() for loose in self.loose_subgraphs]
         twins = {node: node.copy() for node in self.nodes}
         for twin in twins.values():
@@ -377,6 +392,10 @@ class Graph:
                 twin.control_inputs = [twins[before] for before in twin.control_inputs]
         graph.nodes = list(twins.values())
         return graph
+
+
+UserPasses: TypeAlias = Callable[[Graph], Iterator[str]]
+"""Edits a graph stage by stage, and yields the name of each stage's dump."""
 
 
 def input_index(node: Node) -> int:

@@ -14,6 +14,7 @@ from ge_builder.graph._arguments import NotCopyable, expect, expect_int, wrong_t
 from ge_builder.ir import Array
 from ge_builder.session._check import one_per_rank
 from ge_builder.session._feeds import Feed, Fetch, feed_array, feed_arrays, fetch_targets
+from ge_builder.session._snapshot import snapshot_of
 
 Inputs: TypeAlias = Sequence[Sequence[Feed] | Mapping[str, Feed]]
 _MOST_RANKS = 1 << 16
@@ -47,10 +48,11 @@ class Simulator(NotCopyable):
         with contextlib.ExitStack() as undo:
             for rank, runtime in enumerate(self._runtimes):
                 with _on_rank(rank):
-                    snapshot = expect("what build returns", build(rank, self.world_size), Graph)._graph.copy()
+                    snapshot = snapshot_of(
+                        expect("what build returns", build(rank, self.world_size), Graph), graph_id, {}
+                    )
                     if not snapshot.nodes:
                         raise GeError(f'graph "{snapshot.name}" has no nodes; make graphs with a GraphBuilder')
-                    snapshot.id = graph_id
                     runtime.add_graph(graph_id, snapshot)
                 undo.callback(runtime.remove_graph, graph_id)
             undo.pop_all()

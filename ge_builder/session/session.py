@@ -17,6 +17,7 @@ from ge_builder.graph._arguments import ApiCall, NotCopyable, expect, expect_int
 from ge_builder.graph.tensor import native
 from ge_builder.ir import Array
 from ge_builder.session._feeds import Feed, Fetch, feed_array, feed_arrays, fetch_targets
+from ge_builder.session._snapshot import snapshot_of
 
 __all__ = ["GeError", "Session"]
 
@@ -58,8 +59,7 @@ class Session(NotCopyable):
                 raise GeError(f'graph "{graph.name}" was already added with id {ids[0]}; run that one')
             if not graph._graph.nodes:
                 raise GeError(f'graph "{graph.name}" has no nodes; make graphs with a GraphBuilder or load_from_air')
-            snapshot = graph._graph.copy()
-            snapshot.id = graph_id
+            snapshot = snapshot_of(graph, graph_id, backend.job_options() | self._options | options)
             engine.add_graph(graph_id, snapshot, options)
             graph._graph.id = graph_id
             self._graphs[graph_id] = weakref.ref(graph._graph)

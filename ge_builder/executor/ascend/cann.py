@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ge_builder import _alias
+from ge_builder.compiler.user_passes import PASS_PATH
 from ge_builder.error import BackendError, GeError, UnsupportedError
 from ge_builder.executor.choice import SOURCE_CANN, USE_THE_CPU
 from ge_builder.ir import Array, DataType, Format
@@ -23,10 +25,14 @@ _BUILT_DIRECTLY = (INTEGRAL & _MOVABLE) | {DataType.DT_FLOAT, DataType.DT_FLOAT1
 
 def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """CANN reports a failure by an exception of its own or by a status; both become a `GeError`."""
+    hidden = os.environ.pop(PASS_PATH, None)  # those passes run here, so CANN must not load them too
     try:
         result = function(*arguments)
     except (RuntimeError, ValueError, TypeError, AttributeError) as error:
         raise GeError(f"CANN's {name} raised {type(error).__name__}: {error}") from error
+    finally:
+        if hidden is not None:
+            os.environ[PASS_PATH] = hidden
     if isinstance(result, int) and result != 0:
         raise GeError(f"CANN's {name} returned the status {result}; its log is under ~/ascend/log by default")
     return result

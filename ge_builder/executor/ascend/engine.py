@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ge_builder import _log
+from ge_builder.compiler.user_passes import Rewritten
 from ge_builder.error import UnsupportedError, VariableError
 from ge_builder.executor.ascend import graphs
 from ge_builder.executor.ascend.board import Board, Loaded
@@ -61,6 +62,7 @@ class _Added:
     options: Mapping[str, str]
     inputs: list[Node]
     variable_names: list[str]
+    rewritten: Rewritten
     warned: bool = False
 
 
@@ -75,7 +77,9 @@ class AscendEngine:
         """A graph whose types are all declared goes to CANN now; any other at its first run, which settles them."""
         require_complete(graph)
         with self._lock:
-            added = _Added(graph, options, checked_inputs(graph), self._variables.declare(graph_id, graph))
+            added = _Added(
+                graph, options, checked_inputs(graph), self._variables.declare(graph_id, graph), Rewritten(graph)
+            )
             declared = [node.outputs[0].declared for node in added.inputs]
             variables = map(self._variables.type_of, added.variable_names)
             try:
@@ -92,15 +96,15 @@ class AscendEngine:
             self._variables.forget(graph_id)
             del self._graphs[graph_id]
 
-    def _load(
-        self, graph_id: int, added: _Added, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]]
-    ) -> Loaded:
+    def _load(self, graph_id: int, added: _Added, feeds: Sequence[TensorType], wanted: Sequence[str | Value]) -> Loaded:
         variables = {name: self._variables.type_of(name) for name in added.variable_names}
         formats = {name: self._variables.format_of(name) for name in added.variable_names}
+        graph = added.rewritten.for_types(feeds, variables)
+        fetch = [locate(graph, target) for target in wanted]
         request = (*feeds, *fetch, *formats.values())
         loaded = self._board.find(graph_id, (*request, *variables.values()))
         if loaded is None:
-            form = graphs.for_board(added.graph, feeds, variables, formats, fetch, warns=not added.warned)
+            form = graphs.for_board(graph, feeds, variables, formats, fetch, warns=not added.warned)
             added.warned = True
             # Under the types that the variables will have after the run, so that the next run finds it.
             key = (*request, *(variables | form.written).values())
@@ -116,7 +120,7 @@ class AscendEngine:
             added = self._graphs[graph_id]
             arrays = in_input_order(added.graph.name, added.inputs, feeds)
             types = [_type_for(node, array) for node, array in zip(added.inputs, arrays, strict=True)]
-            loaded = self._load(graph_id, added, types, [locate(added.graph, wanted) for wanted in fetch])
+            loaded = self._load(graph_id, added, types, fetch)
             self._require_values(loaded.form)
             self._variables.upload(added.variable_names)
             outputs = self._board.run(loaded, arrays)

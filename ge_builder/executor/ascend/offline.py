@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ge_builder.compiler.user_passes import Rewritten
 from ge_builder.error import UnsupportedError
 from ge_builder.executor.ascend import graphs
 from ge_builder.executor.ascend.cann import Cann, call, import_cann
@@ -66,4 +67,5 @@ def _for_compiler(graph: Graph, variables: Variables, shapes_in_options: bool) -
     types = {node.name: variables.type_of(node.name) for node in nodes}
     formats = {node.name: node.outputs[0].desc.format for node in nodes if node.outputs[0].desc}
     feeds = [node.outputs[0].declared for node in inputs]
+    graph = Rewritten(graph).for_types(feeds, types)
     return graphs.for_board(graph, feeds, types, formats, (), warns=True, returns_inputs=False).graph

@@ -37,6 +37,7 @@ class Editor(NodeMaker):
         self._numbers = itertools.count(len(graph.nodes))
         self._serial = itertools.count()
         self._place: Position = (math.inf,)
+        self._is_sorted = False
         self._number_positions()
 
     @classmethod
@@ -53,7 +54,7 @@ class Editor(NodeMaker):
 
     def sort(self) -> None:
         """Put the nodes in the order that they run, or raise for a cycle. Not for use inside `before` or `after`."""
-        self.graph.nodes = self.graph.ordered()
+        self.graph.nodes, self._is_sorted = self.graph.ordered(), True
         self._number_positions()
 
     def __contains__(self, node: Node) -> bool:
@@ -101,7 +102,13 @@ class Editor(NodeMaker):
         self.graph.nodes.insert(self._index(position), node)
         self.added.append(node)
         for source, slot in _edges(node):
-            self._uses.setdefault(source, []).append((node, slot))
+            self._link(source, node, slot)
+
+    def _link(self, source: Value | Node, reader: Node, slot: int) -> None:
+        self._uses.setdefault(source, []).append((reader, slot))
+        if self._is_sorted:
+            writer = source if isinstance(source, Node) else source.node
+            self._is_sorted = self._positions[writer] < self._positions[reader]
 
     def _index(self, position: Position) -> int:
         return bisect.bisect_left(self.graph.nodes, position, key=self._positions.__getitem__)
@@ -152,7 +159,7 @@ class Editor(NodeMaker):
         self._positions[new] = (math.inf, math.inf)
         self.graph.nodes.append(new)
         for source, slot in _edges(new):
-            self._uses.setdefault(source, []).append((new, slot))
+            self._link(source, new, slot)
 
     # Copying
 
@@ -199,7 +206,7 @@ class Editor(NodeMaker):
         if old is not None:
             self._uses[old].remove((node, slot))
         if value is not None:
-            self._uses.setdefault(value, []).append((node, slot))
+            self._link(value, node, slot)
         node.inputs[slot] = value
         if old is None or value is None or old.type != value.type:
             self.graph.inferred = False
@@ -208,7 +215,7 @@ class Editor(NodeMaker):
         """Add a control edge, unless it exists."""
         if before not in node.control_inputs:
             node.run_after(before)
-            self._uses.setdefault(before, []).append((node, -1))
+            self._link(before, node, -1)
 
     def drop_control_edge(self, node: Node, before: Node) -> None:
         node.control_inputs = [other for other in node.control_inputs if other is not before]
@@ -218,13 +225,13 @@ class Editor(NodeMaker):
         """Make every reader of `old` read `new`, except the node that makes `new` and those in `but`."""
         if old is new:
             return
-        kept, moved = [], self._uses.setdefault(new, [])
+        kept = []
         for node, slot in self._uses.pop(old, ()):
             if node is new.node or node in but:
                 kept.append((node, slot))
             else:
                 node.inputs[slot] = new
-                moved.append((node, slot))
+                self._link(new, node, slot)
         if kept:
             self._uses[old] = kept
         if old.type != new.type:
@@ -278,7 +285,9 @@ class Editor(NodeMaker):
                 pending += node.predecessors()
 
     def depends_on(self, nodes: Iterable[Node], region: Collection[Node]) -> bool:
-        """Whether one of `nodes` is in the region or comes after it along edges. The nodes must be sorted."""
+        """Whether one of `nodes` is in the region or comes after it along edges. This may `sort` the graph."""
+        if not self._is_sorted:
+            self.sort()
         first = min(map(self._positions.__getitem__, region))
         pending, seen = list(nodes), set()
         while pending:
