@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from ge_builder.error import OperatorError
+from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
+from ge_builder.ir.sizes import evaluated
 from tests.support.graphs import compute, graph_of
 from tests.support.operators import BF16, Fixed, case, rows
 
@@ -159,6 +161,14 @@ def test_bitcast_unpacks_int4_with_the_low_bits_first_and_packs_it_again():
 
     nibbles, packed = compute(unpacked_and_packed, np.int32([0x7F803210]))
     assert (nibbles.tolist(), packed.tolist()) == ([0, 1, 2, 3, 0, -8, -1, 7], [0x7F803210])
+
+
+def test_sizes_stay_symbolic_through_a_slice_an_expansion_and_a_count_of_elements():
+    x = GraphBuilder().create_input(0, data_type=DataType.DT_FLOAT, shape=[-1, 6])
+    half = ge.StridedSliceV2(x, [0, 0], [2**31 - 1, 3])
+    wide = ge.Expand(x[:1, :1], ge.Shape(half))
+    flat = ge.LinSpace(0.0, 1.0, ge.ReduceProdD(ge.Shape(wide), axes=[0]))
+    assert evaluated(flat._type.shape[0], {"input_0.shape[0]": 5}) == 15
 
 
 def test_a_write_to_a_tensor_move_leaves_its_source():

@@ -54,8 +54,8 @@ def AvgPoolV2(
     Padding counts only without `exclusive`, and what `ceil_mode` adds beyond it never does. A `divisor_override`
     other than 0 divides each window's sum in place of the count.
 
-    - Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`.
-    - Warns of a divisor outside 1 to 255.
+    - Warns of a window above 255 elements, a stride above 63, and a format tag unlike `data_format`. Also of a
+      divisor outside 1 to 255.
     """
     return _cast(TensorHolder, _call(_prototype("AvgPoolV2"), (x,), {"ksize": ksize, "strides": strides, "padding_mode": padding_mode, "pads": pads, "data_format": data_format, "global_pooling": global_pooling, "ceil_mode": ceil_mode, "exclusive": exclusive, "divisor_override": divisor_override}))
 

@@ -133,17 +133,17 @@ def BiasAdd(x: TensorLike, bias: TensorLike, *, data_format: str = "NHWC") -> Te
 
 
 def BitwiseAnd(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 & x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 & x2, bit by bit, with broadcasting."""
     return _cast(TensorHolder, _call(_prototype("BitwiseAnd"), (x1, x2), {}))
 
 
 def BitwiseOr(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 | x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 | x2, bit by bit, with broadcasting."""
     return _cast(TensorHolder, _call(_prototype("BitwiseOr"), (x1, x2), {}))
 
 
 def BitwiseXor(x1: TensorLike, x2: TensorLike) -> TensorHolder:
-    """y = x1 ^ x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested)."""
+    """y = x1 ^ x2, bit by bit, with broadcasting."""
     return _cast(TensorHolder, _call(_prototype("BitwiseXor"), (x1, x2), {}))
 
 
@@ -335,7 +335,7 @@ def Minimum(x1: TensorLike, x2: TensorLike) -> TensorHolder:
 def Mod(x1: TensorLike, x2: TensorLike) -> TensorHolder:
     """y = x1 - trunc(x1 / x2) * x2, as C's `fmod`: the result has the sign of x1. An integer divisor must not be zero.
 
-    The operands broadcast, and dtypes promote as in Add (suggested).
+    The operands broadcast.
 
     - Operands of two dtypes promote as in Add (a guess), with a warning.
     """
@@ -401,7 +401,7 @@ def Reciprocal(x: TensorHolder) -> TensorHolder:
 
 
 def RightShift(x: TensorLike, y: TensorLike) -> TensorHolder:
-    """z = x >> y, with broadcasting; a signed x keeps its sign. Dtypes promote as in Add (suggested).
+    """z = x >> y, with broadcasting; a signed x keeps its sign.
 
     As in TensorFlow, y is first clipped to between 0 and one less than the number of bits.
     """

@@ -130,6 +130,8 @@ def ReduceLogSumExp(
 
     Empty `axes` reduce everything, or nothing with `noop_with_empty_axes`. Large elements don't overflow here; for a
     board, torchair subtracts the maximum first.
+
+    - Warns when `noop_with_empty_axes` takes effect, since an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("ReduceLogSumExp"), (x, axes), {"keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
@@ -324,6 +326,8 @@ def SquareSumV1(
     """y = the sum of x * x over the axes `axis`, which are dropped, or kept as 1 with `keep_dims`.
 
     An empty `axis` reduces everything, or nothing with `noop_with_empty_axes`.
+
+    - Warns when `noop_with_empty_axes` takes effect, since an A2 ignores it.
     """
     return _cast(TensorHolder, _call(_prototype("SquareSumV1"), (x,), {"axis": axis, "keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 

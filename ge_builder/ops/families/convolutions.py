@@ -21,6 +21,7 @@ from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
+    product,
     promote,
     require_dtype,
     require_integer,
@@ -169,10 +170,11 @@ class _Convolution(Op):
         return _relaid(onnx, y, self.channels_first, self.data_format)
 
 
-def _taps(slides: Sequence[_Slide]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
-    """Each place in the window, with the elements of the padded tensor that pass under it."""
+def _taps(slides: Sequence[_Slide]) -> Iterator[tuple[Any, Any]]:
+    """Indices for each place in the window: of it in the filter, and of what passes under it in the padded tensor."""
     places = np.ndindex(*(slide.window for slide in slides))
-    return zip(places, itertools.product(*(slide.taps() for slide in slides)), strict=True)
+    for place, under in zip(places, itertools.product(*(slide.taps() for slide in slides)), strict=True):
+        yield (..., *place), (..., *under)
 
 
 def _mixed(matrices: Array, x: Array) -> Array:
@@ -220,7 +222,7 @@ class Conv3D(_Convolution):
         for axis, slide in zip(self.letters, slides, strict=True):
             if slide.steps == 0:
                 raise ShapeError(f"the window spans {slide.span} along {axis}, more than x {x} with its padding")
-        taken = inputs * self.groups if inputs >= 0 else -1
+        taken = product([inputs, self.groups])
         return self.result(x, taken, bias, [outputs, *(slide.steps for slide in slides)])
 
     def index_rule(self, *_: object) -> IndexRule:
@@ -232,7 +234,7 @@ class Conv3D(_Convolution):
         padded = np.pad(x, [(0, 0)] * 3 + [(slide.before, slide.after) for slide in slides])
         y = np.zeros((len(x), *weights.shape[:2], *(slide.steps for slide in slides)), x.dtype)
         for place, under in _taps(slides):
-            y += _mixed(weights[(..., *place)], padded[(..., *under)])
+            y += _mixed(weights[place], padded[under])
         return self.finished(y, bias)
 
     def lower(self, onnx: Emitter, x: Operand, weights: Operand, bias: Operand | None, _: object) -> Operand:
@@ -285,7 +287,7 @@ class Conv2DTranspose(_Convolution):
         require_shape("input_size", input_size, (4,))
         stated = sizes_in("input_size", input_size)
         stated = stated if len(stated) == 4 else (-1,) * 4
-        derived, sizes = not any(stated), [outputs * self.groups if outputs >= 0 else -1]
+        derived, sizes = not any(stated), [product([outputs, self.groups])]
         for k, reach in enumerate(self._reach(x.shape, weights.shape)):
             known = min(self.spatial(x.shape)[k], window[k]) >= 0
             least = reach + self.spatial(self.output_padding)[k] if known or isinstance(reach, Size) else -1
@@ -313,8 +315,9 @@ class Conv2DTranspose(_Convolution):
         slides = self.slides(sizes, weights.shape[3:])
         padded = np.zeros((*x.shape[:2], weights.shape[2], *(s.before + s.size + s.after for s in slides)), x.dtype)
         for place, under in _taps(slides):
-            padded[(..., *under)][..., : x.shape[3], : x.shape[4]] += _mixed(weights[(..., *place)].swapaxes(1, 2), x)
-        return self.finished(padded[(..., *(slice(s.before, s.before + s.size) for s in slides))], bias)
+            padded[under][..., : x.shape[3], : x.shape[4]] += _mixed(weights[place].swapaxes(1, 2), x)
+        rows, columns = (slice(s.before, s.before + s.size) for s in slides)
+        return self.finished(padded[..., rows, columns], bias)
 
     def lower(
         self, onnx: Emitter, input_size: Operand, x: Operand, weights: Operand, bias: Operand | None, _: object

@@ -82,7 +82,9 @@ class Elu(_Activation):
         return np.asarray(np.where(x > 0, x, np.expm1(x * self.input_scale) * self.alpha) * self.scale)
 
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
-        return onnx.Where(onnx.Greater(x, 0), x, lower_expm1(onnx, x * self.input_scale) * self.alpha) * self.scale
+        return onnx.Where(onnx.Greater(x, 0), x, lower_expm1(onnx, x * self.input_scale) * self.alpha) * float(
+            self.scale
+        )
 
 
 class ThresholdV2(Op):

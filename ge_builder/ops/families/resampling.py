@@ -48,7 +48,7 @@ class AvgPoolV2(_Pool):
     )
     choices = {"padding_mode": ("CALCULATED", "SAME", "VALID"), "data_format": ("NHWC", "NCHW")}
     is_linear = True
-    notes = (*_Pool.notes, "Warns of a divisor outside 1 to 255.")
+    notes = (f"{_Pool.notes[0]} Also of a divisor outside 1 to 255.",)
 
     def infer(self, x: TensorType) -> TensorType:
         require_float("x", x)

@@ -39,7 +39,7 @@ for _word, _sign, _numpy in (("And", "&", np.bitwise_and), ("Or", "|", np.bitwis
     define(
         f"Bitwise{_word}",
         _Bitwise,
-        f"y = x1 {_sign} x2, bit by bit, with broadcasting. Dtypes promote as in Add (suggested).",
+        f"y = x1 {_sign} x2, bit by bit, with broadcasting.",
         binary_proto(d.INTEGER),
         numpy=_numpy,
     )
@@ -62,7 +62,7 @@ class Invert(_Unary):
 
 
 class RightShift(Binary):
-    """z = x >> y, with broadcasting; a signed x keeps its sign. Dtypes promote as in Add (suggested).
+    """z = x >> y, with broadcasting; a signed x keeps its sign.
 
     As in TensorFlow, y is first clipped to between 0 and one less than the number of bits.
     """

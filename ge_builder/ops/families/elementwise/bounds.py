@@ -64,7 +64,7 @@ class Trunc(_Rounding):
 class Mod(_Flooring):
     """y = x1 - trunc(x1 / x2) * x2, as C's `fmod`: the result has the sign of x1. An integer divisor must not be zero.
 
-    The operands broadcast, and dtypes promote as in Add (suggested).
+    The operands broadcast.
     """
 
     proto = binary_proto(_REALS | d.INDEX | d.dtypes("INT8 UINT8"))

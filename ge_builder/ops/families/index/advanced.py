@@ -87,7 +87,7 @@ class IndexByTensor(Op):
 
     def kernel(self, x: Array, indices: Sequence[Array]) -> Array:
         by_axis: dict[int, Any] = dict(zip(self._axes(len(indices)), indices, strict=True))
-        return x[tuple(by_axis.get(axis, slice(None)) for axis in range(x.ndim))]
+        return np.asarray(x[tuple(by_axis.get(axis, slice(None)) for axis in range(x.ndim))])
 
     def lower(self, onnx: Emitter, x: Operand, indices: Sequence[Operand]) -> Operand:
         axes = self._axes(len(indices))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -28,11 +28,13 @@ from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.rules import broadcasts_to, dtype_attr, may_equal, product, require_float
 from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.lowering.forms import known_ints
 
 if TYPE_CHECKING:
     from ge_builder.ops.compute.expansion import Expansion
 
 _REDUCES_ALL = Attr("noop_with_empty_axes", d.Bool, False)
+_NOOP_NOTES = ("Warns when `noop_with_empty_axes` takes effect, since an A2 ignores it.",)
 _KEEPDIM = Attr("keepdim", d.Bool, False)
 Axes = tuple[int, ...]
 
@@ -49,7 +51,7 @@ class ReduceMeanWithCast(_Arithmetic):
         [Output("y", d.NUMBER)],
         [_KEEP_DIMS, Attr("noop_with_empty_axes", d.Bool, True), Attr("dtype", d.Type, d.UNDEFINED)],
     )
-    over = staticmethod(_mean)
+    over: ClassVar[Any] = staticmethod(_mean)
     emit = staticmethod(_emit_arithmetic("ReduceMean"))
 
     def _dtype(self, x: TensorType) -> DataType:
@@ -78,6 +80,7 @@ class ReduceLogSumExp(_Reduction):
     """
 
     proto = Proto([Input("x", d.FLOATS), Input("axes", d.INDEX)], [Output("y", d.FLOATS)], [_KEEP_DIMS, _REDUCES_ALL])
+    notes = _NOOP_NOTES
 
     def _dtype(self, x: TensorType) -> DataType:
         require_float("x", x)
@@ -97,18 +100,19 @@ class ReduceLogSumExp(_Reduction):
         y = call("Add", call("Log", total), shift)
         return expansion.cast(y if self.keep_dims else call("Squeeze", y, axis=over), x.type.dtype)
 
-    @staticmethod
-    def over(x: Array, axes: Axes) -> Array:
-        peak = np.max(x, axes, keepdims=True, initial=-np.inf)
+    def kernel(self, x: Array, axes: Array) -> Array:
+        over = self._axes(axes.ravel().tolist(), x.ndim)
+        peak = np.max(x, over, keepdims=True, initial=-np.inf)
         shift = np.where(np.isfinite(peak), peak, 0)
-        return np.asarray(np.log(_sum(np.exp(x - shift), axes)) + shift.squeeze(axes))
+        return np.reshape(np.log(_sum(np.exp(x - shift), over)) + shift.squeeze(over), self.results[0].shape)
 
-    @staticmethod
-    def emit(onnx: Emitter, x: Operand, axes: Axes, keepdims: int) -> Operand:
-        peak = onnx.ReduceMax(x, axes)
+    def lower(self, onnx: Emitter, x: Operand, axes: Operand) -> Operand:
+        if not (over := self._axes(known_ints(axes), x.rank)):
+            return x
+        peak = onnx.ReduceMax(x, over)
         shift = onnx.Where(onnx.Less(onnx.Abs(peak), math.inf), peak, 0)
-        y = onnx.Log(onnx.ReduceSum(onnx.Exp(x - shift), axes)) + shift
-        return y if keepdims else onnx.Squeeze(y, axes)
+        y = onnx.Log(onnx.ReduceSum(onnx.Exp(x - shift), over)) + shift
+        return y if self.keep_dims else onnx.Squeeze(y, over)
 
 
 class _OverListedAxes(_Reduction):
@@ -200,6 +204,7 @@ class SquareSumV1(_OverListedAxes):
     """
 
     proto = _proto(Attr("axis", d.ListInt), _KEEP_DIMS, _REDUCES_ALL)
+    notes = _NOOP_NOTES
     axes_attr = "axis"
     combines = "sum"
 
@@ -300,15 +305,16 @@ class ReduceStdV2(_Deviation):
         [Attr("dim", d.ListInt, []), Attr("correction", d.Int, 1), _KEEPDIM, Attr("is_mean_out", d.Bool, True)],
     )
 
-    def infer(self, x: TensorType, *_: Any) -> list[TensorType]:
+    def infer(self, x: TensorType, *_: Any) -> Any:
         return [super().infer(x)] * 2
 
     def of_values(self, expansion: Expansion, x: Value, axes: list[int]) -> list[Value] | None:
         call, mean = expansion.call, expansion.call("ReduceMean", x, axes, keep_dims=True)
-        variance = self.decomposed_variance(expansion, x, axes, mean)
-        return variance and [call("Sqrt", variance), mean if self.keepdim else call("Squeeze", mean, axis=axes)]
+        if (variance := self.decomposed_variance(expansion, x, axes, mean)) is None:
+            return None
+        return [call("Sqrt", variance), mean if self.keepdim else call("Squeeze", mean, axis=axes)]
 
-    def kernel(self, x: Array, *_: Array) -> list[Array]:
+    def kernel(self, x: Array, *_: Array) -> Any:
         axes = self.reduced(x.ndim)
         mean = _mean(x, axes)
         std = np.sqrt(self.variance(x, axes, np.expand_dims(mean, axes)))

@@ -171,7 +171,8 @@ class Bitcast(Mover):
         return IndexRule({"x": "..." + " _" * (x.rank - kept)}, {"y": "..." + " _" * (y.rank - kept)})
 
     def kernel(self, x: Array) -> Array:
-        y, raw = self.results[0], np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+        y = self.results[0]
+        raw: Array = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
         old, new = TensorType.of(x).dtype in _NIBBLES, y.dtype in _NIBBLES
         if old and not new:  # NumPy stores each 4-bit element in a byte of its own
             raw = raw[::2] & 15 | raw[1::2] << 4
