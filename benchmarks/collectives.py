@@ -1,4 +1,4 @@
-"""Collectives from 1 KB to 64 MB on 2 and 8 ranks, beside MPI and gloo, with every check on.
+"""The four collectives from 1 KB to 64 MB beside MPI and gloo, with every check on, in under a minute on 2 ranks.
 
     python -m benchmarks.collectives [--ranks 2 8] [--plot docs/img/collectives.png]
 
@@ -49,7 +49,9 @@ def contest(comm: Communicator, calls: Mapping[str, Callable[[], object]], round
 
     for call in calls.values():
         call()
-    repeats = {name: int(np.clip(0.015 / batch(call, 1), 1, 2000)) for name, call in calls.items()}
+    # The quickest of a few tries: the first calls after another library's wait for its threads to go to sleep.
+    quickest = {name: min(batch(call, 1) for _ in range(2)) for name, call in calls.items()}
+    repeats = {name: int(np.clip(0.015 / seconds, 1, 2000)) for name, seconds in quickest.items()}
     samples = [{name: batch(call, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
     return {name: 1e6 * statistics.median(sample[name] for sample in samples) for name in calls}
 
@@ -134,7 +136,17 @@ def print_table(ranks: int, times: Times) -> None:
             print(f"  {title:28}" + "".join(f"{value:10,.{int(value < 100)}f}" for value in row))
 
 
-def print_targets(all_reduce: dict[str, list[float]]) -> None:
+def print_targets(times: Times) -> None:
+    print("\nSpeed against MPI on 2 ranks")
+    for collective, rows in times.items():
+        speeds = np.array(rows["MPI"]) / rows["ge_builder"]
+        report(f"  {collective}, geometric mean", statistics.geometric_mean(speeds), at_least=1.3)
+        report(f"  {collective}, at the worst size ({label(SIZES[speeds.argmin()])})", speeds.min(), at_least=0.8)
+    if "all_reduce" in times:
+        print_all_reduce_targets(times["all_reduce"])
+
+
+def print_all_reduce_targets(all_reduce: dict[str, list[float]]) -> None:
     ours, mpi, gloo = (np.array(all_reduce[name]) for name in LIBRARIES)
     sizes = np.array(SIZES)
     print("\nfloat32 all-reduce on 2 ranks")
@@ -170,7 +182,7 @@ def plot(results: Mapping[int, Times], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8], default=[2, 8])
+    parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8], default=[2])
     parser.add_argument("--only", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
     parser.add_argument("--plot", type=Path, metavar="PNG")
     parser.add_argument("--as-rank", type=Path, help=argparse.SUPPRESS)
@@ -182,8 +194,8 @@ def main() -> None:
     for ranks in arguments.ranks:
         results[ranks] = measure(ranks, arguments.only)
         print_table(ranks, results[ranks])
-    if "all_reduce" in results.get(2, {}):
-        print_targets(results[2]["all_reduce"])
+    if 2 in results:
+        print_targets(results[2])
     if arguments.plot:
         plot(results, arguments.plot)
 

@@ -19,13 +19,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks._network import Network
-from benchmarks._report import ROOT
-from benchmarks.collectives import contest, label
+from benchmarks._report import ROOT, report
+from benchmarks.collectives import SIZES, contest, label
 from ge_builder.cluster import Rank, RankTable
 from ge_builder.comm import world
 
-CASES = [("float16", 2 * 128 * 512 * 2), *(("float32", size) for size in (1 << 10, 64 << 10, 1 << 20, 16 << 20))]
+CASES = [("float16", 2 * 128 * 512 * 2), *(("float32", size) for size in SIZES[:-1])]
 """The first is the sample's."""
+_QUIET = {"GE_BUILDER_BACKEND": "cpu", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 def bytes_sent() -> int:
@@ -45,7 +46,7 @@ def as_one_rank(results: Path) -> None:
             "ours": functools.partial(comm.all_reduce, x, out=x),
             "flat": functools.partial(torch.distributed.all_reduce, torch.from_numpy(x)),
         }
-        times, sent = contest(comm, calls), {}
+        times, sent = contest(comm, calls, 9), {}
         for name, call in calls.items():
             before = bytes_sent()
             call()
@@ -61,7 +62,7 @@ def measure(network: Network, folder: Path) -> list[tuple[dict[str, float], dict
     RankTable(Rank(rank, "ab"[rank // 2], rank % 2, f"192.0.2.{rank + 1}") for rank in range(4)).save(folder / "t.json")
     run = [sys.executable, "-m", "ge_builder", "run", "--rank-table", str(folder / "t.json")]
     program = ["-m", "benchmarks.two_hosts", "--as-rank", str(folder / "results.json")]
-    variables = os.environ | network.variables | {"GLOO_SOCKET_IFNAME": network.interface}
+    variables = os.environ | network.variables | {"GLOO_SOCKET_IFNAME": network.interface} | _QUIET
     hosts = [
         subprocess.Popen([*network.prefix(host), *run, "--node-rank", str(host), *program], cwd=ROOT, env=variables)
         for host in (0, 1)
@@ -94,6 +95,7 @@ def main() -> None:
             f"{dtype} {label(size):>6}: {times['ours']:9,.0f} µs, flat gloo {times['flat']:9,.0f} µs: "
             f"{times['flat'] / times['ours']:.2f}x as fast{traffic}"
         )
+    report("Speed against flat gloo at the worst size", min(t["flat"] / t["ours"] for t, _ in rows), at_least=1.0)
 
 
 if __name__ == "__main__":

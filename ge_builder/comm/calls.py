@@ -1,4 +1,4 @@
-"""A call made ready to be repeated, and the judging of calls whose digests differ."""
+"""Calls that are prepared once and run many times, and the full comparison of calls whose digests differ."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from ge_builder.exchange.waits import Wait, deadlock
 from ge_builder.exchange.wording import name_ranks
 
 if TYPE_CHECKING:
-    from ge_builder.comm.shm.channel import Channel
-    from ge_builder.comm.shm.collectives import Algorithm
+    from ge_builder.comm.shm.channel import Algorithm, Channel
 
 
 class Group:
+    """One rank's record of a group, which all its communicators for that group share."""
+
     def __init__(self, name: str, ranks: tuple[int, ...]) -> None:
         self.name, self.ranks = name, ranks
         self.sequence = 0
         """How many collectives have been matched, or found to differ."""
         self.ready: dict[Hashable, PreparedCall] = {}
+        """The cache of prepared calls."""
 
 
 class PreparedCall:
@@ -51,21 +53,27 @@ class PreparedCall:
         self.shape = self.route.shape
         self.members = tuple(sorted(self.order))
         self.name = _digest(self.members).hex()
+        """The name of the set of ranks that take part, as the states and the rendezvous know it."""
         self.digest = _digest((terms(signature), self.order, group.ranks, self.parts, abandoned))
+        self.is_uniform = signature.method not in TRANSFERS and not signature.method.endswith("_v")
+        """Whether equal digests tell this rank every other rank's route."""
         self.channel: Channel | None = None
-        self.algorithm: Algorithm | None = None
+        self.algorithm: Algorithm
+        """Set, with `channel`, by the first run of a call within one host."""
+        self.is_staged = False
+        """Whether `algorithm` allows the data to overlap the result, of which it writes every element."""
 
     @property
     def is_from_graph(self) -> bool:
         return bool(self.signature.source)
 
     def located(self) -> Signature:
-        """A direct call's line is polled up only when a message may need it."""
+        """The signature with its source line. For a call on arrays that is looked up only here, as it is slow."""
         return self.signature if self.is_from_graph else self.signature._replace(source=str(user_source()))
 
 
 class CallReport(NamedTuple):
-    """A rank's full account of its call."""
+    """What a rank sends the others about its call when the calls are compared in full."""
 
     rank: int
     call: Signature

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from numpy import asarray, ndarray
 from numpy.typing import ArrayLike, DTypeLike
 
 from ge_builder._arrays import Array
@@ -20,13 +21,27 @@ from ge_builder.exchange.signature import WORLD_GROUP
 
 Counts = Sequence[int] | Array
 
+_PARAMETERS: dict[str, tuple[str, ...]] = {
+    "all_reduce": ("reduction",),
+    "all_gather_v": ("counts", "displacements"),
+    "reduce_scatter": ("reduction",),
+    "reduce_scatter_v": ("counts", "displacements", "reduction"),
+    "broadcast": ("root",),
+    "reduce": ("root", "reduction"),
+    "gather": ("root",),
+    "all_to_all_v": ("send_counts", "send_displacements", "recv_counts", "recv_displacements"),
+    "all_to_all_vc": ("count_matrix",),
+    "send": ("dest", "tag"),
+    "receive": ("shape", "dtype", "source", "tag"),
+}
+"""The names of each method's arguments besides its arrays. A repeated call never needs them."""
 _CALLS_KEPT = 512
 NO_DATA = np.empty(0, np.uint8)
 
 
 @dataclass(eq=False)
 class Lease:
-    """One joining of a job, which the world's communicator and those of its groups share."""
+    """One claim on the process's endpoint, which a world's communicator and those of its groups share."""
 
     endpoint: Endpoint
     release: Callable[[], None]
@@ -38,7 +53,7 @@ class Lease:
 
 
 _leases: list[Lease] = []
-"""The open ones, so that graphs see the groups which the program makes on `world()`."""
+"""The open leases. Through them, graphs find the groups that the program makes on `world()`."""
 
 
 class Communicator:
@@ -88,21 +103,21 @@ class Communicator:
 
     def all_reduce(self, x: ArrayLike, reduction: str = "sum", out: Array | None = None) -> Array:
         """The "sum", "prod", "max" or "min" of every rank's `x`, element by element."""
-        return self._call("all_reduce", np.asarray(x), {"reduction": reduction}, out)
+        return self._call("all_reduce", asarray(x), (reduction,), out)
 
     def all_gather(self, x: ArrayLike, out: Array | None = None) -> Array:
         """Every rank's `x`, joined on axis 0."""
-        return self._call("all_gather", np.asarray(x), {}, out)
+        return self._call("all_gather", asarray(x), (), out)
 
     def all_gather_v(
         self, x: ArrayLike, counts: Counts, displacements: Counts | None = None, out: Array | None = None
     ) -> Array:
         """Rank j's `counts[j]` rows, from row `displacements[j]` of the result on. Gaps are zero."""
-        return self._call("all_gather_v", np.asarray(x), {"counts": counts, "displacements": displacements}, out)
+        return self._call("all_gather_v", asarray(x), (counts, displacements), out)
 
     def reduce_scatter(self, x: ArrayLike, reduction: str = "sum", out: Array | None = None) -> Array:
         """This rank's block of the reduction, whose axis 0 is cut into `size` equal ones."""
-        return self._call("reduce_scatter", np.asarray(x), {"reduction": reduction}, out)
+        return self._call("reduce_scatter", asarray(x), (reduction,), out)
 
     def reduce_scatter_v(
         self,
@@ -113,24 +128,23 @@ class Communicator:
         out: Array | None = None,
     ) -> Array:
         """On rank j, the reduction of the `counts[j]` rows from row `displacements[j]` on."""
-        options = {"counts": counts, "displacements": displacements, "reduction": reduction}
-        return self._call("reduce_scatter_v", np.asarray(x), options, out)
+        return self._call("reduce_scatter_v", asarray(x), (counts, displacements, reduction), out)
 
     def broadcast(self, x: ArrayLike, root: int, out: Array | None = None) -> Array:
         """The root's `x`. On the other ranks `x` only gives the shape and dtype."""
-        return self._call("broadcast", np.asarray(x), {"root": root}, out)
+        return self._call("broadcast", asarray(x), (root,), out)
 
     def reduce(self, x: ArrayLike, root: int, reduction: str = "sum", out: Array | None = None) -> Array:
         """Like `all_reduce` on the root, and zeros on the other ranks."""
-        return self._call("reduce", np.asarray(x), {"root": root, "reduction": reduction}, out)
+        return self._call("reduce", asarray(x), (root, reduction), out)
 
     def gather(self, x: ArrayLike, root: int, out: Array | None = None) -> Array:
         """Like `all_gather` on the root, and zeros on the other ranks."""
-        return self._call("gather", np.asarray(x), {"root": root}, out)
+        return self._call("gather", asarray(x), (root,), out)
 
     def all_to_all(self, x: ArrayLike, out: Array | None = None) -> Array:
         """Cut flattened `x` into `size` equal blocks; block j of the result is rank j's block for this rank."""
-        return self._call("all_to_all", np.asarray(x), {}, out)
+        return self._call("all_to_all", asarray(x), (), out)
 
     def all_to_all_v(
         self,
@@ -142,27 +156,26 @@ class Communicator:
         out: Array | None = None,
     ) -> Array:
         """Exchange blocks of any size, counted in elements of flattened `x`. The result is flat, and gaps are zero."""
-        sends = {"send_counts": send_counts, "send_displacements": send_displacements}
-        receives = {"recv_counts": recv_counts, "recv_displacements": recv_displacements}
-        return self._call("all_to_all_v", np.asarray(x), sends | receives, out)
+        arguments = send_counts, send_displacements, recv_counts, recv_displacements
+        return self._call("all_to_all_v", asarray(x), arguments, out)
 
     def all_to_all_vc(self, x: ArrayLike, count_matrix: ArrayLike, out: Array | None = None) -> Array:
         """Like `all_to_all_v` with packed blocks: `count_matrix[i][j]` elements go from rank i to rank j."""
-        return self._call("all_to_all_vc", np.asarray(x), {"count_matrix": count_matrix}, out)
+        return self._call("all_to_all_vc", asarray(x), (count_matrix,), out)
 
     def send(self, x: ArrayLike, dest: int, tag: int = 0) -> None:
         """Send `x`. This returns only when `dest` receives it, however small it is."""
-        self._call("send", np.asarray(x), {"dest": dest, "tag": tag}, None)
+        self._call("send", asarray(x), (dest, tag), None)
 
     def receive(
         self, shape: int | Sequence[int], dtype: DTypeLike, source: int, tag: int = 0, out: Array | None = None
     ) -> Array:
         """What `source` sends with this tag."""
-        return self._call("receive", None, {"shape": shape, "dtype": dtype, "source": source, "tag": tag}, out)
+        return self._call("receive", None, (shape, dtype, source, tag), out)
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        self._call("barrier", None, {}, None)
+        self._call("barrier", None, (), None)
 
     def close(self) -> None:
         """Stop using this group. Closing the world leaves the job, once `ge_finalize` has left it too."""
@@ -186,6 +199,9 @@ class Communicator:
     def _closed(self) -> bool:
         return self._is_shut or self._lease.released
 
+    def _closed_error(self, method: str) -> CommError:
+        return CommError(f'{method}: the communicator of group "{self.name}" is closed')
+
     def _open_group(self, name: str) -> Communicator | None:
         for lease in (self._lease, *_leases):
             if lease.endpoint is self._endpoint and (known := lease.groups.get(name)) and not known._is_shut:
@@ -196,33 +212,37 @@ class Communicator:
         self,
         method: str,
         data: Array | None,
-        options: dict[str, Any],
+        arguments: tuple[Any, ...],
         out: Array | None,
         request: Request | None = None,
-        site: tuple[object, ...] = (),
     ) -> Array:
+        """Run a call on arrays, or a graph's `request`, for which `arguments` is only a key in the cache of calls."""
         if self._is_shut or self._lease.released:
-            raise CommError(f'{method}: the communicator of group "{self.name}" is closed')
-        flat = NO_DATA if data is None else data
-        key = (method, flat.dtype, flat.shape, site, *options.values())
+            raise self._closed_error(method)
+        key = (method, arguments) if data is None else (method, arguments, data.dtype, data.shape)
         try:
             call = self._group.ready[key]
         except (KeyError, TypeError):
-            call = self._prepare(request or Request(method, self.name, Origin(method, ""), data, options), key)
-        flat = np.empty(0, call.dtype) if data is None else data.ravel()
+            if request is None:
+                options = dict(zip(_PARAMETERS.get(method, ()), arguments, strict=True))
+                request = Request(method, self.name, Origin(method, ""), data, options)
+            call = self._prepare(request, key)
+        if data is None:
+            data = np.empty(0, call.dtype)
         if out is not None:
-            if not isinstance(out, np.ndarray) or out.shape != call.shape or out.dtype != call.dtype:
-                raise _unfit(out, call)
-            if not out.flags.writeable:
-                raise InvalidValueError(f"{method}: out is read-only")
-            in_place = out is data and method == "all_reduce"
-            if type(out) is np.ndarray and out.flags.c_contiguous and (in_place or not np.may_share_memory(flat, out)):
+            if not (type(out) is ndarray and out.dtype is call.dtype and out.shape == call.shape and out.flags.carray):
+                _vet_out(out, call)
+            elif call.is_staged:
+                self._endpoint.run(call, data, out)
+                return out
+            is_plain = type(out) is ndarray and out.flags.c_contiguous
+            if is_plain and ((out is data and method == "all_reduce") or not np.may_share_memory(data, out)):
                 if call.route.has_gaps:
                     out.fill(0)
-                self._endpoint.run(call, flat, out.ravel())
+                self._endpoint.run(call, data, out)
                 return out
         result = (np.zeros if call.route.has_gaps else np.empty)(call.shape, call.dtype)
-        if not self._endpoint.run(call, flat, result.ravel()):
+        if not self._endpoint.run(call, data, result):
             return NO_DATA
         if out is None:
             return result
@@ -242,9 +262,13 @@ class Communicator:
         return call
 
 
-def _unfit(out: object, call: PreparedCall) -> Exception:
+def _vet_out(out: object, call: PreparedCall) -> None:
+    """Raise unless `out` can take the call's result."""
     name, wanted = call.signature.operator, f"{call.dtype.name}{list(call.shape)}"
-    if not isinstance(out, np.ndarray):
-        return ArgumentTypeError(f"{name}: out takes a NumPy array, not {type(out).__name__}")
-    kind = ShapeError if out.dtype == call.dtype else DTypeError
-    return kind(f"{name}: out is {out.dtype}{list(out.shape)}, but the result is {wanted}")
+    if not isinstance(out, ndarray):
+        raise ArgumentTypeError(f"{name}: out takes a NumPy array, not {type(out).__name__}")
+    if out.shape != call.shape or out.dtype != call.dtype:
+        kind = ShapeError if out.dtype == call.dtype else DTypeError
+        raise kind(f"{name}: out is {out.dtype}{list(out.shape)}, but the result is {wanted}")
+    if not out.flags.writeable:
+        raise InvalidValueError(f"{name}: out is read-only")

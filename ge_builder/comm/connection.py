@@ -1,4 +1,4 @@
-"""One process's part in a job of several ranks: its channels, and the running of one call at a time."""
+"""A rank's connection to the other ranks of its job: it owns the transports, and runs one call at a time."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import enum
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ge_builder._arrays import Array
 from ge_builder.cluster import RankTable
@@ -51,6 +51,7 @@ class _Comparison(NamedTuple):
 
 
 _DONE = _Comparison(_Outcome.DONE)
+_DIGEST_MARK = b"#"
 
 
 class Connection(Endpoint):
@@ -71,12 +72,19 @@ class Connection(Endpoint):
         with self._lock:
             if self.refusal or self._current:
                 raise self.refusal() if self.refusal else CommError("a collective was called inside another one")
-            if len(call.members) == 1:
+            if (channel := call.channel) is None and len(call.members) == 1:
                 return self._run_alone(call, data, out)
             try:
                 self._current = call
                 self._entered[call.name] = self._entered.get(call.name, 0) + 1
-                outcome, _, fault = self._run(call, data, out)
+                if channel is None and (channel := self._attach(call)) is None:
+                    comparison = self._run_across_hosts(call, data, out)
+                else:
+                    channel.digest, channel.arriving, comparison = call.digest, True, _DONE
+                    try:
+                        call.algorithm(data, out)
+                    except DigestMismatch:
+                        comparison = self._explain_mismatch(call, channel)
                 if self._watchdog:
                     self.monitor.end_wait()
             except BaseException as error:
@@ -86,74 +94,83 @@ class Connection(Endpoint):
                 raise
             finally:
                 self._current = self._watchdog = None
-            if outcome is _Outcome.DONE or isinstance(fault, CollectiveMismatch):
+            if comparison is _DONE:
                 call.group.sequence += call.advance
-            if outcome is _Outcome.RETRY:
+                return True
+            if comparison.outcome is _Outcome.RETRY:
                 # The declined ranks count their next call as a new one, and the states' counts must stay equal.
                 return self.run(call, data, out)
-            if fault:
-                self._settle(call, fault)
-                raise fault
-            return outcome is _Outcome.DONE
+            if comparison.fault:
+                self._raise_mismatch(call, comparison.fault)
+            return False
 
     def _run_alone(self, call: PreparedCall, data: Array, out: Array) -> bool:
         try:
             return super().run(call, data, out)
         except CollectiveMismatch as error:
             self._entered.setdefault(call.name, 1)
-            self._settle(call, error)
-            raise
+            self._raise_mismatch(call, error)
 
-    def _settle(self, call: PreparedCall, verdict: CommError) -> None:
-        """Every rank of the call has come to this verdict in the same step, so they can go on if they wish.
+    def _raise_mismatch(self, call: PreparedCall, fault: CommError) -> NoReturn:
+        """Raise a fault that every rank of the call has found in the same step, so that they can go on afterwards.
 
-        Not so in a graph: they skip the rest of the run, and a rank outside the call would pair it with their next.
+        A graph's call among only some ranks ends the job instead: those ranks skip the rest of the run, and a rank
+        outside the call would pair its run with their next one.
         """
+        if isinstance(fault, CollectiveMismatch) and len(call.members) > 1:
+            call.group.sequence += call.advance
         if call.is_from_graph and len(call.members) < len(self.table):
-            self._fail(call, verdict)
+            self._fail(call, fault)
+        raise fault
 
-    def _run(self, call: PreparedCall, data: Array, out: Array) -> _Comparison:
-        if call.channel is None:
-            if not self.monitor.rendezvous.local_ranks.issuperset(call.members):
-                return self._run_across_hosts(call, data, out)
-            self._attach(call)
-        channel = call.channel
-        assert channel is not None and call.algorithm is not None
-        channel.digest, channel.arriving = call.digest, True
-        try:
-            call.algorithm(data, out)
-            return _DONE
-        except DigestMismatch:
-            pass
-        comparison = self._compare(call, channel.share)
+    def _explain_mismatch(self, call: PreparedCall, channel: Channel) -> _Comparison:
+        comparison = self._compare(call, channel.share(self._report(call)))
         if comparison.outcome is _Outcome.DONE:
             raise CommError("equal calls have different digests; run the same release of ge_builder on every rank")
         return comparison
 
     def _run_across_hosts(self, call: PreparedCall, data: Array, out: Array) -> _Comparison:
-        if call.members not in self._hierarchies:
-            from ge_builder.comm.hosts.hierarchy import Hierarchy
+        hierarchy = self._hierarchies.get(call.members) or self._connect_hosts(call)
+        # A rank whose route follows from any peer's signature needs to send only its digest.
+        messages = hierarchy.share(_DIGEST_MARK + call.digest.hex().encode() if call.is_uniform else self._report(call))
+        if call.is_uniform and len(set(messages)) == 1:
+            signatures: Sequence[Signature] = [call.signature] * len(call.order)
+        else:
+            if any(message.startswith(_DIGEST_MARK) for message in messages):
+                messages = hierarchy.share(self._report(call))
+            if (comparison := self._compare(call, messages)).outcome is not _Outcome.DONE:
+                return comparison
+            signatures = comparison.signatures
+        hierarchy.run(call.order, signatures, data.ravel(), out.ravel())
+        return _DONE
 
-            rendezvous, heartbeat = self.monitor.rendezvous, self.monitor.heartbeat
-            assert heartbeat is not None
-            with self._connecting():
-                self._hierarchies[call.members] = Hierarchy(
-                    self.table, rendezvous, heartbeat, self, call.name, call.members
-                )
-        hierarchy = self._hierarchies[call.members]
-        comparison = self._compare(call, hierarchy.share)
-        if comparison.outcome is _Outcome.DONE:
-            hierarchy.run(call.order, comparison.signatures, data, out)
-        return comparison
+    def _connect_hosts(self, call: PreparedCall) -> Hierarchy:
+        from ge_builder.comm.hosts.hierarchy import Hierarchy
 
-    def _attach(self, call: PreparedCall) -> None:
+        rendezvous, heartbeat = self.monitor.rendezvous, self.monitor.heartbeat
+        assert heartbeat is not None
+        with self._connecting():
+            hierarchy = Hierarchy(self.table, rendezvous, heartbeat, self, call.name, call.members)
+        return self._hierarchies.setdefault(call.members, hierarchy)
+
+    def _attach(self, call: PreparedCall) -> Channel | None:
+        """Give the call its channel and its algorithm. None if its ranks are on several hosts."""
+        if not self.monitor.rendezvous.local_ranks.issuperset(call.members):
+            return None
         if call.members not in self._channels:
             with self._connecting():
                 self._channels[call.members] = Channel(self.monitor.rendezvous, call.name, call.members, self)
-        call.channel = self._channels[call.members]
+        channel = self._channels[call.members]
         if call.order not in self._collectives:
-            self._collectives[call.order] = LocalCollectives(call.channel, call.order, self.rank)
-        call.algorithm = self._collectives[call.order].algorithm(call.signature, call.route, call.dtype)
+            self._collectives[call.order] = LocalCollectives(channel, call.order, self.rank)
+        collectives = self._collectives[call.order]
+        if staged := collectives.staged.algorithm(call.signature, call.route, call.dtype):
+            call.algorithm, call.is_staged = staged, True
+        else:
+            flat = collectives.algorithm(call.signature, call.route, call.dtype)
+            call.algorithm = lambda data, out: flat(data.ravel(), out.ravel())
+        call.channel = channel
+        return channel
 
     @contextlib.contextmanager
     def _connecting(self) -> Iterator[None]:
@@ -161,11 +178,14 @@ class Connection(Endpoint):
         yield
         self.waited_ns += time.perf_counter_ns() - start
 
-    def _compare(self, call: PreparedCall, share: Callable[[bytes], list[bytes]]) -> _Comparison:
-        """Exchange full reports of the ranks' calls through `share`, and compare them."""
+    def _report(self, call: PreparedCall) -> bytes:
         group, reason = call.group, self.monitor.state.abandoned_for
-        mine = CallReport(self.rank, call.located(), group.ranks, group.sequence, call.parts, self.abandoned, reason)
-        reports = [CallReport.decode(message) for message in share(mine.encode())]
+        located = call.located()
+        return CallReport(self.rank, located, group.ranks, group.sequence, call.parts, self.abandoned, reason).encode()
+
+    def _compare(self, call: PreparedCall, messages: Sequence[bytes]) -> _Comparison:
+        """Compare the ranks' calls in full, from the report of each."""
+        reports = [CallReport.decode(message) for message in messages]
         ahead = max(reports, key=lambda report: report.abandoned)
         if any(report.abandoned != ahead.abandoned for report in reports):
             raise abandoned(ahead.rank, ahead.abandoned_for)
@@ -212,6 +232,6 @@ class Connection(Endpoint):
         self._drop_memory()
 
     def _drop_memory(self) -> None:
-        """A mapping goes with its last view, so another thread that is still in a call can't be left without it."""
+        """Drop all views of shared memory. It is unmapped with the last one, so a call in another thread is safe."""
         self.forget_calls()
         self._channels, self._collectives, self._hierarchies = {}, {}, {}

@@ -1,4 +1,4 @@
-"""A rank and its groups. By itself this is a world of one, which needs nothing of the system."""
+"""A rank's end of a job. The base class is a job of one rank, which needs no transport."""
 
 from __future__ import annotations
 
@@ -12,20 +12,26 @@ from ge_builder.exchange.routes import complete
 
 
 class Endpoint:
+    """This process's rank, its groups, and the running of its calls. All its communicators share one."""
+
     def __init__(self, table: RankTable, rank: int) -> None:
         self.table, self.rank = table, rank
         self.waited_ns = 0
         self.abandoned = 0
         """The number of the last run that this rank gave up."""
         self.refusal: Callable[[], CommError] | None = None
-        """Makes the error for any further call, once there can be none."""
+        """Set once the rank can no longer communicate: it makes the error that every later call raises."""
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
 
     def group(self, name: str, ranks: tuple[int, ...]) -> Group:
         return self._groups.setdefault((name, ranks), Group(name, ranks))
 
     def run(self, call: PreparedCall, data: Array, out: Array) -> bool:
-        """Fill `out`. False if the call is a merged one that the other ranks do not make."""
+        """Run a call. False if it is a merged one that the other ranks do not make.
+
+        `out` is contiguous and has the result's shape, with zeros in any gaps. It overlaps `data` only as `data` itself
+        in an all-reduce, or in a staged call.
+        """
         if self.refusal:
             raise self.refusal()
         group = call.group
@@ -33,7 +39,7 @@ class Endpoint:
             fault := find_fault([CallReport(self.rank, call.located(), group.ranks, group.sequence, (), 0, "")])
         ):
             raise fault
-        out[...] = complete([call.signature], [data])[0].reshape(-1)
+        out[...] = complete([call.signature], [data])[0]
         group.sequence += call.advance
         return True
 
@@ -49,7 +55,7 @@ class Endpoint:
         self.refusal = lambda: CommError(f"rank {self.rank} has left its job")
 
     def disown(self) -> None:
-        """In a forked child: let go of the parent's job without touching it."""
+        """In a forked child, drop the parent's job without affecting it."""
         self.refusal = lambda: CommError(
             f"this process is a fork of rank {self.rank}, and only the rank itself can communicate"
         )

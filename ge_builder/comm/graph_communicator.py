@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 
 from ge_builder._arrays import Array
 from ge_builder.comm.communicator import NO_DATA, Communicator
@@ -29,16 +30,28 @@ class GraphCommunicator(Communicator):
 
     def answer(self, request: Request) -> Array | None:
         """Run a graph's request. The result is None for a send, and for a merged call that the others declined."""
-        if request.repeat and request.data is not None and not (self._is_shut or self._lease.released):
-            name, out = request.repeat
-            call = self._group.ready.get(name) or self._prepare(request, name)
+        key = (request.origin, request.parts, *request.options.items())
+        result = self._call(request.method, request.data, key, None, request)
+        return None if result is NO_DATA or request.method == "send" else result
+
+    def bind(self, request: Request, out: Array) -> Callable[[], None]:
+        """A function that runs `request` into `out`, for a call that is repeated with new elements in the same data.
+
+        `out` is contiguous, has the result's shape and dtype, and does not overlap the data.
+        """
+        data, ready, lease, endpoint = request.data, self._group.ready, self._lease, self._endpoint
+        assert data is not None
+        key = sys.intern(repr((request.method, request.origin, request.options, data.dtype, data.shape)))
+
+        def run() -> None:
+            if self._is_shut or lease.released:
+                raise self._closed_error(request.method)
+            call = ready.get(key) or self._prepare(request, key)
             if call.route.has_gaps:
                 out.fill(0)
-            self._endpoint.run(call, request.data.ravel(), out.ravel())
-            return out
-        key = (request.origin, request.parts, *request.options)
-        result = self._call(request.method, request.data, request.options, None, request, key)
-        return None if result is NO_DATA or request.method == "send" else result
+            endpoint.run(call, data, out)
+
+        return run
 
     def abandon(self, reason: str, run: int) -> None:
         """Announce that this rank skips the rest of its run number `run`, from 1. The job goes on only if all do."""

@@ -59,21 +59,24 @@ def reduce_into(out: Array, parts: Sequence[Array], reduction: str) -> None:
         _QUIET.copy().run(_reduce, out, parts, reduction)
 
 
-def reducer(parts: Sequence[Array], reduction: str, scratch: Array) -> Callable[[Array], None]:
-    """`reduce_into` for buffers that are used again and again, with what can be done once done now.
+def reducer(parts: Sequence[Array], reduction: str, scratch: Array) -> Callable[[Array], object]:
+    """A function that reduces `parts` into its argument as `reduce_into` does, for buffers that are used repeatedly.
 
-    `scratch` has their length and dtype, and may be written to by each call. The caller keeps `parts` alive.
+    All arrays are contiguous and of one dtype and shape, which need not be flat. Each call may write to `scratch`.
     """
     if _is_one_operation(scratch, parts, reduction):
         run, ufunc, (first, second) = _QUIET.copy().run, _UFUNCS[reduction], parts
         return lambda out: run(ufunc, first, second, out=out)
+    parts = [part.reshape(-1) for part in parts]
     if not _suits_onnx(scratch, parts, reduction):
-        return lambda out: reduce_into(out, parts, reduction)
+        return lambda out: reduce_into(out.ravel(), parts, reduction)
     session = _float16_session(reduction, len(parts), _FLOAT16, _FLOAT16)
     binding = session.io_binding()
     for index, part in enumerate(parts):
         binding.bind_input(f"x{index}", "cpu", 0, np.float16, part.shape, part.ctypes.data)
-    binding.bind_output("y", "cpu", 0, np.float16, scratch.shape, scratch.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float16, (scratch.size,), scratch.ctypes.data)
+
+    binding.arrays = parts  # it holds only their addresses
 
     def bound(out: Array) -> None:
         session.run_with_iobinding(binding)

@@ -29,13 +29,3 @@ class Request:
     """The method's keyword arguments."""
     parts: tuple[int, ...] = ()
     """For merged collectives, each one's element count. If ranks merged differently, the answer is None."""
-    repeat: Repeat | None = None
-
-
-class Repeat(NamedTuple):
-    """What speeds up a request that is made again and again, with only the elements of its data changed."""
-
-    key: str
-    """Equal for requests that differ in nothing but their arrays."""
-    out: Array
-    """A contiguous array apart from the data, which the answer may be written to and then be."""

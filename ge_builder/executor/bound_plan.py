@@ -25,7 +25,10 @@ _MOST_BYTES = 2 << 20
 
 class Runner(Protocol):
     def bind(self, slots: Sequence[Any]) -> Callable[[], Any]:
-        """The step as a call that reads these very arrays and writes into them. A communication's gives a generator."""
+        """The step as a function that reads and writes the arrays now in `slots`.
+
+        A communication's returns None when it is done, or else a generator of requests for the driver to answer.
+        """
 
 
 def lay_out(compiled: plan.Plan) -> dict[int, Array] | None:
@@ -91,10 +94,8 @@ class BoundPlan:
         try:
             for call, communicates, step in self._calls:
                 start = recorder.start() if recorder else (0, 0)
-                if communicates:
-                    yield from call()
-                else:
-                    call()
+                if (requests := call()) is not None and communicates:
+                    yield from requests
                 if recorder:
                     recorder.record(TRANSFER if communicates else COMPUTE, step.nodes, start)
             return [output.copy() for output in self._outputs]

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
 from ge_builder.compiler import plan
 from ge_builder.error import OperatorError, UnsupportedError
-from ge_builder.exchange.request import Repeat, Request
+from ge_builder.exchange.request import Request
 from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops.base import Op
@@ -24,6 +23,8 @@ from ge_builder.ops.families.collective.base import Collective, Exchange, PlaceI
 from ge_builder.ops.families.collective.merged import Merged
 from ge_builder.ops.inference.infer import explained, input_types
 
+BindRequest = Callable[[Request, Array], Callable[[], None]]
+"""Turns a request and an output buffer into a function that communicates at once, as only a real rank can."""
 _MOST_INDICES = 256
 
 
@@ -103,9 +104,10 @@ def _only_moves_in_place(op: Op) -> bool:
 
 
 class CommunicationRunner:
-    def __init__(self, step: plan.Communicate, place_in: PlaceIn) -> None:
+    def __init__(self, step: plan.Communicate, place_in: PlaceIn, bind_request: BindRequest | None) -> None:
         assert isinstance(step.op, Collective)
         self._step, self._op, self._place_in = step, step.op, place_in
+        self._bind_request = bind_request
         self._watched, self._verdict = _watched_slots(step.op), Verdict()
         self._repeated: Request | None = None
         """The request, where nothing in it but the data changes from run to run."""
@@ -129,27 +131,24 @@ class CommunicationRunner:
         except (OperatorError, UnsupportedError) as error:
             raise explained(error, op.node, [None if x is None else TensorType.of(x) for x in operands]) from None
 
-    def bind(self, slots: Sequence[Any]) -> Callable[[], Generator[Request, Any, None]]:
+    def bind(self, slots: Sequence[Any]) -> Callable[[], Generator[Request, Any, None] | None]:
         operands, outputs = _arrays_of(self._step, slots)
-        request: Request | None = None
+        direct: Callable[[], None] | None = None
         merged: Callable[[], Exchange] | None = None
 
-        def communicate() -> Generator[Request, Any, None]:
-            nonlocal request, merged
-            if request is not None:
-                if (answer := (yield request)) is not outputs[0]:
-                    outputs[0][...] = answer
-            elif merged is not None:
+        def through_driver() -> Generator[Request, Any, None]:
+            nonlocal direct, merged
+            if merged is not None:
                 _fill(outputs, (yield from merged()))
-            else:  # the checks are made here, and tell whether a shorter way will do from now on
-                _fill(outputs, (yield from self.run(operands)))
-                if (known := self._repeated) and operands[0] is not outputs[0]:
-                    key = sys.intern(repr((known, operands[0].dtype, operands[0].shape)))
-                    request = dataclasses.replace(known, data=operands[0], repeat=Repeat(key, outputs[0]))
-                elif isinstance(self._op, Merged) and self._watched == []:
-                    merged = self._op.bind(operands)
+                return
+            # The first run makes the checks, and shows whether a shorter way will do from now on.
+            _fill(outputs, (yield from self.run(operands)))
+            if self._repeated and self._bind_request and operands[0] is not outputs[0]:
+                direct = self._bind_request(dataclasses.replace(self._repeated, data=operands[0]), outputs[0])
+            elif isinstance(self._op, Merged) and self._watched == []:
+                merged = self._op.bind(operands)
 
-        return communicate
+        return lambda: direct() if direct else through_driver()
 
 
 def _is_one_plain_call(op: Collective) -> bool:

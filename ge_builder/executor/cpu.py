@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ge_builder import _log
 from ge_builder.cluster import RankTable
@@ -12,6 +12,7 @@ from ge_builder.comm.joining import join
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, InvalidValueError, OperatorError
 from ge_builder.exchange.layout import GROUP_LIST, absence_from, members_of, parse_group_list
+from ge_builder.exchange.request import Request
 from ge_builder.executor.identity import device_of, rank_in, sign_of_other_ranks
 from ge_builder.executor.interpreter import Running
 from ge_builder.executor.options import RANK_ID, RANK_TABLE_FILE, dump_limits, vet_options
@@ -97,6 +98,9 @@ class CpuJob:
             raise OperatorError(absence_from(group, self.rank, self._members, remedy))
         return self._members[group]
 
+    def bind_request(self, request: Request, out: Array) -> Callable[[], None]:
+        return self._groups[request.group][0].bind(request, out)
+
     def run_with_peers(self, program: Running[list[Array]]) -> list[Array]:
         """Run a graph that communicates. If it fails, the ranks that count on the rest of it are told."""
         self._runs += 1
@@ -135,7 +139,7 @@ class CpuJob:
 class CpuEngine:
     def __init__(self, job: CpuJob) -> None:
         self._job = job
-        self._runtime = Runtime(job.rank, job.threads, job.place_in, job.recorder)
+        self._runtime = Runtime(job.rank, job.threads, job.place_in, job.recorder, job.bind_request)
         self._lock = threading.RLock()
         self._communicates: dict[int, bool] = {}
 

@@ -12,7 +12,7 @@ from ge_builder.compiler import plan
 from ge_builder.error import OperatorError, VariableError
 from ge_builder.exchange.request import Request
 from ge_builder.executor.bound_plan import BoundPlan, lay_out
-from ge_builder.executor.calls import CommunicationRunner, KernelRunner, Verdict
+from ge_builder.executor.calls import BindRequest, CommunicationRunner, KernelRunner, Verdict
 from ge_builder.executor.numerics import require_finite
 from ge_builder.executor.ort import SegmentRunner
 from ge_builder.executor.replay import replay, unexplained
@@ -36,6 +36,7 @@ class Rank:
     place_in: PlaceIn
     variables: Variables
     recorder: Recorder | None
+    bind_request: BindRequest | None = None
 
 
 class Interpreter:
@@ -52,7 +53,7 @@ class Interpreter:
             if isinstance(step, plan.Segment):
                 self._segments[step] = SegmentRunner(step, rank.threads)
             elif isinstance(step, plan.Communicate):
-                self._communications[step] = CommunicationRunner(step, rank.place_in)
+                self._communications[step] = CommunicationRunner(step, rank.place_in, rank.bind_request)
             elif isinstance(step, plan.Call):
                 self._kernels[step] = KernelRunner(step, verdicts)
         self._buffers = None if checks else lay_out(compiled)

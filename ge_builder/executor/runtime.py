@@ -12,6 +12,7 @@ from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
 from ge_builder.compiler.user_passes import Rewritten
 from ge_builder.error import OperatorError
+from ge_builder.executor.calls import BindRequest
 from ge_builder.executor.feeds import (
     checked_inputs,
     compiled_type,
@@ -35,9 +36,16 @@ _MOST_PLANS, _MOST_SHAPES = 32, 4096
 
 
 class Runtime:
-    def __init__(self, rank: int, threads: int, place_in: PlaceIn, recorder: Recorder | None = None) -> None:
+    def __init__(
+        self,
+        rank: int,
+        threads: int,
+        place_in: PlaceIn,
+        recorder: Recorder | None = None,
+        bind_request: BindRequest | None = None,
+    ) -> None:
         self.variables = Variables()
-        self._rank = Rank(rank, threads, place_in, self.variables, recorder)
+        self._rank = Rank(rank, threads, place_in, self.variables, recorder, bind_request)
         self.graphs: dict[int, _AddedGraph] = {}
 
     def add_graph(self, graph_id: int, graph: Graph) -> None:

@@ -77,6 +77,15 @@ def test_awkward_arrays(jobs):
         shifted = np.arange(200_001.0)
         comm.all_reduce(shifted[:-1], out=shifted[1:])
         assert np.array_equal(shifted[1:], 2 * np.arange(200_000.0))
+        for _ in range(2):  # a repeated small call takes a shorter way
+            small = np.arange(8.0) + 10 * rank
+            assert comm.all_gather(small[2:6:2], out=small[3:7]).tolist() == [2, 4, 12, 14]
+            small = np.arange(8.0).reshape(4, 2) + 10 * rank
+            assert comm.all_to_all(small.T, out=small.reshape(2, 4)).tolist() == [
+                [column + rank for column in (0, 2, 4, 6)], [column + rank for column in (10, 12, 14, 16)]
+            ]
+            small = np.arange(4.0) + 10 * rank
+            assert comm.reduce_scatter(small, out=small[1:3]).tolist() == [[10, 12], [14, 16]][rank]
         dirty = np.full(2, 7)
         assert comm.reduce([1, 2], 0, out=dirty).tolist() == ([0, 0] if rank else [2, 4])
 
@@ -88,6 +97,33 @@ def test_awkward_arrays(jobs):
     )
     for rank in ranks:
         rank.ends()
+
+
+@pytest.mark.parametrize("refusing", [(), (1,)], ids=["read from the peer", "through shared memory"])
+def test_large_blocks_whether_or_not_ranks_may_read_each_other_s_memory(jobs, refusing):
+    program = jobs.program(
+        """
+        import logging
+        from tests.comm.trials import MOVING, REDUCIBLE, Trials
+        logging.basicConfig(level=logging.INFO)
+        trials = Trials(world())
+        for kind in ("reduce_scatter", "reduce_scatter_v", *MOVING):
+            for dtype in (REDUCIBLE[0], REDUCIBLE[-1]):
+                trials.run(kind, dtype, 270_001, "max" if dtype.itemsize == 2 else "sum")
+        memory = np.arange(400_000.0) + rank
+        memory.flags.writeable = False
+        expected = np.tile(np.arange(200_000.0) + rank * 200_000, 2) + np.repeat([0, 1], 200_000)
+        for shift in range(9):  # a result that starts just past the data within a page is copied in another way
+            out = np.empty(401_024)
+            start = (memory.ctypes.data - out.ctypes.data) // 8 % 512 + shift
+            result = world().all_to_all(memory, out=out[start : start + 400_000])
+            assert np.array_equal(result, expected)
+        """
+    )
+    table = jobs.table(2)
+    ranks = [jobs.start(program, rank, table, GE_BUILDER_SINGLE_COPY=int(rank not in refusing)) for rank in (0, 1)]
+    fell_back = {"through shared memory" in rank.ends() for rank in ranks}
+    assert fell_back == {True} if refusing else len(fell_back) == 1  # the system may refuse too
 
 
 def test_a_send_ends_only_when_it_is_received_and_the_wait_is_counted(jobs):

@@ -57,6 +57,28 @@ def test_every_collective_and_group_on_three_uneven_hosts(jobs):
     assert jobs.leftovers() == []
 
 
+@pytest.mark.slow
+def test_a_large_all_reduce_is_pipelined_in_chunks_and_other_calls_are_told_apart(spread):
+    ranks = spread(
+        """
+        import ml_dtypes, pytest
+        comm = world()
+        for dtype, count in [("f4", 2_400_001), ("f4", 200_001), ("f2", 2_200_003), (ml_dtypes.bfloat16, 140_000)]:
+            xs = np.random.default_rng(0).standard_normal((4, count), np.float32).astype(dtype)
+            a, b, c, d = xs.astype(np.float32)
+            expected, x = ((a + b) + (c + d)).astype(dtype), xs[rank].copy()
+            assert np.array_equal(comm.all_reduce(x), expected) and np.array_equal(x, xs[rank])
+            assert np.array_equal(comm.all_reduce(x, out=x), expected)
+        with pytest.raises(CollectiveMismatch, match="(?s)all_reduce.*rank 3 +all_gather_v"):
+            comm.all_gather_v([1], [1] * 4) if rank == 3 else comm.all_reduce([1])
+        assert comm.all_reduce(rank) == 6
+        """,
+        "aabb",
+    )
+    for rank in ranks:
+        rank.ends()
+
+
 def test_the_sample_on_two_hosts_of_two_ranks(jobs, network):
     table, sample = table_of("aabb"), ROOT / "samples/hcom_tp/make_pfa_hcom_graph.py"
     master = ["--master-addr", network.addresses[0], "--master-port", network.variables["MASTER_PORT"]]

@@ -1,4 +1,4 @@
-"""All use of PyTorch: the store through which hosts meet, and a gloo group with one rank for each host."""
+"""All use of PyTorch: the store for the hosts' rendezvous, and a gloo group with one rank for each host."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +30,7 @@ except ImportError as error:
 distributed: Any = torch.distributed
 _STORE_TIMEOUT = timedelta(seconds=10)
 _NO_TIMEOUT = timedelta(days=24)
-"""The watchdog keeps the deadlines, because it can say who is late."""
+"""gloo gets no deadline. The watchdog keeps those, because it can say which rank is late."""
 _THREADS = 4
 _PIECE = 1 << 20
 """Two hosts swap large blocks in pieces of this many bytes, several at once. In one piece the directions would take
@@ -38,13 +39,21 @@ _served: set[int] = set()
 
 
 class LinkError(Exception):
-    """gloo gave up."""
+    """A gloo operation failed."""
+
+
+class Transfer(NamedTuple):
+    """An all-to-all between the hosts that has been started."""
+
+    works: list[Any]
+    blocks: list[Array]
+    """Where each host's block will be."""
 
 
 def serve(master: Master) -> None:
     """Keep the store on the master's port for as long as this process lives.
 
-    As a tenant, so that the program's own `init_process_group` can have the same port, before or after.
+    The store is multi-tenant, so that the program's own `init_process_group` can have the same port, before or after.
     """
     if master.port in _served or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return
@@ -60,7 +69,7 @@ def serve(master: Master) -> None:
 
 
 def connect(master: Master, prefix: str, patient: bool = False) -> Any:
-    """Once connected, a `patient` client waits out a cut link, so that its errors mean that the store has ended."""
+    """A client of the store. A `patient` one waits out a cut link, so its errors mean that the store ended."""
     store = distributed.TCPStore(master.host, master.port, None, False, _STORE_TIMEOUT, False)
     if patient:
         store.set_timeout(_NO_TIMEOUT)
@@ -68,23 +77,25 @@ def connect(master: Master, prefix: str, patient: bool = False) -> Any:
 
 
 def keep(value: object) -> None:
-    """Never destroy `value`. Its destructor waits for threads that may be stuck, or that a forked child lacks."""
+    """Never destroy `value`, whose destructor waits for threads that may be stuck, or that a forked child lacks."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def first_line(error: BaseException) -> str:
-    """Without the place in gloo's source that its messages start with, and the general advice that they end with."""
+    """The first line of gloo's message, without its source location and its general advice."""
     line = str(error).partition("\n")[0]
     return (line.partition("] ")[2] if line.startswith("[/") else line).partition(". This is typically")[0][:200]
 
 
 class GlooGroup:
-    """`poll(since)` is called between the slices of every wait, and raises to end it."""
+    """A gloo group of the hosts' leaders. A wait calls `poll(since)` between slices, which raises to end it."""
 
     def __init__(
         self, master: Master, prefix: str, address: str, host: int, hosts: int, poll: Callable[[float], None]
     ) -> None:
         self._host = host
+        self._unfinished = 0
+        """How many transfers are under way. While any is, as after a failure, the group is kept from destruction."""
         outcome: list[Any] = []
 
         def build() -> None:
@@ -110,14 +121,17 @@ class GlooGroup:
         self._options = distributed.distributed_c10d.AllToAllOptions()
         self._options.timeout = _NO_TIMEOUT
 
-    def exchange(self, blocks: Sequence[Array], counts: Sequence[int], poll: Callable[[float], None]) -> list[Array]:
-        """Give each host its block, and get `counts[host]` elements from each. gloo sees only bytes."""
+    def start(self, blocks: Sequence[Array], counts: Sequence[int], buffer: Array | None = None) -> Transfer:
+        """Begin to send each host its block, and to receive `counts[host]` elements from each.
+
+        They arrive in the bytes of `buffer`, if one is given. gloo sees only bytes, as it lacks some dtypes.
+        """
         own = blocks[self._host]
         outgoing = [own[:0] if host == self._host else block for host, block in enumerate(blocks)]
         expected = [0 if host == self._host else count for host, count in enumerate(counts)]
         filled = [block for block in outgoing if len(block)]
         sent = filled[0] if len(filled) == 1 and filled[0].flags.writeable else np.concatenate(outgoing)
-        received = np.empty(sum(expected), own.dtype)
+        received = np.ndarray(sum(expected), own.dtype, buffer)
         tensors = [torch.from_numpy(array.view(np.uint8)) for array in (received, sent)]
         sizes = [count * own.itemsize for count in expected], [block.nbytes for block in outgoing]
         jobs = [(*tensors, *sizes)]
@@ -126,16 +140,21 @@ class GlooGroup:
             for into, piece in zip(*(torch.split(tensor, _PIECE) for tensor in tensors), strict=True):
                 lengths = [len(piece) * (host != self._host) for host in (0, 1)]
                 jobs.append((into, piece, lengths, lengths))
-        works = [self._group.alltoall_base(*job, self._options) for job in jobs]
-        try:
-            for work in works:
-                _wait(work, poll)
-        except BaseException:
-            keep((self, works, jobs))
-            raise
-        arrived = np.split(received, np.cumsum(expected[:-1]))
+        arrived = [received[start:stop] for start, stop in pairwise(accumulate(expected, initial=0))]
         arrived[self._host] = own
-        return arrived
+        if not self._unfinished:
+            keep(self)
+        self._unfinished += 1
+        return Transfer([self._group.alltoall_base(*job, self._options) for job in jobs], arrived)
+
+    def finish(self, transfer: Transfer, poll: Callable[[float], None]) -> list[Array]:
+        """Wait for a transfer, and give the block from each host."""
+        for work in transfer.works:
+            _wait(work, poll)
+        self._unfinished -= 1
+        if not self._unfinished:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
+        return transfer.blocks
 
 
 def _wait(work: Any, poll: Callable[[float], None]) -> None:

@@ -1,14 +1,16 @@
-"""The collectives of ranks on several hosts.
+"""Hierarchical collectives, for ranks on several hosts.
 
-On each host the lowest rank speaks for the others: it collects their data through shared memory, reduced if the call
-reduces, exchanges it with the other hosts' leaders, and hands the results out. Ranks here are positions in the call.
+On each host the lowest rank is the leader. It collects the others' data through shared memory, reduced if the call
+reduces, exchanges it with the other hosts' leaders, and hands the results out. A large all-reduce does that chunk by
+chunk, so that some chunks are on the network while others are in shared memory. Ranks here are positions in the call.
 """
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +28,15 @@ from ge_builder.exchange.routes import Route, Span, route
 from ge_builder.exchange.signature import Signature
 
 _NOTHING = (0, 0)
+_IN_FLIGHT = 2
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 512 * 1024, 4 << 20
+"""In bytes of partial sums. Each chunk wakes several threads and processes, so small ones cost more than they hide."""
 _SPLIT_FROM = 256 * 1024
 """Bytes from which sharing the additions out among the hosts is worth a second exchange."""
 
 
 class Hierarchy:
-    """One set of ranks, in whatever order a call has them."""
+    """The transports of one set of ranks: a channel within this host, and on its leader a link to the other hosts."""
 
     def __init__(
         self,
@@ -48,13 +53,15 @@ class Hierarchy:
             servers[table.rank(rank).server_id].append(rank)
         self.hosts = [ranks for ranks in servers.values() if ranks]
         self.local = next(ranks for ranks in self.hosts if self.rank in ranks)
-        self.channel = Channel(rendezvous, name, self.local, waiter)
+        self.channel = Channel(rendezvous, name, self.local, waiter, spins=False)
         leaders = [ranks[0] for ranks in self.hosts]
         self.link = LeaderLink(heartbeat, waiter, name, leaders) if self.rank in leaders else None
+        self.buffers = [[np.empty(_LARGEST_CHUNK + _SPLIT_FROM, np.uint8) for _ in range(2)] for _ in range(_IN_FLIGHT)]
+        """What each chunk in flight is sent from and received into. New memory would cost page faults in every call."""
         self._ordered: dict[tuple[int, ...], _OrderedHierarchy] = {}
 
     def share(self, message: bytes) -> list[bytes]:
-        """Every endpoint's message, which is one line."""
+        """All-gather one message, which is a single line, from each member."""
         start = time.perf_counter_ns()
         local = b"\n".join(self.channel.share(message))
         everything = self.channel.share(b"\n".join(self.link.share(local)) if self.link else b"")[0]
@@ -73,8 +80,10 @@ class Hierarchy:
 
 
 class _OrderedHierarchy:
+    """The collectives of a hierarchy's ranks in one group's order."""
+
     def __init__(self, hierarchy: Hierarchy, order: tuple[int, ...]) -> None:
-        self._link = hierarchy.link
+        self._link, self._buffers = hierarchy.link, hierarchy.buffers
         position = {rank: index for index, rank in enumerate(order)}
         self._hosts = [sorted(position[rank] for rank in ranks) for ranks in hierarchy.hosts]
         self._host = hierarchy.hosts.index(hierarchy.local)
@@ -92,19 +101,46 @@ class _OrderedHierarchy:
             if call.reduction:
                 self._reduce_blocks(call.reduction, routes[self._me], data, out)
             elif call.method.startswith("all_to_all"):
-                self._deal(routes, data, out)
+                self._all_to_all(routes, data, out)
             else:
-                self._spread(routes, data, out)
+                self._multicast(routes, data, out)
 
     def _all_reduce(self, reduction: str, data: Array, out: Array) -> None:
-        partial, hosts = self._reduce_to_leader(reduction, data), len(self._hosts)
-        saves_nothing = hosts == 2 and partial.dtype == out.dtype
-        if self._link and (saves_nothing or partial.nbytes * (hosts - 1) <= _SPLIT_FROM):
-            reduce_into(out, self._link.exchange([partial] * hosts, [len(partial)] * hosts), reduction)
-        elif self._link:
+        """Pipeline the chunks. Every rank advances them in the same order, so steps and transfers pair up."""
+        width = accumulator(data.dtype).itemsize
+        length = min(max(-(-len(data) // _IN_FLIGHT) * width, _SMALLEST_CHUNK), _LARGEST_CHUNK) // width
+        chunks = (
+            self._all_reduce_chunk(reduction, data[start : start + length], out[start : start + length], *buffers)
+            for start, buffers in zip(range(0, len(data), length), itertools.cycle(self._buffers))
+        )
+        in_flight: deque[Iterator[bool]] = deque()
+        while chunk := (len(in_flight) < _IN_FLIGHT and next(chunks, None)) or (in_flight and in_flight.popleft()):
+            if next(chunk, False):
+                in_flight.append(chunk)
+
+    def _all_reduce_chunk(
+        self, reduction: str, data: Array, out: Array, sent: Array, received: Array
+    ) -> Iterator[bool]:
+        """All-reduce one chunk. Every rank yields wherever its leader has a transfer under way."""
+        link, hosts, wide = self._link, len(self._hosts), accumulator(data.dtype)
+        partial = self._reduce_to_leader(reduction, data, sent)
+        saves_nothing = hosts == 2 and wide == out.dtype
+        is_split = not saves_nothing and len(data) * wide.itemsize * (hosts - 1) > _SPLIT_FROM
+        if link is None:
+            yield from [True] * (1 + is_split)
+        elif is_split:
             counts = [len(share) for share in np.array_split(out, hosts)]
-            total = self._reduce_between_hosts(reduction, partial, counts, out.dtype)
-            np.concatenate(self._link.exchange([total] * hosts, counts), out=out)
+            total = np.empty(counts[self._host], out.dtype)
+            transfer = link.start(_cut(partial, counts), [len(total)] * hosts, received)
+            yield True
+            reduce_into(total, link.finish(transfer), reduction)
+            transfer = link.start([total] * hosts, counts, received)
+            yield True
+            np.concatenate(link.finish(transfer), out=out)
+        else:
+            transfer = link.start([partial] * hosts, [len(partial)] * hosts, received)
+            yield True
+            reduce_into(out, link.finish(transfer), reduction)
         self._from_leader_to_all(out)
 
     def _reduce_blocks(self, reduction: str, route: Route, data: Array, out: Array) -> None:
@@ -115,8 +151,8 @@ class _OrderedHierarchy:
         mine = self._from_leader(total, [counts[rank] for rank in self._local], out.dtype)
         out[: len(mine)] = mine
 
-    def _spread(self, routes: Sequence[Route], data: Array, out: Array) -> None:
-        """Each block crosses once to each host that wants it, however many ranks there do."""
+    def _multicast(self, routes: Sequence[Route], data: Array, out: Array) -> None:
+        """Gathers, broadcasts and transfers. A block is sent once to each host on which any rank wants it."""
         counts = [max(_lengths(route.sends)) for route in routes]
         wants = [any(any(_lengths(routes[rank].receives)) for rank in ranks) for ranks in self._hosts]
         everything = np.empty(sum(counts) * wants[self._host], out.dtype)
@@ -129,7 +165,7 @@ class _OrderedHierarchy:
             self._from_leader_to_all(everything)
             self._unpack(_cut(everything, [counts[rank] for rank in self._by_host]), routes[self._me], out)
 
-    def _deal(self, routes: Sequence[Route], data: Array, out: Array) -> None:
+    def _all_to_all(self, routes: Sequence[Route], data: Array, out: Array) -> None:
         counts = [_lengths(route.sends) for route in routes]
         packed = _join(data, (routes[self._me].sends[rank] for rank in self._by_host))
         packed = self._to_leader(packed, [sum(counts[rank]) for rank in self._local])
@@ -150,16 +186,16 @@ class _OrderedHierarchy:
         reduce_into(total, self._link.exchange(_cut(partial, counts), [len(total)] * len(counts)), reduction)
         return total
 
-    def _reduce_to_leader(self, reduction: str, data: Array) -> Array:
-        partial = np.empty(len(data) if self._link else 0, accumulator(data.dtype))
+    def _reduce_to_leader(self, reduction: str, data: Array, buffer: Array | None = None) -> Array:
+        partial = np.ndarray(len(data) if self._link else 0, accumulator(data.dtype), buffer)
         route = Route((), self._leader_only(len(data)), [(0, len(partial))] * len(self._local))
-        self._collectives.spread(route, len(data), reduction, data.dtype)(data, partial)
+        self._collectives.reduce_to_leader(route, len(data), reduction, data.dtype)(data, partial)
         return partial
 
     def _to_leader(self, data: Array, counts: list[int]) -> Array:
         joined = np.empty(sum(counts) if self._link else 0, data.dtype)
         receives = _spans(counts) if self._link else [_NOTHING] * len(counts)
-        self._collectives.spread(Route((), self._leader_only(len(data)), receives), max(counts), "", data.dtype)(
+        self._collectives.multicast(Route((), self._leader_only(len(data)), receives), max(counts), "", data.dtype)(
             data, joined
         )
         return joined
@@ -168,7 +204,7 @@ class _OrderedHierarchy:
         mine = np.empty(counts[self._local.index(self._me)], dtype)
         sends = _spans(counts) if self._link else [_NOTHING] * len(counts)
         route = Route((), sends, self._leader_only(len(mine)))
-        self._collectives.deal(route, max(counts), "", dtype)(data if self._link else mine[:0], mine)
+        self._collectives.scatter(route, max(counts), "", dtype)(data if self._link else mine[:0], mine)
         return mine
 
     def _from_leader_to_all(self, array: Array) -> None:
@@ -176,7 +212,7 @@ class _OrderedHierarchy:
             others = [_NOTHING if rank == self._leader else (0, len(array)) for rank in self._local]
             nothing = [_NOTHING] * len(self._local)
             route = Route((), others, nothing) if self._link else Route((), nothing, self._leader_only(len(array)))
-            self._collectives.spread(route, len(array), "", array.dtype)(array, array)
+            self._collectives.multicast(route, len(array), "", array.dtype)(array, array)
 
     def _unpack(self, blocks: Sequence[Array], route: Route, out: Array) -> None:
         for sender, block in zip(self._by_host, blocks, strict=True):

@@ -1,4 +1,4 @@
-"""The link of one set of ranks between hosts, as the one rank that speaks for a host uses it."""
+"""The network link of one set of ranks, which only the leader of each host uses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ge_builder._arrays import Array
-from ge_builder.comm.hosts.gloo import GlooGroup, LinkError, keep
+from ge_builder.comm.hosts.gloo import GlooGroup, LinkError, Transfer, keep
 from ge_builder.comm.hosts.heartbeat import Heartbeat
 from ge_builder.comm.timeouts import SLICE, Waiter
 from ge_builder.error import CommError, PeerLost
@@ -21,8 +21,10 @@ _T = TypeVar("_T")
 
 
 class LeaderLink:
+    """Exchanges between the hosts' leaders, with the watchdog's deadlines and errors that name the host."""
+
     def __init__(self, heartbeat: Heartbeat, waiter: Waiter, name: str, leaders: Sequence[int]) -> None:
-        """Blocks until every host's leader has come to its first call among these ranks."""
+        """Blocks until every host's leader has reached its first call among these ranks."""
         self._heartbeat, self._waiter = heartbeat, waiter
         self._others = [rank for rank in leaders if rank != heartbeat.rank]
         self._hosts = len(leaders)
@@ -42,11 +44,19 @@ class LeaderLink:
             lambda: GlooGroup(master, prefix, address, host, self._hosts, self._poll), opening=True
         )
 
+    def start(self, blocks: Sequence[Array], counts: Sequence[int], buffer: Array | None = None) -> Transfer:
+        """Begin to send each host its block, and to receive `counts[host]` elements from each, into any `buffer`."""
+        return self._group.start(blocks, counts, buffer)
+
+    def finish(self, transfer: Transfer) -> list[Array]:
+        """Wait for a transfer, and give the block from each host."""
+        return self._explained(lambda: self._group.finish(transfer, self._poll))
+
     def exchange(self, blocks: Sequence[Array], counts: Sequence[int]) -> list[Array]:
-        return self._explained(lambda: self._group.exchange(blocks, counts, self._poll))
+        return self.finish(self.start(blocks, counts))
 
     def share(self, message: bytes) -> list[bytes]:
-        """Every host's message, of any length."""
+        """All-gather one message, of any length, from each host."""
         framed = np.frombuffer(bytearray((len(message).to_bytes(8) + message).ljust(_FRAME)), np.uint8)
         heads = [head.tobytes() for head in self.exchange([framed[:_FRAME]] * self._hosts, [_FRAME] * self._hosts)]
         lengths = [8 + int.from_bytes(head[:8]) for head in heads]
@@ -62,7 +72,7 @@ class LeaderLink:
         self._waiter.poll(self._others.copy, since)
 
     def _explained(self, step: Callable[[], _T], opening: bool = False) -> _T:
-        """gloo says only that a connection broke. The states may say why, a moment later."""
+        """Run `step`. gloo says only that a connection broke, so on failure wait a moment for the ranks' states."""
         try:
             return step()
         except LinkError as error:
@@ -75,8 +85,7 @@ class LeaderLink:
         if opening:
             raise CommError(
                 f"rank {me}, at {heartbeat.address}, can't connect with {heartbeat.name_hosts(self._others)}: "
-                f"{failure}. "
-                "Set HCCL_IF_IP or HCCL_SOCKET_IFNAME to an interface on which the hosts reach each other."
+                f"{failure}. Set HCCL_IF_IP or HCCL_SOCKET_IFNAME to an interface on which the hosts reach each other."
             )
         hosts = heartbeat.name_hosts(heartbeat.quietest(self._others))
         raise PeerLost(f"{hosts} is gone, or the link to it is cut: rank {me} lost its connection ({failure})")

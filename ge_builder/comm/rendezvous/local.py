@@ -86,6 +86,12 @@ class LocalRendezvous:
     def states(self) -> dict[int, RankState]:
         return self._folder.states()
 
+    def has_own_core(self) -> bool:
+        """Whether there is a core for each rank of this host, or this rank is pinned apart from those that joined."""
+        others = [state.cores for rank, state in self.states().items() if rank != self.state.rank]
+        is_pinned = bool(others) and not any(cores & self.state.cores for cores in others)
+        return is_pinned or len(self.local_ranks) <= self.state.cores.bit_count()
+
     def second_claim(self) -> RankState | None:
         """The state of a process that was turned away because its rank was taken."""
         return self._folder.read(_CLAIM)

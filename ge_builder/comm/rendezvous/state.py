@@ -23,6 +23,8 @@ class RankState:
     table: str
     fingerprint: str
     joined_at: float
+    cores: int = 0
+    """The bit mask of the cores that the process may run on."""
     entered: dict[str, int] = field(default_factory=dict)
     """For each set of ranks, how many calls among them this rank has begun."""
     waits_in: str = ""
@@ -43,7 +45,8 @@ class RankState:
         program = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] else "python"
         path = "a table in memory" if table.path is None else os.path.realpath(table.path)
         server = table.rank(rank).server_id
-        return cls(rank, server, os.getpid(), os.getppid(), program, path, table.fingerprint, time.time())
+        cores = sum(1 << core for core in os.sched_getaffinity(0))
+        return cls(rank, server, os.getpid(), os.getppid(), program, path, table.fingerprint, time.time(), cores)
 
     @classmethod
     def decode(cls, data: bytes) -> RankState:

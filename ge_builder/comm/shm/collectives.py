@@ -1,28 +1,30 @@
-"""The collectives of one host, as steps of a channel. Arrays here are flat and contiguous, and of any size."""
+"""The collectives of one host, as steps of a channel. Data of any size passes through the slots piece by piece."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ge_builder._arrays import Array
-from ge_builder.comm.shm.channel import SLOT, Channel, DigestMismatch
-from ge_builder.exchange.reduction import accumulator, reduce_into, reducer
+from ge_builder.comm.shm.channel import SLOT, Algorithm, Channel, DigestMismatch
+from ge_builder.comm.shm.single_copy import SingleCopy, copy_local
+from ge_builder.comm.shm.staged import StagedCollectives
+from ge_builder.exchange.reduction import accumulator, reduce_into
 from ge_builder.exchange.routes import Route, Span
 from ge_builder.exchange.signature import Signature
 
-Algorithm = Callable[[Array, Array], None]
-"""Takes this rank's data and fills its result."""
-
-_SPLIT_FROM = 32 * 1024
-"""Bytes from which sharing the additions out among the ranks is worth a second step."""
 _STEPS_KEPT = 4
+"""A call of at most this many steps keeps the views of each."""
+_SINGLE_COPY_FROM = 128 * 1024
+"""The bytes of a block from which one copy by the kernel is faster than two through the cache."""
 
 
 class _Step(NamedTuple):
+    """The copies of one step."""
+
     writes: list[tuple[slice, Array]]
     """Parts of the data, and where in shared memory they go."""
     reads: list[tuple[slice, Array]]
@@ -32,37 +34,39 @@ class _Step(NamedTuple):
 
 
 class LocalCollectives:
-    """The ranks of a channel in a group's order."""
+    """Makes algorithms for the ranks of a channel, in a group's order. They take flat, contiguous arrays."""
 
     def __init__(self, channel: Channel, order: Sequence[int], rank: int) -> None:
         self._channel, self._order = channel, order
         self._me, self._size = order.index(rank), len(order)
         self._peers = [(self._me + distance) % self._size for distance in range(1, self._size)]
-        self._scratch = np.empty(_SPLIT_FROM, np.uint8)
+        self.staged = StagedCollectives(channel, self._me)
+        self._single_copy = SingleCopy(channel, order, self._me)
         self._views: dict[np.dtype[Any], list[list[Array]]] = {}
 
     def algorithm(self, call: Signature, route: Route, dtype: np.dtype[Any]) -> Algorithm:
         count, most = call.count or 0, max(call.counts or (0,))
         match call.method:
-            case "all_reduce" | "barrier":
-                return self._all_reduce(count, dtype, call.reduction)
+            case "all_reduce":
+                is_cheap = self._size == 2 and accumulator(dtype) == dtype
+                return functools.partial(self._reduce_pair if is_cheap else self._reduce_shares, call.reduction)
             case "reduce" | "broadcast" | "send" | "receive" | "gather" | "all_gather":
-                return self.spread(route, count, call.reduction, dtype)
+                return self.multicast(route, count, call.reduction, dtype)
             case "all_gather_v":
-                return self.spread(route, most * count, "", dtype)
+                return self.multicast(route, most * count, "", dtype)
             case "reduce_scatter" | "all_to_all":
-                return self.deal(route, count // self._size, call.reduction, dtype)
+                return self.scatter(route, count // self._size, call.reduction, dtype)
             case "reduce_scatter_v":
-                return self.deal(route, most * count, call.reduction, dtype)
+                return self.scatter(route, most * count, call.reduction, dtype)
             case "all_to_all_v":
                 return self._all_to_all_v(call, route, dtype)
-        return self.deal(route, most, "", dtype)
+        return self.scatter(route, most, "", dtype)
 
     def _all_to_all_v(self, call: Signature, route: Route, dtype: np.dtype[Any]) -> Algorithm:
-        """Each rank has counts of its own, which no digest can compare, so they travel in a step before the data."""
+        """The ranks' counts differ, so a digest can't compare them: they are exchanged in a step before the data."""
         counts = np.array([call.counts, call.recv_counts], np.int64).ravel()
         channel, turns, size = self._channel, self._slots(counts.dtype), self._size
-        deal = functools.lru_cache(1)(lambda longest: self.deal(route, longest, "", dtype))
+        scatter = functools.lru_cache(1)(lambda longest: self.scatter(route, longest, "", dtype))
 
         def run(data: Array, out: Array) -> None:
             slots = turns[channel.turn]
@@ -72,7 +76,7 @@ class LocalCollectives:
             columns = list(zip(*rows, strict=True))
             if any(tuple(row[size:]) != column for row, column in zip(rows, columns[:size], strict=True)):
                 raise DigestMismatch
-            deal(max(map(max, rows)))(data, out)
+            scatter(max(map(max, rows)))(data, out)
 
         return run
 
@@ -81,17 +85,30 @@ class LocalCollectives:
             self._views[dtype] = self._channel.slots(dtype, self._order)
         return self._views[dtype]
 
-    def spread(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
-        """For calls in which a rank offers one block, of at most `longest` elements, to whoever wants it."""
+    def multicast(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
+        """The algorithm for a call in which each rank sends one and the same block, of at most `longest` elements."""
         offers = [(0, max(route.sends))] if any(_length(route.sends[peer]) for peer in self._peers) else []
-        return self._in_steps(route, offers, [0] * self._size, SLOT // dtype.itemsize, longest, reduction, dtype)
+        run = self._in_steps(route, offers, [0] * self._size, SLOT // dtype.itemsize, longest, reduction, dtype)
+        if reduction or longest * dtype.itemsize < _SINGLE_COPY_FROM:
+            return run
+        return self._single_copy.algorithm(route, "", dtype, run)
 
-    def deal(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
-        """For calls in which a rank has a block for each other one. A slot has one lane for each of those."""
+    def reduce_to_leader(self, route: Route, count: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
+        """A reduction to one rank, into the `accumulator` dtype. It takes few steps, as this channel's waits sleep."""
+        run = self.multicast(route, count, reduction, dtype)
+        if self._size == 2 and accumulator(dtype) == dtype and count * dtype.itemsize >= _SINGLE_COPY_FROM:
+            return self._single_copy.algorithm(route, reduction, dtype, run)
+        return run
+
+    def scatter(self, route: Route, longest: int, reduction: str, dtype: np.dtype[Any]) -> Algorithm:
+        """The algorithm for a call in which each rank has another block for each peer, with a lane of its slot each."""
         capacity = self._lane(dtype, self._size - 1)
         offers = [(lane * capacity, route.sends[peer]) for lane, peer in enumerate(self._peers)]
         sources = [(self._me - rank - 1) % self._size * capacity for rank in range(self._size)]
-        return self._in_steps(route, offers, sources, capacity, longest, reduction, dtype)
+        run = self._in_steps(route, offers, sources, capacity, longest, reduction, dtype)
+        size = longest * dtype.itemsize
+        reads_once = (self._size == 2 and size >= SLOT) if reduction else size >= _SINGLE_COPY_FROM
+        return self._single_copy.algorithm(route, reduction, dtype, run) if reads_once else run
 
     def _in_steps(
         self,
@@ -136,7 +153,7 @@ class LocalCollectives:
                     slot[...] = data[part]
                 channel.step()
                 if not reduction:
-                    out[target] = data[own]
+                    copy_local(out[target], data[own])
                     for part, slot in reads:
                         out[part] = slot
                 elif target.stop > target.start:
@@ -146,24 +163,8 @@ class LocalCollectives:
 
         return run
 
-    def _all_reduce(self, count: int, dtype: np.dtype[Any], reduction: str) -> Algorithm:
-        channel, step, me = self._channel, self._channel.step, self._me
-        if count * dtype.itemsize > _SPLIT_FROM:
-            is_cheap = self._size == 2 and accumulator(dtype) == dtype
-            return functools.partial(self._reduce_pair if is_cheap else self._reduce_shares, reduction)
-        turns = [[slot[:count] for slot in slots] for slots in self._slots(dtype)]
-        reducers = [reducer(parts, reduction or "sum", self._scratch.view(dtype)[:count]) for parts in turns]
-
-        def in_one_step(data: Array, out: Array) -> None:
-            turn = channel.turn
-            turns[turn][me][...] = data
-            step()
-            reducers[turn](out)
-
-        return in_one_step
-
     def _reduce_pair(self, reduction: str, data: Array, out: Array) -> None:
-        """Two ranks each do all of the additions, which costs less than handing half of the sums back."""
+        """All-reduce on two ranks. Both do all the additions, which costs less than sending half of the sums back."""
         channel, turns, me = self._channel, self._slots(data.dtype), self._me
         capacity = len(turns[0][0])
         for start in range(0, len(data), capacity):
@@ -174,7 +175,7 @@ class LocalCollectives:
             reduce_into(out[start : start + capacity], (theirs, own) if me else (own, theirs), reduction)
 
     def _reduce_shares(self, reduction: str, data: Array, out: Array) -> None:
-        """Each rank adds up its share of a chunk, and hands that out with its data for the next chunk."""
+        """All-reduce in chunks. Each rank reduces its share of one, and sends that with its data for the next."""
         channel, turns, me, size = self._channel, self._slots(data.dtype), self._me, self._size
         capacity = min(self._lane(data.dtype, size), -(-len(data) // size))
         lanes = [slice(rank * capacity, (rank + 1) * capacity) for rank in range(size)]

@@ -2,45 +2,55 @@
 
 from __future__ import annotations
 
+import _multiprocessing
 import ctypes
 import time
+from collections.abc import Callable
 from typing import Any
 
 SIZE = 32
+"""The bytes of a `sem_t`."""
 
-# Calls that can't block keep the interpreter's lock, which makes them quicker.
-_quick, _blocking = ctypes.PyDLL(None), ctypes.CDLL(None)
-post = _quick.sem_post
-try_wait = _quick.sem_trywait
-"""Gives 0 if it took the semaphore."""
+_libc = ctypes.CDLL(None)
+_has_clockwait = hasattr(_libc, "sem_clockwait")
+_SemLock: Any = _multiprocessing.SemLock
+_COUNTING = 1
+_handles: dict[int, Any] = {}
+"""By address. They are never destroyed, since that would call `sem_close`, which is for named semaphores only."""
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_handles))
 
 
 class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
 
 
-def at(address: int) -> Any:
-    return ctypes.byref(ctypes.c_char.from_address(address))
-
-
-def initialise(semaphore: Any) -> None:
-    if _quick.sem_init(semaphore, 1, 0):
+def initialise(address: int) -> None:
+    """Make a semaphore at `address`, with a count of 0, that processes can share."""
+    if _libc.sem_init(ctypes.c_void_p(address), 1, 0):
         raise OSError("this system has no semaphores that processes can share")
 
 
-def is_posted(semaphore: Any) -> bool:
-    value = ctypes.c_int()
-    _quick.sem_getvalue(semaphore, ctypes.byref(value))
-    return value.value > 0
+class Semaphore:
+    """The semaphore at an address. The caller keeps that memory mapped."""
 
+    def __init__(self, address: int) -> None:
+        self._pointer = ctypes.c_void_p(address)
+        # CPython's own wrapper of `sem_t` makes these two calls six times as fast as ctypes does.
+        if address not in _handles:
+            _handles[address] = _SemLock._rebuild(address, _COUNTING, _SemLock.SEM_VALUE_MAX, None)
+        self.post: Callable[[], None] = _handles[address].release
+        self.acquire: Callable[[bool], bool] = _handles[address].acquire
+        """`acquire(False)` takes the semaphore if it is posted, and says whether it was."""
 
-_has_clockwait = hasattr(_blocking, "sem_clockwait")
+    def is_posted(self) -> bool:
+        value = ctypes.c_int()
+        _libc.sem_getvalue(self._pointer, ctypes.byref(value))
+        return value.value > 0
 
-
-def wait(semaphore: Any, seconds: float) -> bool:
-    """Whether the semaphore was taken before the time was up or a signal came."""
-    now = time.monotonic_ns() if _has_clockwait else time.time_ns()
-    deadline = ctypes.byref(_Timespec(*divmod(now + int(seconds * 1e9), 10**9)))
-    if _has_clockwait:
-        return not _blocking.sem_clockwait(semaphore, time.CLOCK_MONOTONIC, deadline)
-    return not _blocking.sem_timedwait(semaphore, deadline)
+    def wait(self, seconds: float) -> bool:
+        """Block for the semaphore. False if the time was up, or a signal came, before it was taken."""
+        now = time.monotonic_ns() if _has_clockwait else time.time_ns()
+        deadline = ctypes.byref(_Timespec(*divmod(now + int(seconds * 1e9), 10**9)))
+        if _has_clockwait:
+            return not _libc.sem_clockwait(self._pointer, time.CLOCK_MONOTONIC, deadline)
+        return not _libc.sem_timedwait(self._pointer, deadline)
