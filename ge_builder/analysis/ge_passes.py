@@ -36,6 +36,19 @@ def constant_writes(graph: Graph) -> Iterator[tuple[Node, int, Value]]:
                     yield node, slot, value
 
 
+def rebound_loop_values(graph: Graph, state: State) -> Iterator[tuple[Node, int, Value]]:
+    """Each While operand that is a buffer which the body does not hand on, with its node and slot.
+
+    GE puts the buffer itself in the place of that loop value and of the While's output, whatever the body returns.
+    """
+    for node in graph.nodes:
+        for slot, (value, result) in enumerate(zip(node.inputs, node.outputs, strict=False)):
+            if node.op_type == "While" and value in state.buffer and result not in state.buffer:
+                assert value is not None
+                if value.node.op_type == "Variable" or value.node.op_type in INPUT_TYPES:
+                    yield node, slot, value
+
+
 def lost_snapshots(graph: Graph, state: State, is_subgraph: bool) -> Iterator[Snapshot]:
     """Without such a node, its readers see the buffer as the later writes leave it."""
     order = graph.ordered()

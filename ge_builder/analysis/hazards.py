@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ge_builder._source import warn
-from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots
+from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots, rebound_loop_values
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import PortabilityWarning
 from ge_builder.ir import Graph, Node, Value
@@ -28,11 +28,21 @@ def warn_of_hazards(graph: Graph, state: State) -> None:
         for buffer in sorted(buffers):
             warn(
                 f"{loop.label} writes to a loop value that starts as {buffer}, but its body returns another tensor in "
-                "that place. So the loop works on a copy here, while a board may write through: return the write's "
+                "that place. So the loop works on a copy here, while GE writes through: return the write's "
                 "output, or pass the loop an Identity",
                 PortabilityWarning,
                 loop.source,
             )
+    for member in (graph, *graph.subgraphs()) if state.buffer else ():
+        for loop, _, value in rebound_loop_values(member, state):
+            if state.buffer[value] not in state.detached.get(loop, ()):
+                warn(
+                    f"{loop.label} starts a loop value as {state.buffer[value]}, and its body returns another tensor "
+                    "in that place. Both back ends carry that tensor on, but given this graph as it is, GE reads the "
+                    "unchanged start in every pass and after the loop: pass the loop an Identity",
+                    PortabilityWarning,
+                    loop.source,
+                )
     if state.effects:
         for member in (graph, *graph.subgraphs()):
             warned = _warn_of_loose_effects(member, state)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ge_builder.error import InvalidValueError
 from ge_builder.ir import Graph, Node, Value
 from ge_builder.ir.graph import INPUT_TYPES, input_index
 from ge_builder.ops.base import Op
@@ -34,6 +35,15 @@ def aliased_slots(op: Op) -> dict[int, int]:
     return {output: slots[port] for output, port in op.aliases.items() if isinstance(slots[port], int)}
 
 
+def _checked_index(graph: Graph, node: Node, count: int) -> int:
+    if not 0 <= (index := input_index(node)) < count:
+        raise InvalidValueError(
+            f'input {node.label} of graph "{graph.name}" has the index {index}, but the graph is given {count} inputs; '
+            "number them from 0, without gaps"
+        )
+    return index
+
+
 class State:
     """The analysis of a graph and all its subgraphs."""
 
@@ -52,7 +62,7 @@ class State:
             written: set[Buffer] = set()
             has_effect = False
             if node.op_type in INPUT_TYPES:
-                self._set(node.outputs[0], passed[input_index(node)])
+                self._set(node.outputs[0], passed[_checked_index(graph, node, len(passed))])
             elif node.op_type == "Variable":
                 self._set(node.outputs[0], Buffer(node.name, True))
             elif node.subgraphs and node.input_counts and not isinstance(op_for(node), Foreign):

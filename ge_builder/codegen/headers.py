@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,8 @@ SUFFIXES = (".h", ".hh", ".hpp", ".inc")
 _INPUTS = {"INPUT": Kind.REQUIRED, "OPTIONAL_INPUT": Kind.OPTIONAL, "DYNAMIC_INPUT": Kind.DYNAMIC}
 _OUTPUTS = {"OUTPUT": Kind.REQUIRED, "DYNAMIC_OUTPUT": Kind.DYNAMIC}
 _KEYWORDS = {BEGIN, END, *_INPUTS, *_OUTPUTS, "ATTR", "REQUIRED_ATTR", "DATATYPE", "GRAPH", "DYNAMIC_GRAPH"}
+_MOST_CLAUSES = 2000
+_TOO_LARGE = "macros are nested too deep or grow too large here, and were left as they stand"
 _ATTR_TYPES = {kind.name.lower(): kind for kind in AttrType}
 
 
@@ -81,7 +84,7 @@ def read_headers(sources: Iterable[Path]) -> Catalogue:
             continue
         catalogue.headers += 1
         if BEGIN in text:
-            _read(path, Preprocessor(_KEYWORDS).tokens(text), catalogue)
+            _read(path, text, catalogue)
     return catalogue
 
 
@@ -102,8 +105,15 @@ def _files(path: Path, seen: set[str], catalogue: Catalogue) -> Iterator[Path]:
             yield from _files(entry, seen, catalogue)
 
 
-def _read(path: Path, tokens: Sequence[Token], catalogue: Catalogue) -> None:
+def _read(path: Path, text: str, catalogue: Catalogue) -> None:
+    """A file's prototypes. Of two for one operator, that in a branch which a compiler takes counts first."""
+    preprocessor = Preprocessor(_KEYWORDS)
+    tokens = preprocessor.tokens(text)
+    if preprocessor.exhausted_at is not None:
+        catalogue.notes.append(Remark(path, preprocessor.exhausted_at, _TOO_LARGE))
+    doubt_lines = [doubt.line for doubt in preprocessor.doubts]
     starts = [position for position, token in enumerate(tokens) if token.text == BEGIN]
+    by_name: dict[str, list[Declaration]] = {}
     for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
         head, *clauses = _clauses(tokens[start:end])
         name = "".join(head.words[1:2])
@@ -111,6 +121,11 @@ def _read(path: Path, tokens: Sequence[Token], catalogue: Catalogue) -> None:
         try:
             if head.words != ["(", name, ")"] or not is_name(name):
                 raise _Unreadable(head.line, f"{BEGIN}(Name) must be followed by clauses that start with a dot")
+            first, last = (bisect.bisect(doubt_lines, line) for line in (head.line, tokens[end - 1].line))
+            for doubt in preprocessor.doubts[first:last]:
+                if doubt.is_fatal:
+                    raise _Unreadable(doubt.line, doubt.text)
+                reader.notes.append((doubt.line, doubt.text))
             proto = reader.prototype(name, head.line, clauses)
         except _Unreadable as error:
             subject = name if is_name(name) else "a prototype"
@@ -118,7 +133,10 @@ def _read(path: Path, tokens: Sequence[Token], catalogue: Catalogue) -> None:
             catalogue.errors.append(Remark(path, error.line, f"{subject}{start_line} is left out: {error.text}"))
             continue
         catalogue.notes += [Remark(path, line, f"{name}: {text}") for line, text in reader.notes]
-        catalogue.add(Declaration(proto, _prose(tokens[start].comment), path, head.line))
+        by_name.setdefault(name, []).append(Declaration(proto, _prose(tokens[start].comment), path, head.line))
+    for declarations in by_name.values():
+        for declaration in sorted(declarations, key=lambda found: found.line in preprocessor.uncompiled_lines):
+            catalogue.add(declaration)
 
 
 def _clauses(tokens: Sequence[Token]) -> list[_Clause]:
@@ -127,14 +145,17 @@ def _clauses(tokens: Sequence[Token]) -> list[_Clause]:
     A name that is not a keyword starts a clause only after a closed one, since a dot among types is a slip.
     """
     clauses = [_Clause(BEGIN, [], tokens[0].line)]
+    depth = 0
     for token, following in zip(tokens[1:], [*(token.text for token in tokens[2:]), ""], strict=False):
         words = clauses[-1].words
         dotted = words[-1:] == ["."]
-        is_unknown_clause = dotted and words[-2:-1] == [")"] and words.count("(") <= words.count(")")
+        is_unknown_clause = dotted and words[-2:-1] == [")"] and depth <= 0
         if following == "(" and is_name(token.text) and (is_unknown_clause or token.text in _KEYWORDS):
             del words[len(words) - dotted :]
             clauses.append(_Clause(token.text, [], token.line))
+            depth = 0
         else:
+            depth += (token.text == "(") - (token.text == ")")
             words.append(token.text)
             if clauses[-1].keyword == END and token.text == ")":
                 break
@@ -155,6 +176,8 @@ class _Reader:
     def prototype(self, name: str, line: int, clauses: Sequence[_Clause]) -> Proto:
         if not clauses or clauses[-1].keyword != END:
             raise _Unreadable(line, f"it does not end with .{END}({name})")
+        if len(clauses) > _MOST_CLAUSES:
+            raise _Unreadable(line, f"it has more than {_MOST_CLAUSES} clauses")
         if clauses[-1].words != ["(", name, ")"]:
             self.notes.append((clauses[-1].line, f"its {END} names another operator"))
         for clause in sorted(clauses[:-1], key=lambda clause: clause.keyword != "DATATYPE"):
@@ -177,7 +200,7 @@ class _Reader:
 
     def _add(self, clause: _Clause, name: str, words: list[str]) -> None:
         if clause.keyword == "DATATYPE":
-            self._symbols[name] = words
+            self._symbols[name] = list(dict.fromkeys(words))
         elif clause.keyword in ("GRAPH", "DYNAMIC_GRAPH"):
             self._subgraphs[name] = Subgraph(name, clause.keyword == "DYNAMIC_GRAPH")
         elif clause.keyword in _INPUTS:

@@ -63,16 +63,16 @@ _MOST_WORDS = 2000
 def read_dtypes(words: Sequence[str], symbols: Mapping[str, Sequence[str]]) -> frozenset[DataType] | None:
     """The dtypes that `words` name, whatever brackets stand around them; None if any word is not understood."""
     found: set[DataType] = set()
-    for word in words:
-        if word in _DTYPES:
+    pending, followed = list(words), set()
+    while pending:
+        if (word := pending.pop()) in _DTYPES:
             found.add(_DTYPES[word])
         elif word in NAMED_SETS:
             found |= NAMED_SETS[word]
         elif (symbol := word.strip('"')) in symbols:
-            others = {name: value for name, value in symbols.items() if name != symbol}
-            if (dtypes := read_dtypes(symbols[symbol], others)) is None:
-                return None
-            found |= dtypes
+            if symbol not in followed:
+                followed.add(symbol)
+                pending += symbols[symbol]
         elif word not in _AROUND_TYPES:
             return None
     return frozenset(found) or None
@@ -108,7 +108,7 @@ def _as_python(words: Sequence[str], literals: dict[str, Any]) -> str:
 
 
 def _literal(word: str) -> Any:
-    if word.startswith('"') and len(word) > 1:
+    if len(word) > 1 and word[0] == word[-1] == '"':
         escape = r"""\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-3][0-7]{2}|[abfnrtv0\\'"])"""
         text = re.sub(escape, lambda match: codecs.decode(match[0], "unicode_escape"), word[1:-1].replace("\\\n", ""))
         return text.encode().decode()  # raises for half a surrogate pair

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from ge_builder._source import warn
 from ge_builder.cluster import Rank, RankTable, logical_device_id, visible_devices
+from ge_builder.cluster.devices import require_visible
 from ge_builder.error import GeError, InvalidValueError, PortabilityWarning, RankTableError
 from ge_builder.executor.options import DEVICE_ID, POD_NAME, RANK_ID, RANK_TABLE_FILE, integer_option
 
@@ -57,6 +58,7 @@ def _rank_in_pod(table: RankTable, pod: str, device: int | None) -> Rank:
 
 def _warn_of_another_device(table: RankTable, rank: Rank, device: int) -> None:
     try:
+        require_visible(table, [rank])
         expected = logical_device_id(rank.device_id)
     except GeError as error:
         warn(f"rank {rank.rank_id} runs on the CPU, but could not open its device: {error}", PortabilityWarning)

@@ -30,6 +30,13 @@ def quote(value: str | bytes | memoryview) -> str:
     return f'"{str(data, "latin-1").translate(_ESCAPES)}"'
 
 
+def quote_name(name: str) -> str:
+    """For a field of type `string`, whose escaped bytes Netron would show one by one: letters stay as they are."""
+    if name.isascii():
+        return quote(name)
+    return '"' + "".join(c if c > "\x7f" and c.isprintable() else quote(c)[1:-1] for c in name) + '"'
+
+
 def float_text(value: float) -> str:
     """Six digits where they give the same float32 back, or else nine."""
     if not math.isfinite(value):

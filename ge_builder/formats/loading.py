@@ -12,13 +12,15 @@ import stat
 from google.protobuf.message import DecodeError
 
 from ge_builder.error import FormatError
-from ge_builder.formats import text
+from ge_builder.formats import text, wire
 from ge_builder.formats.model_reader import read_model
-from ge_builder.formats.schema import ModelDef
+from ge_builder.formats.schema import GRAPH_FIELD, GraphDef, ModelDef
 from ge_builder.ir import Graph
 
 _HEAD = 4096
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_BARE_OP = re.compile(rb"^op:? ?\{", re.MULTILINE)
+"""torchair dumps a `GraphDef` by itself, so its operators stand at the top level."""
 _FOREIGN = {
     b"\x08": "a standard ONNX model, which Netron and ONNX Runtime open",
     b"IMOD": "a compiled .om model",
@@ -68,10 +70,17 @@ def _read(content: memoryview, folder: str, only_air: bool) -> Graph:
     source = bytes(content).rstrip(b"\x1a")
     source = source if b"\n" in head else source.replace(b"\r", b"\n")
     names = list(itertools.islice(text.field_names(source), 1 << 10))
-    if b"graph" not in names:
+    is_bare_graph = bool(_BARE_OP.search(source, 0, 1 << 20)) and b"graph" not in names and b"type" in names
+    if b"graph" not in names and not is_bare_graph:
+        if names[:3] == [b"node", b"name", b"op"]:
+            what = "TensorFlow text, such as torchair writes for viewing"
+            raise FormatError(f'it is not a GE graph file, but {what}; there, dump the type "txt"')
         raise FormatError("it is not a GE graph file: neither .air, ge_proto nor ge_onnx")
     if only_air:
         raise FormatError("it is text, and load_from_air reads only what save_to_air wrote; use ge_builder.load")
+    if is_bare_graph:
+        chunks = wire.framed(GRAPH_FIELD, [text.parse(source, GraphDef.DESCRIPTOR)])
+        return read_model(memoryview(b"".join(chunks)), folder)
     if next((name for name in names if name in (b"ir_version", b"node", b"op")), b"op") == b"op":
         return read_model(memoryview(text.parse(source, ModelDef.DESCRIPTOR)), folder)
     from ge_builder.formats.onnx_reader import read_onnx

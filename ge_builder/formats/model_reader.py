@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ge_builder.error import FormatError, GeError
 from ge_builder.formats import conventions as ge
 from ge_builder.formats import wire
-from ge_builder.formats.attributes import can_hold, read_attr, read_attrs, read_desc, read_tensor
+from ge_builder.formats.attributes import can_hold, read_attr, read_attrs, read_desc, read_tensor, write_attrs
 from ge_builder.formats.external import path_inside, read_weight
 from ge_builder.formats.literals import decode
 from ge_builder.formats.model_writer import PEER_INDEX, StoredGraph, StoredNode, graph_header
@@ -18,10 +18,11 @@ from ge_builder.formats.origins import restore_origin
 from ge_builder.formats.schema import ATTR_FIELD, DATA_PATH, GRAPH_FIELD, OP_FIELD, GraphDef, Message, ModelDef, OpDef
 from ge_builder.formats.signatures import NodePorts, list_of, records_signature, resolve, with_attrs
 from ge_builder.formats.tensors import byte_size
-from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, Desc, Format, Graph, Node, TensorData, TensorType, Value
+from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, Desc, Format, Graph, Kind, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
 from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
 from ge_builder.ops.inference.infer import infer_graph
+from ge_builder.ops.registry import operators
 
 _DEEPEST = 32
 _LARGE = 1 << 16
@@ -115,6 +116,7 @@ class _Reader:
         return _Op(node, list(op.input), list(op.subgraph_name), op.SerializeToString())
 
     def _node(self, op: Message, large: Mapping[str, wire.Chunk]) -> Node:
+        _record_slot_names(op)
         names = sorted(op.attr)
         signature, ir_names = self._signature(op, [name for name in names if records_signature(name)])
         skipped = _NET_OUTPUT_BOOKKEEPING if op.type == NET_OUTPUT else ()
@@ -194,6 +196,14 @@ class _Reader:
 
     def _lacks(self, node: Node, fault: str) -> None:
         self.cannot_run = self.cannot_run or f"the weight of {node.label} {fault}"
+
+
+def _record_slot_names(op: Message) -> None:
+    """Only the descs' names tell several dynamic inputs apart in torchair's dumps; note them as GE does."""
+    if "_input_name_key" not in op.attr and "_ir_inputs_key" not in op.attr and op.type in operators():
+        names = [desc.name for desc in op.input_desc]
+        if all(names) and sum(port.kind is Kind.DYNAMIC for port in operators()[op.type].proto.inputs) > 1:
+            write_attrs(op.attr, {"_input_name_key": names, "_input_name_value": list(range(len(names)))})
 
 
 def _undeclared(rest: Desc, written: TensorType) -> Desc:

@@ -13,7 +13,7 @@ from enum import Enum
 from typing import Any
 
 from ge_builder.formats import conventions as ge
-from ge_builder.formats.literals import float_text, quote
+from ge_builder.formats.literals import float_text, quote, quote_name
 from ge_builder.formats.tensors import byte_size, to_bytes
 from ge_builder.ir import UNKNOWN, AttrType, DataType, Desc, Format, Graph, Node, Shape, TensorData, TensorType
 from ge_builder.ir.graph import INPUT_TYPES
@@ -58,7 +58,7 @@ def onnx_text(root: Graph, detail: Detail, producer: str) -> Iterator[str]:
     yield f"ir_version: 6\nproducer_name: {quote(producer if plain else 'GE')}\ngraph {{\n"
     yield from _nodes(root, detail, "  ")
     for graph in graphs[1:]:
-        yield f'  node {{\n    name: {quote(graph.name)}\n    op_type: "subgraph"\n'
+        yield f'  node {{\n    name: {quote_name(graph.name)}\n    op_type: "subgraph"\n'
         yield '    attribute {\n      name: "graph"\n      g {\n'
         yield from _nodes(graph, detail, " " * 8)
         yield from _interface(graph, detail, " " * 8, [node for node in graph.nodes if node.op_type in INPUT_TYPES])
@@ -73,9 +73,9 @@ def _nodes(graph: Graph, detail: Detail, indent: str) -> Iterator[str]:
     for node in graph.nodes:
         outputs = [value.name for value in node.outputs if value in read] + [f"{node.name}:-1"] * (node in read)
         lines = [f"{indent}node {{\n"]
-        lines += [f"{inner}input: {quote(edge)}\n" for edge in ge.edges_into(node)]
-        lines += [f"{inner}output: {quote(edge)}\n" for edge in outputs]
-        lines.append(f"{inner}name: {quote(node.name)}\n{inner}op_type: {quote('ge:' + node.op_type)}\n")
+        lines += [f"{inner}input: {quote_name(edge)}\n" for edge in ge.edges_into(node)]
+        lines += [f"{inner}output: {quote_name(edge)}\n" for edge in outputs]
+        lines.append(f"{inner}name: {quote_name(node.name)}\n{inner}op_type: {quote_name('ge:' + node.op_type)}\n")
         if detail is not Detail.EDGES:
             attrs = _attrs_of(node)
             if node is graph.nodes[-1]:  # an ONNX graph has no attributes of its own
@@ -152,7 +152,7 @@ def _attribute(name: str, value: Any, declared: AttrType | None, indent: str) ->
         lines, onnx_type = [f"{_LIST_FIELDS[field]}: {spell(item)}" for item in value], f"{onnx_type}S"
     else:
         lines = [f"{field}: {spell(value)}"]
-    lines = [f"name: {quote(name)}", *lines, *[f'doc_string: "{note}"'] * bool(note), f"type: {onnx_type}"]
+    lines = [f"name: {quote_name(name)}", *lines, *[f'doc_string: "{note}"'] * bool(note), f"type: {onnx_type}"]
     return f"{indent}attribute {{\n{indent}  " + f"\n{indent}  ".join(lines) + f"\n{indent}}}\n"
 
 
@@ -163,7 +163,7 @@ def opaque_text(value: ge.Opaque) -> str:
 
 
 def _interface(graph: Graph, detail: Detail, indent: str, inputs: Sequence[Node]) -> Iterator[str]:
-    yield f"{indent}name: {quote(graph.name)}\n"
+    yield f"{indent}name: {quote_name(graph.name)}\n"
     entries = [("input", node.name, node.outputs[0].type) for node in inputs]
     # GE names an output after its node, which matches no edge, so Netron leaves it dangling.
     entries += [("output", value.name, value.type) for value in dict.fromkeys(graph.outputs)]
@@ -171,7 +171,8 @@ def _interface(graph: Graph, detail: Detail, indent: str, inputs: Sequence[Node]
         read = {value: None for node in graph.nodes for value in node.inputs if value is not None}
         entries += [("value_info", value.name, value.type) for value in read]
     for field, name, x in entries:
-        yield f"{indent}{field} {{\n{indent}  name: {quote(name)}\n{_type(x.dtype, x.shape, indent + '  ')}{indent}}}\n"
+        inner = indent + "  "
+        yield f"{indent}{field} {{\n{inner}name: {quote_name(name)}\n{_type(x.dtype, x.shape, inner)}{indent}}}\n"
 
 
 @functools.lru_cache(maxsize=1024)

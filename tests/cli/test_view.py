@@ -124,6 +124,7 @@ def test_netron_alone_opens_our_ge_onnx_dump_with_no_dangling_output(browser, ch
     try:
         with page_at(browser, f"http://{host}:{port}") as page:
             assert labels(page) == ["?×4"] * 3  # to the all-reduce, to NetOutput and to the output's box
+            assert "输入" in names(page, "node-name-")
             assert "通信组" in properties(page, "HcomAllReduce_0")
     finally:
         netron.stop((host, port))

@@ -93,6 +93,18 @@ def test_fetch_gives_each_value_as_it_was_made(board):
     np.testing.assert_array_equal(run(board, 0, X, fetch=[variable, once]), [1 + 2 * X, ONES, 1 + X])
 
 
+def test_a_loop_value_that_starts_as_a_variable_is_carried_on(board, cann):
+    count, builder = np.array(0, np.int32), GraphBuilder()
+    cond = graph_of(lambda i, _: ops.Less(i, np.int32(3)), count, X, name="cond")
+    body = graph_of(lambda i, v: [i + np.int32(1), v + v], count, X, name="body")
+    starts = [builder.create_const(count), builder.create_variable(0, "v", value=ONES)]
+    graph = builder.build_and_reset([ops.While(starts, 2, cond, body)[1]])
+    assert through_cann_alone(cann, graph) == [[1, 1]]
+    with pytest.warns(PortabilityWarning, match='starts a loop value as variable "v"'):
+        board.add_graph(0, graph)
+    np.testing.assert_array_equal([run(board, 0)[0], board.get_variable("v")], [8 * ONES, ONES])
+
+
 def test_ge_prunes_a_graph_without_outputs_and_returns_nothing(board, cann):
     builder = GraphBuilder()
     ops.HcomSend(ops.Abs(input_like(builder, 0, X)), group="hccl_world_group", sr_tag=0, dest_rank=1)

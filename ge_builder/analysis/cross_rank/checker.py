@@ -10,6 +10,7 @@ from ge_builder.analysis.cross_rank.play import Play
 from ge_builder.analysis.cross_rank.report import Findings, Report
 from ge_builder.analysis.cross_rank.sites import Sites
 from ge_builder.analysis.cross_rank.steps import Signer
+from ge_builder.analysis.cross_rank.unknown import compare_unknown_calls
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, members_of
 from ge_builder.exchange.signature import TRANSFERS
@@ -29,6 +30,7 @@ def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | 
         return Report(findings.all(), len(graphs), 0)
     assumed = _assume_groups(sites, members, findings) if groups is None else {}
     members |= {name: ranks for name, ranks in assumed.items() if ranks}
+    compare_unknown_calls(sites, members, assumed, findings)
     signer = Signer(members, assumed, findings)
     steps = []
     for rank, own in enumerate(sites):
@@ -71,7 +73,7 @@ def _check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> 
 
 
 def _untyped_variables(graph: Graph) -> list[str]:
-    """Those that lead to a call of unknown type."""
+    """The names of the variables without a type that lead to a call without one."""
 
     def is_open(values: Sequence[Value | None]) -> bool:
         return any(value and not (value.type.typed and value.type.ranked) for value in values)
@@ -81,7 +83,7 @@ def _untyped_variables(graph: Graph) -> list[str]:
 
 
 def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:
-    """None if a gap in some rank's calls would make the others' look unmatched."""
+    """Each rank's calls, or None if some can't be read: the gap would make the other ranks' look unmatched."""
     read = {graph: _read_one(graph) for graph in dict.fromkeys(graphs)}
     sites = [read[graph] for graph in graphs]
     for rank, own in enumerate(sites):
@@ -113,7 +115,7 @@ def _read_one(graph: Graph) -> Sites:
 
 
 def _compare_order(sites: Sequence[Sites], findings: Findings) -> None:
-    """All that is left to compare without attributes."""
+    """Compare the order of the ranks' operators, which is all that a dump without attributes shows."""
     orders = [[name for name in own.operators if name not in ("HcomSend", "HcomReceive")] for own in sites]
     for number, names in enumerate(itertools.zip_longest(*orders, fillvalue="(no call)"), 1):
         sides: dict[str, list[int]] = {}
@@ -127,7 +129,7 @@ def _compare_order(sites: Sequence[Sites], findings: Findings) -> None:
 
 
 def _assume_groups(sites: Sequence[Sites], known: Members, findings: Findings) -> Members:
-    """The users of each other group; none where they can't be its members, and only transfers would tell."""
+    """Take each group that was not given to hold the ranks that use it, or none if its transfers name more ranks."""
     users: dict[str, dict[int, None]] = {}
     collective: set[str] = set()
     for rank, own in enumerate(sites):

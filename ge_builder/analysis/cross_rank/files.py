@@ -14,10 +14,15 @@ from ge_builder import formats
 from ge_builder.error import FormatError, InvalidValueError
 from ge_builder.ir import Graph
 
-_RANK = re.compile(r"[_-]?(?<![A-Za-z])rank[_-]?([0-9]{1,6})(?![0-9])", re.IGNORECASE)
+_PARTITION = re.compile("partition[0-9]+_rank[0-9]+")
+"""GE's name for a piece of a graph that it has cut up. This "rank" is the piece's place in the order."""
+_RANK = re.compile(rf"{_PARTITION.pattern}|[_-]?(?<![A-Za-z])rank[_-]?([0-9]{{1,6}})(?![0-9])", re.IGNORECASE)
+_TORCHAIR_DUMP = re.compile(r"(dynamo_[a-z]+)_.*_pid_[0-9]+(?:_ts_[0-9]+)?")
 _PROCESS_FOLDER = re.compile(r"(?:pid_[0-9]+_deviceid|[0-9]+)_([0-9]+)")
 _DUMP = re.compile(r"ge_(?:onnx|proto)_[0-9]+_(?:graph_([0-9]+)_)?(.*)")
-_GRAPH_FIELD = re.compile(rb"^(?:\xef\xbb\xbf)?graph \{\s+(?:name:|node \{|op \{|input:)", re.MULTILINE)
+_GRAPH_FIELD = re.compile(
+    rb"^(?:\xef\xbb\xbf)?(?:graph \{\s+(?:name:|node \{|op \{|input:)|op \{\s+name:)", re.MULTILINE
+)
 _BEST_STAGES = ("AfterInfershape", "PreRunBegin")
 """These still hold the graph as it was written; the first also has the shapes of operators that we don't know."""
 
@@ -76,7 +81,7 @@ def _search(paths: Sequence[Path]) -> Selection:
             except FormatError as error:
                 selection.unreadable.append(str(error))
                 continue
-            by_name[_RANK.sub("", graph.name)][rank].append(Loaded(path, graph))
+            by_name[_without_rank(graph.name)][rank].append(Loaded(path, graph))
     if not by_name:
         where = ", ".join(map(str, paths))
         raise InvalidValueError(
@@ -89,9 +94,9 @@ def _search(paths: Sequence[Path]) -> Selection:
 
 
 def _joined(partial: Sequence[Files], whole: Sequence[Files]) -> list[Files]:
-    """All the sets, if the ranks only gave one graph different names, as pipeline stages do; or else none.
+    """Join the `partial` sets where the ranks only gave one graph different names, as pipeline stages do.
 
-    Where each rank has several such graphs, the names of their files pair them.
+    Returns all the sets, or none if they can't be joined. Where each rank has several, their files' names pair them.
     """
     columns = [[file for file in column if file] for column in zip(*partial, strict=True)]
     if all(len(column) == 1 for column in columns):
@@ -118,7 +123,7 @@ def _holds_a_graph(path: Path) -> bool:
     """A dump that was renamed is told from logs and notes by its first lines."""
     if path.suffix.lower() not in (".txt", ".pbtxt"):
         return path.suffix.lower() == ".air"
-    if path.name.startswith(("ge_proto", "ge_onnx")):
+    if _is_named_as_dump(path):
         return True
     try:
         with path.open("rb") as file:
@@ -129,11 +134,19 @@ def _holds_a_graph(path: Path) -> bool:
 
 def _named_rank(parts: Sequence[str]) -> int | None:
     """The rank in a file's name, or else in that of the nearest folder."""
-    return next((int(found[-1]) for part in reversed(parts) if (found := _RANK.findall(part))), None)
+    return next((int(number) for part in reversed(parts) for number in reversed(_RANK.findall(part)) if number), None)
+
+
+def _without_rank(name: str) -> str:
+    return _RANK.sub(lambda found: "" if found[1] else found[0], name)
+
+
+def _is_named_as_dump(path: Path) -> bool:
+    return path.name.startswith(("ge_proto", "ge_onnx")) or bool(_TORCHAIR_DUMP.fullmatch(path.stem))
 
 
 def _by_rank(found: Sequence[tuple[int, Path, Path]]) -> list[list[Path]]:
-    """By the ranks in the names, where a file without one is rank 0's; or else by argument, folder and device."""
+    """Each rank's files, by the ranks in their names (rank 0's have none), or else by argument, folder and device."""
     roots_count = len({root for _, root, _ in found}) > 1  # the name of the only folder tells no ranks apart
     names = (
         path.parts[-2:] if path == root else (root.name * roots_count, *path.relative_to(root).parts)
@@ -179,27 +192,33 @@ class _Name(NamedTuple):
 
 
 def _parse(path: Path) -> _Name:
-    stem = _RANK.sub("", path.stem)
+    stem = _without_rank(path.stem)
+    if by_torchair := _TORCHAIR_DUMP.fullmatch(stem):
+        return _Name("", by_torchair[1])
     dump = _DUMP.fullmatch(stem)
     return _Name(dump[1] or "", dump[2]) if dump else _Name("", stem)
 
 
+def _is_compiler_stage(stage: str) -> bool:
+    return stage[:1].isupper() or bool(_PARTITION.search(stage))
+
+
 def _worth_loading(paths: Sequence[Path]) -> list[Path]:
-    """GE dumps a hundred stages of a graph, whose names start with a capital. Where the best are there, those do."""
+    """GE dumps a hundred stages of a graph. Where one of `_BEST_STAGES` is among them, the others are left out."""
     names = {path: _parse(path) for path in paths}
     well_dumped = {name.graph_id for name in names.values() if name.stage in _BEST_STAGES}
     as_proto = {name for path, name in names.items() if path.name.startswith("ge_proto")}
     return [
         path
         for path, name in names.items()
-        if not (name.graph_id and name.graph_id in well_dumped and name.stage[:1].isupper())
+        if not (name.graph_id and name.graph_id in well_dumped and _is_compiler_stage(name.stage))
         or (name.stage in _BEST_STAGES and (path.name.startswith("ge_proto") or name not in as_proto))
     ]
 
 
 def _graphs_in(found: list[list[Loaded]]) -> Iterator[list[list[Loaded]]]:
-    """The files that share a graph name are one graph's, unless they show otherwise."""
-    renamed = [file for file in found[0] if not file.path.name.startswith(("ge_proto", "ge_onnx"))]
+    """Split the ranks' files of one graph name into graphs: one, unless file names or graph ids tell several apart."""
+    renamed = [file for file in found[0] if not _is_named_as_dump(file.path)]
     kinds = ([file for file in renamed if file.path.suffix.lower() == kind] for kind in (".air", ".txt", ".pbtxt"))
     saved = max(kinds, key=len)
     names = [{name for file in own if (name := _parse(file.path)).graph_id} for own in found]

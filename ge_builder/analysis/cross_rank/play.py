@@ -75,16 +75,20 @@ class Play:
         self._ready.extend(self._matcher.release(key))
 
     def _compare_sources(self, ranks: Sequence[int], steps: Sequence[Step]) -> None:
-        lines: dict[str, list[int]] = {}
+        """Warn of calls that match in everything but the line or the scope that made them."""
+        places: dict[tuple[str, str], list[int]] = {}
         for rank, step in zip(ranks, steps, strict=True):
-            if step.has_source:
-                lines.setdefault(step.call.source, []).append(rank)
-        if len(lines) > 1:
+            if step.has_source or step.scope:
+                places.setdefault((step.call.source if step.has_source else "", step.scope), []).append(rank)
+        if len(places) > 1:
             call = steps[0].call
-            sides = sorted(lines.items(), key=lambda side: -len(side[1]))
-            table = tabulate([(name_ranks(who), call.cells()[:3], source) for source, who in sides])
-            text = f'a collective of group "{call.group}" matches, but comes from different lines; is it the same one?'
-            self._findings.add("source", f"{text}\n{table}", ranks, call.group)
+            rows = [
+                (name_ranks(who), call.cells()[:3], f"{source} ({scope})".strip() if scope else source)
+                for (source, scope), who in sorted(places.items(), key=lambda side: -len(side[1]))
+            ]
+            what = "lines" if len({source for source, _ in places}) > 1 else "scopes"
+            text = f'a collective of group "{call.group}" matches, but comes from different {what}; is it the same one?'
+            self._findings.add("source", f"{text}\n{tabulate(rows)}", ranks, call.group)
 
     def _resolve_standstill(self) -> None:
         """Report the causes, and not the ranks that only wait for them."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ge_builder.error import GeError
+from ge_builder.exchange.signature import TRANSFERS
 from ge_builder.ir import Graph, Node, TensorType
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.families.collective.merged import Merged
@@ -16,6 +19,7 @@ from ge_builder.ops.registry import op_for, operators
 Path = tuple[str, ...]
 """The branches and loop bodies around a call that run only if the data says so, outermost first."""
 LOOP_BODY = "the body of a While"
+_GROUP_ATTR = re.compile(r"((hccl|hcom|comm|ep|tp)_)?group(_(ep|tp|dp|sp|name))?|hcom|hcomm?_name")
 
 
 class Site(NamedTuple):
@@ -23,6 +27,15 @@ class Site(NamedTuple):
     operands: Sequence[Any]
     """Their types, as the hooks take them."""
     path: Path
+
+
+class UnknownCall(NamedTuple):
+    """A node of an operator that is not built in, and that names a group."""
+
+    node: Node
+    group: str
+    position: int
+    """How many known collectives of that group come before it."""
 
 
 class Sites:
@@ -34,6 +47,8 @@ class Sites:
         self.unreadable: list[Node] = []
         """Collectives whose attributes or ports their file left out."""
         self.operators: list[str] = []
+        self.unknown: list[UnknownCall] = []
+        self._collectives: Counter[str] = Counter()
         self._kinds = {name for name, kind in operators().items() if issubclass(kind, Collective)}
         self.calls = list(self._walk(graph, ()))
 
@@ -45,7 +60,8 @@ class Sites:
                 yield from self._read(node, path)
             elif node.subgraphs:
                 yield from self._enter(node, path)
-            elif name.startswith("Hcom") or isinstance(node.attrs.get("group") or node.attrs.get("group_ep"), str):
+            elif (groups := _groups_of(node)) or name.startswith("Hcom"):
+                self.unknown += [UnknownCall(node, group, self._collectives[group]) for group in groups]
                 self.skipped.append(f"{node.label}: the check does not know how {name} communicates")
 
     def _read(self, node: Node, path: Path) -> Iterator[Site]:
@@ -63,6 +79,7 @@ class Sites:
             except GeError as error:
                 self.invalid.append(f"{node.label}: {error}")
                 return
+            self._collectives[member.group] += member.method not in TRANSFERS
             yield Site(member, member.operands(types), path)
 
     def _enter(self, node: Node, path: Path) -> Iterator[Site]:
@@ -84,6 +101,13 @@ class Sites:
                     else f"branch {index} of a {node.op_type}"
                 )
                 yield from (site._replace(path=(*path, label, *site.path[len(path) :])) for site in branch)
+
+
+def _groups_of(node: Node) -> list[str]:
+    """The texts of its attributes with names such as `group` and `group_ep`, defaults included."""
+    values = {name: attr.default for name, attr in node.proto.attr.items()} | node.attrs
+    named = (value for name, value in values.items() if isinstance(value, str) and _GROUP_ATTR.fullmatch(name))
+    return list(dict.fromkeys(filter(None, named)))
 
 
 def _require_connected(node: Node, types: Sequence[TensorType | None]) -> None:

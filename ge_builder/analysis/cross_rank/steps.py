@@ -23,6 +23,7 @@ class Step(NamedTuple):
     has_source: bool = False
     comparable: bool = True
     """False for a collective that is already reported; it only keeps its place in the order."""
+    scope: str = ""
 
 
 class Signer:
@@ -53,7 +54,7 @@ class Signer:
                 if gaps := _gaps(call):
                     text = f"{_place_of(op)} has {gaps}"
                     self._findings.add_on(rank, "not_compared", text, op.group)
-                yield Step(call, site.path, op.node.source is not None)
+                yield Step(call, site.path, op.node.source is not None, scope=op.node.scope)
 
     def _calls(self, site: Site, place: Place) -> list[Signature]:
         """Most calls are the same on every rank, and are signed once."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots
+from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots, rebound_loop_values
 from ge_builder.analysis.hazards import warn_of_hazards
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.compiler.weights import constant_array
@@ -67,6 +67,9 @@ def for_board(
         node.inputs[slot] = _copy_of(graph, constant, node).outputs[0]
     for member in (graph, *graph.subgraphs()):
         _keep_snapshots(member, state, member is not graph)
+        for loop, slot, start in list(rebound_loop_values(member, state)):
+            copy = _copy_of(member, start, loop)
+            copy.control_inputs, loop.inputs[slot] = loop.predecessors(), copy.outputs[0]
         _keep_effects(member, state)
         member.edited()
     written_variables = {buffer.name: variables[buffer.name] for buffer in written if buffer.is_variable}

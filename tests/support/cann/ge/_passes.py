@@ -11,6 +11,7 @@ from ge_builder.ir.graph import with_ancestors
 def compiled(graph):
     parsed = _parse(graph)
     _check_ref_operators(parsed)
+    _move_variables_into_loops(parsed)
     for member in (parsed, *parsed.subgraphs()):
         _drop_forwarding_nodes(member, member is not parsed)
         _prune(member)
@@ -55,6 +56,16 @@ def _check_ref_operators(graph):
     for node in graph.nodes:
         if any(value and value.node.op_type in ("Const", "Constant") for value in _references(node)):
             raise GeError(f"E19999: {node.name} writes to a constant")
+
+
+def _move_variables_into_loops(graph):
+    """SplitVariableIntoSubgraphPass: whatever a body returns, the loop value is the variable."""
+    for loop in (node for node in graph.nodes if node.op_type == "While"):
+        for slot, value in enumerate(loop.inputs):
+            if value.node.op_type in ("Variable", "RefData"):
+                body = loop.subgraphs[1]
+                body.net_output.control_inputs = [*body.net_output.control_inputs, body.outputs[slot].node]
+                body.net_output.inputs[slot] = body.inputs[slot].outputs[0]
 
 
 def _is_dropped(graph, node, is_subgraph):
