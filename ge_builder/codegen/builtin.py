@@ -16,7 +16,8 @@ ES_FOLDER = Path(__file__).parent.parent / "es"
 TABLE = ES_FOLDER.parent.parent / "docs" / "operators.md"
 _MATH = {"graph", "elementwise", "compare_logical", "reduction", "shape", "creation"}
 _NN = {"control", "index", "kv_cache", "matmul", "activation", "norm", "quant", "conv_pool"}
-_IN_BOTH = {"Tanh"}
+_IN_BOTH = {"Adds", "Empty", "Erfinv", "LpNormV2", "ReverseV2", "Rsqrt", "Tanh", "TopK"}
+"""Operators whose family does not put them in every package in which CANN has them."""
 
 
 def generated_files() -> dict[str, str]:

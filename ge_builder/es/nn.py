@@ -59,6 +59,14 @@ from ge_builder.es._generated.conv_pool import (
     MaxPoolWithArgmaxV1Output,
     ResizeNearestNeighborV2,
 )
+from ge_builder.es._generated.creation import (
+    Empty,
+)
+from ge_builder.es._generated.elementwise import (
+    Adds,
+    Erfinv,
+    Rsqrt,
+)
 from ge_builder.es._generated.index import (
     EmbeddingBag,
     EmbeddingBagOutput,
@@ -115,6 +123,14 @@ from ge_builder.es._generated.quant import (
     QuantBatchMatmulV3,
     WeightQuantBatchMatmulV2,
 )
+from ge_builder.es._generated.reduction import (
+    LpNormV2,
+    TopK,
+    TopKOutput,
+)
+from ge_builder.es._generated.shape import (
+    ReverseV2,
+)
 
 __all__ = [
     "ctypes",
@@ -165,6 +181,10 @@ __all__ = [
     "MaxPoolWithArgmaxV1",
     "MaxPoolWithArgmaxV1Output",
     "ResizeNearestNeighborV2",
+    "Empty",
+    "Adds",
+    "Erfinv",
+    "Rsqrt",
     "EmbeddingBag",
     "EmbeddingBagOutput",
     "Gather",
@@ -211,6 +231,10 @@ __all__ = [
     "DynamicQuantOutput",
     "QuantBatchMatmulV3",
     "WeightQuantBatchMatmulV2",
+    "LpNormV2",
+    "TopK",
+    "TopKOutput",
+    "ReverseV2",
 ]
 
 if not _typing.TYPE_CHECKING:

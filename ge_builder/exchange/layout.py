@@ -9,7 +9,8 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ge_builder.error import ArgumentTypeError, InvalidValueError
+from ge_builder._source import warn
+from ge_builder.error import ArgumentTypeError, InvalidValueError, PortabilityWarning
 from ge_builder.exchange.groups import groups_along, vet_group
 from ge_builder.exchange.signature import WORLD_GROUP
 from ge_builder.exchange.wording import name_ranks
@@ -120,7 +121,14 @@ def members_of(groups: Mapping[str, Sequence[int]] | None, world_size: int) -> M
     """`groups`, checked against the world, and the world's own group."""
     if isinstance(groups, Groups) and groups.world_size not in (None, world_size):
         raise InvalidValueError(f"the groups lay out {groups.world_size} ranks, but there are {world_size}")
-    return {**_checked(groups, world_size), WORLD_GROUP: tuple(range(world_size))}
+    members = _checked(groups, world_size)
+    if name := next((name for name, ranks in members.items() if list(ranks) != sorted(ranks)), None):
+        warn(
+            f'group "{name}" does not list its ranks in ascending order. Here its own ranks follow the list, but HCCL '
+            "sorts it, which moves roots, peers and gathered blocks: list the ranks in ascending order",
+            PortabilityWarning,
+        )
+    return {**members, WORLD_GROUP: tuple(range(world_size))}
 
 
 def parse_group_list(text: str, origin: str) -> dict[str, list[int]]:

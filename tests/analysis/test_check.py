@@ -102,6 +102,7 @@ def test_two_ranks_that_both_receive_first():
         report.raise_for_errors()
 
 
+@pytest.mark.filterwarnings("ignore:.*HCCL sorts it")
 def test_a_cycle_across_groups():
     groups = {"a": [0, 1], "b": [1, 2], "c": [2, 0]}
     orders = ["ac", "ba", "cb"]
@@ -196,6 +197,7 @@ EVENTS = st.lists(
 FAULTS = st.lists(st.tuples(st.sampled_from(["drop", "swap"]), st.integers(0, 2), st.integers(0, 5)), max_size=2)
 
 
+@pytest.mark.filterwarnings("ignore:.*HCCL sorts it")
 @given(EVENTS, FAULTS)
 def test_check_passes_exactly_the_jobs_that_run(events, faults):
     programs = [[], [], []]

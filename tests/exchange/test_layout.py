@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ge_builder import Groups
-from ge_builder.error import GeError
-from ge_builder.exchange.layout import parse_group_list
+from ge_builder.error import GeError, PortabilityWarning
+from ge_builder.exchange.layout import members_of, parse_group_list
 
 
 def test_the_layout_is_a_grid_with_tensor_ranks_side_by_side():
@@ -52,3 +52,9 @@ def test_the_option_is_ges_and_reads_back():
 def test_bad_groups(call, message):
     with pytest.raises((GeError, TypeError), match=message):
         call()
+
+
+def test_a_group_that_hccl_would_sort_warns():
+    assert members_of({"a": [1, 3]}, 4)["a"] == (1, 3)
+    with pytest.warns(PortabilityWarning, match='group "b" .* HCCL sorts it'):
+        assert members_of({"a": [1, 3], "b": [3, 1]}, 4)["b"] == (3, 1)

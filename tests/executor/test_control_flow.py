@@ -70,7 +70,8 @@ def test_a_loop_writes_through_a_variable(session):
     total, count = builder.create_variable(0, "total", value=X), builder.create_variable(1, "count", value=3)
     body = sub("body", lambda n, v: [n - 1, ge.AssignAdd(v, v)], 2)
     session.add_graph(0, builder.build_and_reset(ge.While([count, total], 2, sub("cond", ge.Identity), body)))
-    assert [t.data for t in session.run_graph(0, [])] == [0, [8, 16]]
+    with pytest.warns(PortabilityWarning, match='starts a loop value as variable "count"'):
+        assert [t.data for t in session.run_graph(0, [])] == [0, [8, 16]]
     assert (session.get_variable("total").tolist(), session.get_variable("count")) == ([8, 16], 3)
 
 

@@ -94,7 +94,7 @@ class Cann:
         dtype = from_numpy(array.dtype)
         carrier = dtype if dtype in _BUILT_DIRECTLY else _bits(dtype)
         with scratch.open("wb") as file:
-            # CANN asks for at least the tensor's bytes, and may take an empty file for a failed read.
+            # CANN asks for at least the tensor's bytes, and refuses an empty file.
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.size else b"\0")
         label = self._graph.DataType(int(carrier)), self._graph.Format(int(format))
         tensor = call("Tensor", self._graph.Tensor, None, str(scratch), *label, list(array.shape))
