@@ -6,11 +6,13 @@ import os
 
 import numpy as np
 
-from ge_builder.error import FormatError, GeError
+from ge_builder._source import warn
+from ge_builder.error import FormatError, GeError, PortabilityWarning
 from ge_builder.formats.external import path_inside
 from ge_builder.formats.tensors import byte_size, view_bytes
 from ge_builder.ir import Array, Node, TensorData
 from ge_builder.ir.dtypes import to_numpy
+from ge_builder.ops.base import MAY_DIFFER
 
 CONSTANT_TYPES = frozenset({"Const", "Constant", "FileConstant"})
 
@@ -31,10 +33,14 @@ def constant_array(node: Node, folder: str) -> Array:
 
 def _map_file(node: Node, folder: str) -> Array:
     x = node.outputs[0].type
-    name = node.attrs.get("file_path") or node.attrs.get("location")
+    name = node.attrs.get("location") or node.attrs.get("file_path")
     offset, needed = node.attrs.get("offset", 0), byte_size(x.dtype, x.shape)
+    if not name and (file_id := node.attrs.get("file_id")):
+        raise GeError(f'{node.label}: the option "ge.exec.value_bins" lists no file for its file_id {file_id!r}')
     if not isinstance(name, str) or "\0" in name or not isinstance(offset, int) or offset < 0:
         raise GeError(f"{node.label} names no file; give it file_path, and any offset as a number of bytes from 0")
+    if offset and not node.attrs.get("location"):
+        warn(f"{node.label} {MAY_DIFFER}: GE takes offset only beside location", PortabilityWarning, node.source)
     if node.attrs.get("length") not in (None, 0, needed):
         raise GeError(f"{node.label}: length is {node.attrs['length']} bytes, but {x} takes {needed}")
     try:

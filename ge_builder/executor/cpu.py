@@ -13,6 +13,7 @@ from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, InvalidValueError, OperatorError
 from ge_builder.exchange.layout import GROUP_LIST, absence_from, members_of, parse_group_list
 from ge_builder.exchange.request import Request
+from ge_builder.executor.file_ids import resolve_file_ids
 from ge_builder.executor.identity import device_of, rank_in, sign_of_other_ranks
 from ge_builder.executor.interpreter import Running
 from ge_builder.executor.options import RANK_ID, RANK_TABLE_FILE, dump_limits, vet_options
@@ -28,6 +29,7 @@ from ge_builder.ops.registry import operators
 class CpuJob:
     def __init__(self, options: Mapping[str, str]) -> None:
         vet_options(options)
+        self.options = dict(options)
         asked_limits = dump_limits(options)
         has_table = RANK_TABLE_FILE in options
         if has_table:
@@ -77,7 +79,7 @@ class CpuJob:
 
     def open_session(self, options: Mapping[str, str]) -> CpuEngine:
         self.add_options(options)
-        return CpuEngine(self)
+        return CpuEngine(self, options)
 
     def place_in(self, group: str) -> Place:
         if group not in self._groups:
@@ -137,14 +139,16 @@ class CpuJob:
 
 
 class CpuEngine:
-    def __init__(self, job: CpuJob) -> None:
+    def __init__(self, job: CpuJob, options: Mapping[str, str]) -> None:
         self._job = job
+        self._options = job.options | dict(options)
         self._runtime = Runtime(job.rank, job.threads, job.place_in, job.recorder, job.bind_request)
         self._lock = threading.RLock()
         self._communicates: dict[int, bool] = {}
 
     def add_graph(self, graph_id: int, graph: Graph, options: Mapping[str, str]) -> None:
         self._job.add_options(options)
+        resolve_file_ids(graph, self._options | dict(options))
         collectives = {name for name, kind in operators().items() if issubclass(kind, Collective)}
         with self._lock:
             self._runtime.add_graph(graph_id, graph)

@@ -9,12 +9,24 @@ from ge_builder._source import warn
 from ge_builder.compiler.user_passes import SWITCH_FILE, SWITCHES
 from ge_builder.error import GeWarning, InvalidValueError, PortabilityWarning, UnsupportedError
 from ge_builder.exchange.layout import GROUP_LIST
+from ge_builder.executor.file_ids import VALUE_BINS, files_by_id
 from ge_builder.formats import naming
 
 DEVICE_ID, RUN_MODE = "ge.exec.deviceId", "ge.graphRunMode"
 RANK_TABLE_FILE, RANK_ID, POD_NAME = "ge.exec.rankTableFile", "ge.exec.rankId", "ge.exec.podName"
 _DUMP_LIMITS = (naming.MOST_FILES, naming.MOST_BYTES)
-_ACTED_ON = {DEVICE_ID, RUN_MODE, RANK_TABLE_FILE, RANK_ID, POD_NAME, GROUP_LIST, SWITCHES, SWITCH_FILE, *_DUMP_LIMITS}
+_ACTED_ON = {
+    DEVICE_ID,
+    RUN_MODE,
+    RANK_TABLE_FILE,
+    RANK_ID,
+    POD_NAME,
+    GROUP_LIST,
+    VALUE_BINS,
+    SWITCHES,
+    SWITCH_FILE,
+    *_DUMP_LIMITS,
+}
 _MOOT = {
     "ge.deterministic",
     "ge.exec.deployMode",
@@ -46,6 +58,7 @@ def vet_options(options: Mapping[str, str]) -> None:
             warn(
                 f'"{key}" is "{value}", but the CPU computes in the dtypes that the graph declares', PortabilityWarning
             )
+    files_by_id(options)
     integer_option(options, RUN_MODE, 0, 1)
     integer_option(options, DEVICE_ID, -1, 2**31 - 1)
 

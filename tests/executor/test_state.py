@@ -126,10 +126,31 @@ def test_a_file_constant_is_opened_when_it_runs(session):
     weight = ge.FileConstant(builder, shape=[2], dtype=DataType.DT_FLOAT, file_path="w.bin")
     builder.set_node_attr_int64(weight, "offset", 4)
     session.add_graph(0, builder.build_and_reset([weight * 2, weight]))
-    with pytest.raises(GeError, match=r"FileConstant_0 .*w\.bin"):
+    with pytest.raises(GeError, match=r"FileConstant_0 .*w\.bin"), pytest.warns(PortabilityWarning, match="offset"):
         session.run_graph(0, [])
     Path("w.bin").write_bytes(np.arange(3, dtype=np.float32).tobytes())
-    assert values(session.run_graph(0, [])) == [[2, 4], [1, 2]]
+    with pytest.warns(PortabilityWarning, match="GE takes offset only beside location"):
+        assert values(session.run_graph(0, [])) == [[2, 4], [1, 2]]
+
+
+def test_a_file_constant_takes_location_then_file_path_then_file_id(session):
+    def reading(location="", **attrs):
+        builder = GraphBuilder()
+        weight = ge.FileConstant(builder, shape=[1], dtype=DataType.DT_FLOAT, file_id="w", **attrs)
+        builder.set_node_attr_string(weight, "location", location)
+        return builder.build_and_reset([weight])
+
+    for number in range(3):
+        np.float32([number]).tofile(f"{number}.bin")
+    options = {"ge.exec.value_bins": '{"value_bins": [{"value_bin_id": "w", "value_bin_file": "2.bin"}]}'}
+    for number, graph in enumerate([reading("0.bin", file_path="1.bin"), reading(file_path="1.bin"), reading()]):
+        session.add_graph(number, graph, options)
+        assert values(session.run_graph(number, [])) == [[number]]
+    session.add_graph(3, reading())
+    with pytest.raises(GeError, match="lists no file for its file_id 'w'"):
+        session.run_graph(3, [])
+    with pytest.raises(ValueError, match="must be JSON such as"):
+        session.add_graph(4, reading(), {"ge.exec.value_bins": '{"w": "2.bin"}'})
 
 
 def test_an_order_that_passes_through_a_folded_node_is_kept():

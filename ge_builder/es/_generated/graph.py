@@ -59,12 +59,13 @@ def FileConstant(
     file_path: str = "",
     file_id: str = "",
 ) -> TensorHolder:
-    """A weight held as raw bytes in `file_path`.
+    """A weight held as raw bytes in a file.
 
-    The private attributes `location`, `offset` and `length` select part of a file. The file is mapped when the graph
-    first runs, and its pages are read as they are used.
+    As in GE, the file is the private attribute `location`, with `offset` and `length`; else `file_path`; else the one
+    that the option `ge.exec.value_bins` lists for `file_id`. It is mapped when the graph first runs, and its pages are
+    read as they are used.
 
-    - `file_id` is refused on the CPU: the table that maps ids to files is not documented; pass file_path.
+    - Warns of an `offset` without `location`, which counts here and not on a board.
     """
     return _cast(TensorHolder, _call(_prototype("FileConstant"), (), {"shape": shape, "dtype": dtype, "file_path": file_path, "file_id": file_id}, builder=owner_graph_builder))
 

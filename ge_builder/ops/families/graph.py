@@ -1,4 +1,4 @@
-"""Where values start and end, and the writes to variables."""
+"""Inputs, outputs, constants and variables, and the writes to variables."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ define("AnyData", _Start, "An input of any type; on the CPU it is fed as Data is
 class Variable(_Start):
     """A tensor that belongs to the Session, keeps its value between runs and is shared by name among its graphs.
 
-    Made by `GraphBuilder.create_variable`. As suggested for a CPU, a read before any write raises.
+    Made by `GraphBuilder.create_variable`. A read before any write raises.
     """
 
     proto = Proto(
@@ -54,7 +54,7 @@ class Variable(_Start):
             Attr("shared_name", d.String, ""),
         ],
     )
-    refuses = dict.fromkeys(("container", "shared_name"), "variables are shared by their node's name alone")
+    notes = ("`container` and `shared_name` are TensorFlow's, and change nothing: GE goes by the node's name.",)
 
     def infer(self, x: TensorType | None) -> TensorType:
         declared = super().infer(x)
@@ -93,10 +93,11 @@ define(
 
 
 class FileConstant(Op):
-    """A weight held as raw bytes in `file_path`.
+    """A weight held as raw bytes in a file.
 
-    The private attributes `location`, `offset` and `length` select part of a file. The file is mapped when the graph
-    first runs, and its pages are read as they are used.
+    As in GE, the file is the private attribute `location`, with `offset` and `length`; else `file_path`; else the one
+    that the option `ge.exec.value_bins` lists for `file_id`. It is mapped when the graph first runs, and its pages are
+    read as they are used.
     """
 
     proto = Proto(
@@ -108,7 +109,7 @@ class FileConstant(Op):
             Attr("dtype", d.Type),
         ],
     )
-    refuses = {"file_id": "the table that maps ids to files is not documented; pass file_path"}
+    notes = ("Warns of an `offset` without `location`, which counts here and not on a board.",)
 
     def infer(self) -> TensorType:
         if min(self.shape, default=0) < 0:
