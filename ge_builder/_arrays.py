@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,11 +32,45 @@ def aligned(array: Array) -> Array:
 
 
 def frozen(array: Array) -> Array:
-    """An array that nobody writes to: `array` if it is read-only (a mapped file, say), or else a copy."""
-    if array.flags.writeable:
-        array = aligned_copy(array)
-        array.flags.writeable = False
+    """An array that nobody writes to: `array` if it cannot change (a mapped file, say), or else a read-only copy."""
+    if not may_change(array):
+        return array
+    low, high = np.lib.array_utils.byte_bounds(array)
+    if high - low >= array.nbytes:
+        return _sealed(aligned_copy(array))
+    # A broadcast or a sliding window: only the memory under it is copied.
+    first = array[tuple(slice(-1, None) if step < 0 else slice(1) for step in array.strides)]
+    memory = np.lib.stride_tricks.as_strided(first.reshape(1).view(np.uint8), (high - low,), (1,))
+    return np.ndarray(array.shape, array.dtype, _sealed(aligned_copy(memory)), array.ctypes.data - low, array.strides)
+
+
+def _sealed(array: Array) -> Array:
+    """A new aligned array, read-only down to its memory."""
+    array.flags.writeable = False
+    array.base.flags.writeable = False  # type: ignore[union-attr]
     return array
+
+
+def may_change(array: Array) -> bool:
+    """Whether `array` is writable, or is a read-only view, such as a broadcast, of an array that somebody can write."""
+    if array.flags.writeable:
+        return True
+    is_held = False
+    for holders, is_writable in _bases(array):
+        is_held |= holders > _VIEW_ALONE
+        if is_held and is_writable:
+            return True
+    return False
+
+
+def _bases(array: Any) -> Iterator[tuple[int, bool]]:
+    """For each object that the array's memory comes through: its reference count, and whether it is writable."""
+    while (array := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
+        yield sys.getrefcount(array), isinstance(array, bytearray) or (isinstance(array, np.ndarray) and array.flags.writeable)
+
+
+_VIEW_ALONE = next(_bases(np.empty(1)[:]))[0]
+"""The reference count of a base that only its view holds, as after `np.arange(6).reshape(2, 3)`."""
 
 
 class Slab:

@@ -14,6 +14,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -72,7 +73,7 @@ def function_source(signature: FunctionSpec, doc: str, proto_source: str) -> str
         f"    {field.name}: {_unshadowed(field.annotation)}{'  # type: ignore[assignment]' * hasattr((), field.name)}\n"
         for field in signature.fields
     )
-    result_class = f'class {signature.returns}(_NamedTuple):\n    """The outputs of `{signature.name}`."""\n\n{fields}'
+    result_class = f'@_several_outputs\nclass {signature.returns}(_NamedTuple):\n    """The outputs of `{signature.name}`."""\n\n{fields}'
     return f"{result_class}\n\n{start} {signature.returns}(*{call})\n"
 
 

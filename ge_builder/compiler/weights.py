@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ge_builder.ir import Array, Node, TensorData
 from ge_builder.ir.dtypes import to_numpy
 from ge_builder.ops.base import MAY_DIFFER
 
-CONSTANT_TYPES = frozenset({"Const", "Constant", "FileConstant"})
+_loaded: weakref.WeakKeyDictionary[TensorData, weakref.ref[Array]] = weakref.WeakKeyDictionary()
 
 
 def constant_array(node: Node, folder: str) -> Array:
@@ -22,12 +23,22 @@ def constant_array(node: Node, folder: str) -> Array:
     if node.op_type == "FileConstant":
         return _map_file(node, folder)
     data: TensorData | None = node.attrs.get("value")
-    array = None if data is None else data.read()
+    array = None if data is None else _shared(data)
     if array is None:
         raise GeError(
             f"{node.label} has no data, so the graph can be viewed and checked but not run. Give it value=. A text "
             "dump leaves the weights out: use save_to_air, or DUMP_GE_GRAPH=1"
         )
+    return array
+
+
+def _shared(data: TensorData) -> Array | None:
+    """A lazy weight is read once for all the plans that hold it at one time."""
+    if data.array is not None:
+        return data.array
+    if (array := _loaded[data]() if data in _loaded else None) is None and (array := data.read()) is not None:
+        array.flags.writeable = False
+        _loaded[data] = weakref.ref(array)
     return array
 
 

@@ -12,7 +12,7 @@ from ge_builder.es._literals import literal_data
 from ge_builder.es._placeholders import infer_without_placeholders
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.graph import Graph, Tensor
-from ge_builder.graph._arguments import expect, expect_list, wrong_type
+from ge_builder.graph._arguments import expect, expect_dtype, is_dtype, expect_list, wrong_type
 from ge_builder.ir import AttrType, DataType, Kind, Node, Port, Proto, Value
 from ge_builder.ops.editing.nodes import Derived, describe_constant, settle_counts
 from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS, is_default
@@ -28,6 +28,10 @@ __all__ = ["Derived", "call"]
 
 class _NoTensor(InvalidValueError, AttributeError):
     """GE raises ValueError for a call with no tensor, or AttributeError if the operator has one input."""
+
+
+class _NotOneTensor(ArgumentTypeError, InvalidValueError):
+    """GE raises ValueError where this leaves the call with no tensor, and TypeError elsewhere."""
 
 
 def call(
@@ -114,9 +118,19 @@ def _find_builder(proto: Proto, inputs: Sequence[Any], builder: Any) -> GraphBui
         for item in x if isinstance(x, list) else ():
             if isinstance(item, TensorHolder):
                 return item._builder
+    for port, x in zip(proto.inputs, inputs, strict=True):
+        for item in x if port.kind is Kind.DYNAMIC else (x,):
+            if isinstance(item, list | tuple) and any(isinstance(part, TensorHolder) for part in item):
+                raise _not_one_tensor(f"{proto.name}: {port.name}", item)
     if len(inputs) == 1 and proto.has_dynamic_input and not inputs[0]:
         raise OutOfRangeError(f"{proto.name}: {proto.inputs[0].name} must hold at least one tensor")
     raise _NoTensor(f"{proto.name}: no input is a TensorHolder, so no graph is known; use builder.create_const")
+
+
+def _not_one_tensor(name: str, given: Sequence[Any]) -> Exception:
+    use_one = getattr(type(given), "_use_one", None)
+    remedy = use_one(given) if use_one else "it is a list; take one item, such as [0], or join them with Pack"
+    return _NotOneTensor(f"{name} must be one tensor, but {remedy}")
 
 
 def _operands(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[Node], source: Source) -> list[Any]:
@@ -131,6 +145,8 @@ def _operands(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[No
             return x._value
         if x is None and port.kind is Kind.OPTIONAL:
             return None
+        if isinstance(x, list | tuple) and any(isinstance(part, TensorHolder) for part in x):
+            raise _not_one_tensor(f"{proto.name}: {port.name}", x)
         doubles = any(isinstance(y, TensorHolder) and y.dtype is DataType.DT_DOUBLE for y in inputs)
         return draft.stage_const(staged, literal_data(f"{proto.name}: {port.name}", x, doubles), source)
 
@@ -153,6 +169,8 @@ def _stored_attrs(proto: Proto, attrs: Mapping[str, Any], handed: list[Tensor | 
         default = attr.default
         if type(value) is type(default) and value == default and value is not None:
             continue
+        if name.endswith(("type", "types")) or attr.type in (AttrType.Type, AttrType.ListType):
+            value = _with_data_types(f"{proto.name}: {name}", value)
         try:
             value = CONVERTERS[attr.type](value)
         except OverflowError:
@@ -162,6 +180,13 @@ def _stored_attrs(proto: Proto, attrs: Mapping[str, Any], handed: list[Tensor | 
         if not is_default(attr, value):
             stored[name] = value
     return stored
+
+
+def _with_data_types(name: str, value: Any) -> Any:
+    """`value` with NumPy's and torch's dtypes as DataTypes."""
+    if isinstance(value, list | tuple):
+        return [_with_data_types(name, item) for item in value]
+    return expect_dtype(name, value) if is_dtype(value) else value
 
 
 def _subgraphs(proto: Proto, given: Sequence[Any], handed: list[Tensor | Graph]) -> list[Any]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from ge_builder.ir import Proto
 from ge_builder.ops.compute.foreign import prototype_sources
+from ge_builder.ops.registry import operators
 
 MARK = "# Written by ge-builder gen, which replaces this file.\n"
 """The first line of each of their modules."""
@@ -53,7 +55,7 @@ def load_lazily(package: str) -> tuple[Callable[[str], Any], Callable[[], list[s
 
     def get(name: str) -> Any:
         if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            raise _absent(package, name, homes)
         return namespace.setdefault(name, getattr(module_of(name), homes[name][1]))
 
     def prototype(name: str) -> Proto | None:
@@ -72,10 +74,31 @@ def extend(package: str) -> Callable[[str], Any]:
 
     def get(attribute: str) -> Any:
         if attribute not in gained:
-            raise AttributeError(f"module {package!r} has no attribute {attribute!r}")
+            raise _absent(package, attribute, exported)
         return getattr(namesake, attribute)
 
     return get
+
+
+def _absent(package: str, name: str, known: Collection[str]) -> Exception:
+    """The error for a name that a package of operators lacks, with the names that may have been meant."""
+    if name.startswith("_"):
+        return AttributeError(f"module {package!r} has no attribute {name!r}")
+    import difflib
+    import dis
+
+    if name in operators() and operators()[name].has_function:
+        hint = f"; it is in {_PARENT}.all"
+    else:
+        by_key = {other.lower(): other for other in known if not other.endswith("Output")}
+        key = name.lower().replace("_", "")
+        versions = [other for other in by_key if re.fullmatch(rf"{re.escape(key)}(v\d+)?", other)]
+        close = [by_key[other] for other in versions or difflib.get_close_matches(key, by_key, cutoff=0.7)]
+        hint = f"; did you mean {' or '.join(close)}?" if close else ""
+    caller = sys._getframe(2)
+    if caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]:  # which would drop an AttributeError's text
+        return ImportError(f"cannot import name {name!r} from {package!r}{hint}", name=package)
+    return AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
 
 
 class Finder:

@@ -3,6 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+import numbers
+import numpy as np
+from ge_builder.es._literals import like
+from ge_builder.graph.tensor import Tensor
+from ge_builder.graph._weight import Weight
+from ge_builder.graph._torch import is_torch_tensor
+from ge_builder.graph._arguments import expect_axes
+from ge_builder.error import ShapeError
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
@@ -25,7 +33,10 @@ _Index: TypeAlias = int | slice | EllipsisType | None
 
 
 class TensorHolder:
-    """Made by a `GraphBuilder` and by the operator functions. `+ - * / @`, unary minus and slicing add nodes."""
+    """Made by a `GraphBuilder` and by the operator functions. Arithmetic, comparisons and slicing add nodes.
+
+    `==` and `!=` give a mask against a number or an array. Between two TensorHolders they tell whether it is one object.
+    """
 
     _builder: GraphBuilder
     _value: Value
@@ -59,6 +70,11 @@ class TensorHolder:
     def dtype(self) -> DataType | None:
         """The inferred dtype; None while it is unknown."""
         return self._type.dtype if self._type.typed else None
+
+    @property
+    def ndim(self) -> int | None:
+        """The number of axes; None while it is unknown."""
+        return self._type.rank if self._type.ranked else None
 
     def get_owner_builder(self) -> GraphBuilder:
         return self._builder
@@ -134,6 +150,63 @@ class TensorHolder:
     def _matmul(self, x1: Any, x2: Any) -> TensorHolder:
         return self._apply("MatMul" if _rank(x1) == _rank(x2) == 2 else "BatchMatMul", x1, x2)
 
+    def __pow__(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Pow", self, like(self.dtype, other))
+
+    def __rpow__(self, other: TensorLike) -> TensorHolder:
+        return self._apply("Pow", like(self.dtype, other), self)
+
+    def _compare(self, op_type: str, other: Any) -> TensorHolder:
+        return _Mask._of(self._builder, self._apply(op_type, self, like(self.dtype, other))._value)
+
+    def __lt__(self, other: TensorLike) -> TensorHolder:
+        return self._compare("Less", other)
+
+    def __le__(self, other: TensorLike) -> TensorHolder:
+        return self._compare("LessEqual", other)
+
+    def __gt__(self, other: TensorLike) -> TensorHolder:
+        return self._compare("Greater", other)
+
+    def __ge__(self, other: TensorLike) -> TensorHolder:
+        return self._compare("GreaterEqual", other)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("Equal", other) if _is_numeric(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("NotEqual", other) if _is_numeric(other) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def reshape(self, *shape: int | Ints | TensorHolder) -> TensorHolder:
+        """Reshape, to sizes given one by one, as a list or as a tensor. One may be -1."""
+        if len(shape) == 1 and isinstance(shape[0], TensorHolder):
+            return self._apply("Reshape", self, shape[0])
+        sizes = expect_axes("shape", shape)
+        if 0 in sizes and self._type.size > 0:
+            raise ShapeError(f"can't reshape {self._type} to {list(sizes)}; to keep a size, write it or -1, not 0")
+        return self._apply("Reshape", self, np.array(sizes, np.int64))
+
+    def transpose(self, *order: int | Ints) -> TensorHolder:
+        """Transpose, with all the axes in their new order, as in NumPy. With no order they are reversed."""
+        axes, rank = expect_axes("order", order), self.ndim
+        if rank is None and not axes:
+            raise ShapeError(f"the rank of {self!r} is unknown; declare the input's shape, or give transpose an order")
+        if axes and rank not in (None, len(axes)):
+            raise ShapeError(f"transpose takes all {rank} axes of {self._type} in their new order, not {list(axes)}")
+        perm = [axis + len(axes) if axis < 0 else axis for axis in axes] or range(rank or 0)[::-1]
+        return self._apply("Transpose", self, np.array(perm, np.int64))
+
+    @property
+    def T(self) -> TensorHolder:
+        return self.transpose()
+
+    def astype(self, dtype: AnyDType) -> TensorHolder:
+        """Cast, or this very tensor if it has that dtype."""
+        wanted = expect_dtype("dtype", dtype)
+        return self if wanted is self.dtype else self._apply("Cast", self, dst_type=wanted)
+
     def __getitem__(self, index: _Index | tuple[_Index, ...]) -> TensorHolder:
         """NumPy's basic indexing (integers, slices, `...` and None), as one StridedSlice."""
         begin, end, strides, masks = strided_slice_arguments(index)
@@ -148,7 +221,22 @@ class TensorHolder:
         return f"<TensorHolder {self._type if node.outputs else 'with no output'} from {node.label}{output}>"
 
 
+class _Mask(TensorHolder):
+    """What a comparison gives. Any other TensorHolder is true, which would make `if x > 0:` pass in silence."""
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{self!r} has no truth value while the graph is built; use it as a mask, as in Select, or branch with If"
+        )
+
+
+def _is_numeric(x: object) -> bool:
+    if isinstance(x, list | tuple | range):
+        return len(x) > 0 and all(map(_is_numeric, x))
+    return isinstance(x, numbers.Number | np.ndarray | np.generic | Tensor | Weight) or is_torch_tensor(x)
+
+
 def _rank(x: Any) -> int:
     if isinstance(x, TensorHolder):
         return x._type.rank
-    return 1 + _rank(x[0]) if isinstance(x, list | tuple) and x else getattr(x, "ndim", 0)
+    return 1 + _rank(x[0]) if isinstance(x, list | tuple) and x else len(getattr(x, "shape", ()))

@@ -5,6 +5,7 @@ protobuf and onnx are imported only by the formats that need them.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -58,14 +59,16 @@ def save_air(graph: Graph, path: str | os.PathLike[str]) -> None:
     from ge_builder.formats.external import WeightFolder
     from ge_builder.formats.model_writer import serialise
 
-    def chunks() -> Iterator[bytes | memoryview]:
+    def chunks(beside: WeightFolder) -> Iterator[bytes | memoryview]:
         fits = weights_fit(graph)
         whole = serialise(graph, weights=True, as_text=False) if fits else []
         if not fits or sum(map(len, whole)) > tensors.PROTOBUF_LIMIT:
-            whole = serialise(graph, weights=True, as_text=False, beside=WeightFolder(Path(path)))
+            whole = serialise(graph, weights=True, as_text=False, beside=beside)
         yield from whole
+        beside.publish()
 
-    _write(path, chunks(), 0o600)
+    with _reporting(path), WeightFolder(Path(path)) as beside:
+        _write(path, chunks(beside), 0o600)
 
 
 def dump_text(graph: Graph, text_format: TextFormat, detail: Detail, producer: str = "") -> Iterator[str]:
@@ -120,9 +123,14 @@ def dump(
 
 
 def _write(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview], mode: int) -> None:
+    with _reporting(path), atomic_writer(path, mode) as file:
+        file.writelines(chunks)
+
+
+@contextlib.contextmanager
+def _reporting(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with atomic_writer(path, mode) as file:
-            file.writelines(chunks)
+        yield
     except OSError as error:
         culprit = f": {error.filename}" if error.filename not in (None, path, os.fspath(path)) else ""
         raise FormatError(f"can't write {os.fspath(path)}: {error.strerror or error}{culprit}") from error

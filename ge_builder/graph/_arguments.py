@@ -68,6 +68,11 @@ def expect_ints(name: str, values: Any) -> tuple[int, ...]:
     raise wrong_type(name, "a list of int", values)
 
 
+def expect_axes(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
+    """The arguments of `f(2, 3)` or of `f([2, 3])`."""
+    return expect_ints(name, given[0] if len(given) == 1 and isinstance(given[0], LISTS) else given)
+
+
 def expect_shape(name: str, values: Any) -> Shape:
     shape = expect_ints(name, values)
     if shape != UNKNOWN_RANK and not all(-1 <= size < 2**63 for size in shape):

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ge_builder import _arrays
 from ge_builder.error import ArgumentTypeError, InvalidValueError, UnsupportedError
-from ge_builder.graph._arguments import Ints, PathLike, expect, expect_dtype, expect_int, expect_ints
+from ge_builder.graph._arguments import Ints, PathLike, expect, expect_dtype, expect_int, expect_axes
 from ge_builder.graph._sources import array_origin, torch_origin
 from ge_builder.graph._torch import is_torch_tensor, torch_array
 from ge_builder.graph.tensor import Tensor
@@ -88,7 +89,7 @@ class Weight:
             origin, may_change = array_origin(source, source.get_shape(), dtype, _name(name)), False
         elif isinstance(getattr(source, "dtype", None), np.dtype):
             origin = array_origin(source, source.shape, expect_dtype("the array's dtype", source.dtype), _name(name))
-            may_change = type(source) is np.ndarray and source.flags.writeable
+            may_change = type(source) is np.ndarray and _arrays.may_change(source)
         else:
             kind = f"{type(source).__module__}.{type(source).__name__}".removeprefix("builtins.")
             raise ArgumentTypeError(f"a weight must be a NumPy array, a torch tensor or a Weight, not {kind}")
@@ -144,13 +145,13 @@ class Weight:
     def transpose(self, *order: int | Ints) -> Weight:
         """The axes in this order, as in NumPy; with no order, reversed."""
         rank = len(self.shape)
-        axes = [axis + rank if axis < 0 else axis for axis in _ints("order", order)] or range(rank)[::-1]
+        axes = [axis + rank if axis < 0 else axis for axis in expect_axes("order", order)] or range(rank)[::-1]
         origin = self._origin.transpose(axes)
         return self._from(origin, self._may_change, None if self._view is None else self._view.transpose(axes))
 
     def reshape(self, *shape: int | Ints) -> Weight:
         """The same elements in another shape, in which one size may be -1."""
-        sizes = _ints("shape", shape)
+        sizes = expect_axes("shape", shape)
         if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0 and math.prod(self.shape) % others == 0:
             sizes = tuple(math.prod(self.shape) // others if size == -1 else size for size in sizes)
         if (origin := self._origin.reshape(sizes)) is None:
@@ -201,10 +202,6 @@ class Weight:
 
 def _name(name: str | None) -> str:
     return "" if name is None else expect("name", name, str)
-
-
-def _ints(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
-    return expect_ints(name, given[0] if len(given) == 1 and np.ndim(given[0]) else given)
 
 
 def _is_plain_index(index: object, size: int) -> bool:

@@ -97,7 +97,7 @@ class TensorType:
 UNKNOWN = TensorType(DataType.DT_UNDEFINED, UNKNOWN_RANK)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class TensorData:
     """The value of a Tensor attribute. With neither `array` nor `loader`, the data was not dumped or not given."""
 

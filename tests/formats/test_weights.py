@@ -1,6 +1,8 @@
 """Weights in the file, beside it, and not at all."""
 
+import os
 import shutil
+from ge_builder.parallel import Weight
 import tracemalloc
 from pathlib import Path
 
@@ -57,6 +59,88 @@ def test_names_that_differ_only_in_punctuation_get_their_own_files(low_limit):
     variables = [builder.create_variable(k, name, value=ONES * k) for k, name in enumerate(["a/b", "a:b", "A_b"])]
     builder.build_and_reset(variables).save_to_air("g.air")
     assert [x[0] for x in run(ge_builder.load("g.air"))] == [0, 1, 2]
+
+
+def versioned(version, fail=lambda: None):
+    builder = GraphBuilder()
+    first = builder.create_variable(0, "a", value=ONES * version)
+    last = builder.create_variable(1, "z", shape=[4096], data_type=np.float32, value=lambda: fail() or ONES * version)
+    return builder.build_and_reset([first, last])
+
+
+def versions_in(path):
+    return [x[0] for x in run(ge_builder.load(path))]
+
+
+def weight_files():
+    return [path for path in Path("air_weight").rglob("*") if path.is_file()]
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def test_a_save_that_fails_at_any_step_leaves_the_old_model_whole(low_limit, monkeypatch):
+    versioned(1).save_to_air("g.air")
+    with pytest.raises(KeyboardInterrupt):
+        versioned(2, interrupt).save_to_air("g.air")
+    for step in range(5):  # two weights are written, then moved, and last the model is
+        steps, replace = iter(range(5)), os.replace
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, "replace", lambda *paths, n=step, s=steps, r=replace: (interrupt if next(s) == n else r)(*paths))
+            versioned(2).save_to_air("g.air")
+        assert (versions_in("g.air"), len(weight_files())) == ([1, 1], 2)
+
+
+def test_a_later_save_deletes_the_old_weights_and_no_others(low_limit, monkeypatch):
+    versioned(1).save_to_air("g.air")
+    os.rename("g.air", "kept.air")
+    Path("air_weight/g/.saving-killed").mkdir()
+    Path("air_weight/g/.saving-killed/lock").touch()
+    for version in (2, 3):
+        versioned(version).save_to_air("g.air")
+    ge_builder.load("g.air").save_to_air("g.air")
+    assert (versions_in("g.air"), len(weight_files())) == ([3, 3], 4)
+    monkeypatch.setattr(tensors, "PROTOBUF_LIMIT", 2**31)
+    versioned(4).save_to_air("g.air")
+    assert (versions_in("g.air"), versions_in("kept.air"), len(weight_files())) == ([4, 4], [1, 1], 2)
+
+
+@pytest.mark.parametrize("location", ["loop/../link", "absent/../loop/../link", "loop/../up/outside", "loop"])
+def test_a_loop_of_links_does_not_lead_out_of_the_folder(location):
+    file_constant(location, [4096], DataType.DT_FLOAT).save_to_air("in/g.air")
+    ONES.tofile("outside")
+    for name, target in (("link", "../outside"), ("up", ".."), ("loop", "loop")):
+        Path("in", name).symlink_to(target)
+    with pytest.raises(FormatError, match="loop of links|leaves the graph file's folder"):
+        run(ge_builder.load("in/g.air"))
+
+
+@pytest.mark.parametrize("size", [4, (1 << 20) + 1])
+def test_a_buffer_that_is_filled_again_does_not_change_earlier_weights(size):
+    buffer, builder = np.empty(size, np.float32), GraphBuilder()
+    views = [lambda: buffer, lambda: np.broadcast_to(buffer, size), lambda: np.broadcast_to(buffer[:1], size)]
+    tensors = []
+    for view in views * 2:
+        k = len(tensors)
+        fill = lambda k=k, view=view: buffer.fill(k) or view()  # noqa: E731
+        tensors.append(builder.create_variable(k, f"v{k}", shape=[size], data_type=np.float32, value=fill))
+        tensors += [builder.create_const(fill(k + 1)), builder.create_const(Weight.of(fill(k + 2)))]
+    graph = builder.build_and_reset([x[-1] for x in tensors])
+    graph.save_to_air("g.air")
+    assert run(graph) == run(ge_builder.load("g.air")) == list(range(18))
+
+
+def test_a_broadcast_or_a_window_is_held_at_the_size_of_its_memory():
+    row, builder = np.arange(4000, dtype=np.float32), GraphBuilder()
+    tracemalloc.start()
+    views = [np.broadcast_to(row, (10**6, 4000)), np.lib.stride_tricks.sliding_window_view(row, 2000)[::-1]]
+    held = [builder.create_const(view)._value.type.value for view in views]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    expected = [view[:3].copy() for view in views]
+    row[:] = 0
+    assert peak < 10**6 and all(np.array_equal(x[:3], y) for x, y in zip(held, expected, strict=True))
 
 
 def test_a_missing_weight_file_stops_only_the_run_and_a_short_one_the_load(low_limit):

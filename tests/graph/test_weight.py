@@ -112,6 +112,13 @@ def test_nothing_is_read_before_the_run():
     assert all(np.array_equal(x, array[1:].T) for x in run(graph))
 
 
+def test_a_constant_is_read_once_for_all_its_plans(session):
+    seen, builder = [], GraphBuilder()
+    session.add_graph(0, builder.build_and_reset([builder.create_input(0) * counted(np.float32([3]), seen)]))
+    assert [session.run_graph(0, [np.ones(n, np.float32)])[0].data for n in (1, 2)] == [[3], [3, 3]]
+    assert seen == [3]
+
+
 def test_a_source_is_an_object_or_a_name_and_never_a_shape():
     a, b = Weight([4, 2], "f4"), Weight([4, 2], "f4")
     named = [Weight([4, 2], "f4", name=name) for name in "wwv"]
