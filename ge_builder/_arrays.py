@@ -66,7 +66,10 @@ def may_change(array: Array) -> bool:
 def _bases(array: Any) -> Iterator[tuple[int, bool]]:
     """For each object that the array's memory comes through: its reference count, and whether it is writable."""
     while (array := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
-        yield sys.getrefcount(array), isinstance(array, bytearray) or (isinstance(array, np.ndarray) and array.flags.writeable)
+        yield (
+            sys.getrefcount(array),
+            isinstance(array, bytearray) or (isinstance(array, np.ndarray) and array.flags.writeable),
+        )
 
 
 _VIEW_ALONE = next(_bases(np.empty(1)[:]))[0]

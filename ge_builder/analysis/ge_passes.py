@@ -32,7 +32,7 @@ def constant_writes(graph: Graph) -> Iterator[tuple[Node, int, Value]]:
         outputs = {port.name for port in node.proto.outputs}
         if any(port.name in outputs for port in node.proto.inputs):
             for slot, ((port, _), value) in enumerate(zip(node.input_ports(), node.inputs, strict=False)):
-                if port.name in outputs and value is not None and value.node.op_type in ("Const", "Constant"):
+                if port.name in outputs and value is not None and value.node.holds_constant:
                     yield node, slot, value
 
 
@@ -43,9 +43,9 @@ def rebound_loop_values(graph: Graph, state: State) -> Iterator[tuple[Node, int,
     """
     for node in graph.nodes:
         for slot, (value, result) in enumerate(zip(node.inputs, node.outputs, strict=False)):
-            if node.op_type == "While" and value in state.buffer and result not in state.buffer:
+            if node.is_loop and value in state.buffer and result not in state.buffer:
                 assert value is not None
-                if value.node.op_type == "Variable" or value.node.op_type in INPUT_TYPES:
+                if value.node.is_variable or value.node.is_input:
                     yield node, slot, value
 
 
@@ -63,7 +63,7 @@ def lost_snapshots(graph: Graph, state: State, is_subgraph: bool) -> Iterator[Sn
                 continue
             if (result := _forwarded(graph, node, slot, is_subgraph)) is not None:
                 readers = _final_readers(graph, result, is_subgraph)
-                last = max((len(order) if r.op_type == NET_OUTPUT else position[r] for r in readers), default=-1)
+                last = max((len(order) if r.is_net_output else position[r] for r in readers), default=-1)
                 if between := [writer for writer in writers[buffer] if position[node] < position[writer] < last]:
                     yield Snapshot(node, slot, buffer, between)
 

@@ -81,7 +81,7 @@ def _warn_of_loose_effects(graph: Graph, state: State) -> set[Node]:
 def _operands(node: Node) -> list[Value | None]:
     """A node's inputs, and the variables that its subgraphs name for themselves."""
     inner = (member for graph in node.subgraphs for member in graph.all_nodes())
-    return [*node.inputs, *(member.outputs[0] for member in inner if member.op_type == "Variable")]
+    return [*node.inputs, *(member.outputs[0] for member in inner if member.is_variable)]
 
 
 def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:

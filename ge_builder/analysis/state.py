@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ge_builder.error import InvalidValueError
 from ge_builder.ir import Graph, Node, Value
-from ge_builder.ir.graph import INPUT_TYPES, input_index
+from ge_builder.ir.graph import input_index
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.registry import op_for
@@ -55,15 +55,15 @@ class State:
         """The nodes that must run even if nothing uses their outputs."""
         self.detached: dict[Node, set[Buffer]] = {}
         """For a While, the buffers that it would write to if its body handed them on."""
-        self._analyse(graph, [Buffer(node.name, False) if node.op_type == "RefData" else None for node in graph.inputs])
+        self._analyse(graph, [Buffer(node.name, False) if node.is_written_input else None for node in graph.inputs])
 
     def _analyse(self, graph: Graph, passed: Sequence[Buffer | None]) -> None:
         for node in graph.ordered():
             written: set[Buffer] = set()
             has_effect = False
-            if node.op_type in INPUT_TYPES:
+            if node.is_input:
                 self._set(node.outputs[0], passed[_checked_index(graph, node, len(passed))])
-            elif node.op_type == "Variable":
+            elif node.is_variable:
                 self._set(node.outputs[0], Buffer(node.name, True))
             elif node.subgraphs and node.input_counts and not isinstance(op_for(node), Foreign):
                 self._analyse_subgraphs(node)
@@ -87,7 +87,7 @@ class State:
         passed = [self.buffer.get(value) for value in passed_operands(node)]
         for subgraph in node.subgraphs:
             self._analyse(subgraph, passed)
-        if node.op_type == "While":
+        if node.is_loop:
             self._analyse_loop(node, passed)
             return
         # An output is a buffer only if every branch returns that same buffer.

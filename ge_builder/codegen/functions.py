@@ -73,7 +73,8 @@ def function_source(signature: FunctionSpec, doc: str, proto_source: str) -> str
         f"    {field.name}: {_unshadowed(field.annotation)}{'  # type: ignore[assignment]' * hasattr((), field.name)}\n"
         for field in signature.fields
     )
-    result_class = f'@_several_outputs\nclass {signature.returns}(_NamedTuple):\n    """The outputs of `{signature.name}`."""\n\n{fields}'
+    doc = f'"""The outputs of `{signature.name}`."""'
+    result_class = f"@_several_outputs\nclass {signature.returns}(_NamedTuple):\n    {doc}\n\n{fields}"
     return f"{result_class}\n\n{start} {signature.returns}(*{call})\n"
 
 

@@ -14,11 +14,11 @@ from ge_builder.analysis.state import State, passed_operands
 from ge_builder.compiler.export_files import runtime_complaint, write_model
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.prune import prune
-from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
+from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, GeWarning, UnsupportedError
 from ge_builder.ir import Array, DataType, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import dtype_name, to_numpy
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
+from ge_builder.ir.graph import input_index
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.evaluate import evaluate
 from ge_builder.ops.compute.foreign import Foreign
@@ -95,7 +95,7 @@ def _declare_scalars(graph: Graph) -> None:
 
 
 def _initial_values(graph: Graph) -> dict[str, TensorData]:
-    nodes = (node for node in graph.all_nodes() if node.op_type == "Variable")
+    nodes = (node for node in graph.all_nodes() if node.is_variable)
     return {
         node.name: data for node in nodes if isinstance(data := node.attrs.get("value"), TensorData) and data.present
     }
@@ -170,7 +170,7 @@ class _Exporter:
         """Emit the nodes of `graph` in place, and return its outputs."""
 
         def bring_in(value: Value) -> Operand:
-            return fed(value.node) if value.node.op_type in INPUT_TYPES else self._weight(onnx, value)
+            return fed(value.node) if value.node.is_input else self._weight(onnx, value)
 
         lowering = Lowering(onnx, bring_in)
         for node in graph.ordered():
@@ -182,7 +182,7 @@ class _Exporter:
             if node.subgraphs:
                 for value, result in zip(node.outputs, self._control_flow(lowering, node), strict=True):
                     lowering.define(value, result)
-            elif node.op_type not in {*INPUT_TYPES, *CONSTANT_TYPES, "Variable", "NoOp", NET_OUTPUT}:
+            elif not node.is_structural:
                 try:
                     _add(lowering, op)
                 except NoOnnxForm as reason:
@@ -193,9 +193,9 @@ class _Exporter:
 
     def _weight(self, onnx: Emitter, value: Value) -> Operand:
         node = value.node
-        key = node.name if node.op_type == "Variable" else node
+        key = node.name if node.is_variable else node
         if key not in self._weight_names:
-            if node.op_type != "Variable":
+            if not node.is_variable:
                 array = constant_array(node, self._graph.folder)
             elif node.name not in self._variables or (initial := self._variables[node.name].read()) is None:
                 raise _refusal(node, "it has no initial value, and ONNX has no session to hold one; give it value=")
@@ -217,11 +217,11 @@ class _Exporter:
             _require_dtype(value)
         if node.op_type == "PartitionedCall":
             return self._call(onnx, node.subgraphs[0], passed)
-        if node.op_type == "While":
+        if node.is_loop:
             return self._loop(onnx, node, passed)
         selector = node.inputs[0]
         assert selector is not None
-        if node.op_type == "If":
+        if node.is_if:
             index = onnx.cast(onnx.Not(_truth(onnx, lowering.stored(selector), selector.type, node)), DataType.DT_INT64)
         else:
             given = onnx.Reshape(onnx.cast(lowering.stored(selector), DataType.DT_INT64), [], allowzero=1)

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from ge_builder.analysis.state import Buffer, State, aliased_slots, passed_operands
 from ge_builder.compiler import plan
 from ge_builder.compiler.segments import SegmentBuilder
-from ge_builder.compiler.weights import CONSTANT_TYPES, constant_array
+from ge_builder.compiler.weights import constant_array
 from ge_builder.ir import Array, Graph, Node, Value
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, input_index
+from ge_builder.ir.graph import input_index
 from ge_builder.ops.base import Op
 from ge_builder.ops.inference.infer import input_types
 from ge_builder.ops.inference.vet import require_runnable
@@ -72,10 +72,10 @@ class _Block:
         self._segment: SegmentBuilder | None = None
         self._checked: set[str] = set()
         self._last_step: dict[int, plan.Step] = {}
-        order = sorted(graph.ordered(), key=lambda node: node.op_type == NET_OUTPUT)
+        order = sorted(graph.ordered(), key=lambda node: node.is_net_output)
         self._last_use = {value: position for position, node in enumerate(order) for value in node.inputs}
         for self._position, node in enumerate(order):
-            if node.op_type in INPUT_TYPES:
+            if node.is_input:
                 slots.values[node.outputs[0]] = passed[input_index(node)]
             else:
                 self._add(node)
@@ -88,11 +88,11 @@ class _Block:
         op = op_for(node)
         require_runnable(op, input_types(node))
         slots = self._slots
-        if node.op_type in CONSTANT_TYPES:
+        if node.is_constant:
             slots.initial[slots.of(node.outputs[0])] = constant_array(node, slots.folder)
             return
         self._require_written(node)
-        if node.op_type in ("Variable", "NoOp", NET_OUTPUT):
+        if node.is_structural:
             return
         if node.subgraphs:
             self._close_segment()
@@ -109,10 +109,10 @@ class _Block:
             if not (value and buffer and buffer.is_variable and buffer.name in self._slots.unwritten):
                 continue
             if slot >= len(node.inputs) - handed_on and (
-                node.op_type != "While" or node.outputs[slot] in self._slots.state.buffer
+                not node.is_loop or node.outputs[slot] in self._slots.state.buffer
             ):
                 continue
-            if buffer.name not in self._checked and not (node.op_type == "Assign" and slot == 0):
+            if buffer.name not in self._checked and not (node.is_assignment and slot == 0):
                 self._close_segment()
                 self.steps.append(plan.RequireWritten(buffer.name, self._slots.of(value), node))
                 self._checked.add(buffer.name)
@@ -137,7 +137,7 @@ class _Block:
         node, slots = op.node, self._slots
         inputs = [None if value is None else slots.of(value) for value in node.inputs]
         outputs = [slots.of(value) for value in node.outputs]
-        buffer = slots.state.buffer.get(node.outputs[0]) if node.op_type == "Assign" else None
+        buffer = slots.state.buffer.get(node.outputs[0]) if node.is_assignment else None
         step: plan.Step
         if op.communicate is not None:
             step = plan.Communicate(op, inputs, outputs)
@@ -152,7 +152,7 @@ class _Block:
     def _add_control_flow(self, node: Node) -> None:
         slots, operands = self._slots, passed_operands(node)
         step: plan.Step
-        if node.op_type == "While":
+        if node.is_loop:
             cond, body = node.subgraphs
             carried = [slots.of(value) for value in node.outputs]
             self.steps.append(slots.move(operands, node.outputs))

@@ -20,7 +20,7 @@ _loaded: weakref.WeakKeyDictionary[TensorData, weakref.ref[Array]] = weakref.Wea
 
 def constant_array(node: Node, folder: str) -> Array:
     """`folder` is that of the graph's file, which a weight's path must not leave; empty for a graph built here."""
-    if node.op_type == "FileConstant":
+    if node.is_file_constant:
         return _map_file(node, folder)
     data: TensorData | None = node.attrs.get("value")
     array = None if data is None else _shared(data)

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ge_builder._source import Source, user_source
-from ge_builder.error import GeError, InvalidValueError, OperatorError, OutOfRangeError, ShapeError
+from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, OperatorError, OutOfRangeError, ShapeError
 from ge_builder.es._draft import Draft
 from ge_builder.es._literals import literal_data
 from ge_builder.es._placeholders import infer_without_placeholders
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.graph import Graph, Tensor
-from ge_builder.graph._arguments import expect, expect_dtype, is_dtype, expect_list, wrong_type
+from ge_builder.graph._arguments import expect, expect_dtype, expect_list, is_dtype, wrong_type
 from ge_builder.ir import AttrType, DataType, Kind, Node, Port, Proto, Value
 from ge_builder.ops.editing.nodes import Derived, describe_constant, settle_counts
 from ge_builder.ops.inference.attrs import BAD_VALUE, CONVERTERS, is_default

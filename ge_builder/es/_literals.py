@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ge_builder._arrays import frozen
+from ge_builder.error import InvalidValueError
 from ge_builder.graph._arguments import LISTS, to_array, wrong_type
 from ge_builder.graph._torch import is_torch_tensor
 from ge_builder.graph._weight import Weight
 from ge_builder.graph.tensor import native
 from ge_builder.ir import Array, DataType, TensorData
 from ge_builder.ir.dtypes import COMPUTABLE, FLOATING
-from ge_builder.error import InvalidValueError
 
 _WANTED = "a TensorHolder, a number, a list of numbers or an array"
 

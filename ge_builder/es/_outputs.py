@@ -8,7 +8,7 @@ from ge_builder.error import ArgumentTypeError
 from ge_builder.es.tensor_holder import TensorHolder
 
 T = TypeVar("T", bound=type)
-_OPERATIONS = "radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow rpow neg".split()
+_OPERATIONS = ["radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "matmul", "rmatmul", "pow", "rpow", "neg"]
 
 
 def several_outputs(cls: T) -> T:

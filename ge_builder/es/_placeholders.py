@@ -13,7 +13,6 @@ from ge_builder._source import warn
 from ge_builder.error import OperatorError, PortabilityWarning
 from ge_builder.es._draft import Draft
 from ge_builder.ir import DataType, Node, TensorType, Value
-from ge_builder.ir.graph import INPUT_TYPES
 from ge_builder.ops.inference.infer import infer_node, input_types
 from ge_builder.ops.registry import op_for
 
@@ -46,7 +45,7 @@ def _placeholders_behind(operand: Value) -> list[Value]:
         if value is None or value in seen or value.type.shape != ():
             continue
         seen.add(value)
-        if value.node.op_type not in INPUT_TYPES:
+        if not value.node.is_input:
             pending += value.node.inputs
         elif value.type.dtype in (DataType.DT_FLOAT, DataType.DT_UNDEFINED):
             found.append(value)

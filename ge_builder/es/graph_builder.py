@@ -293,7 +293,7 @@ def _data_of(value: Any, data_type: AnyDType | None) -> TensorData:
 
 
 def _initial_value(name: str, value: Any, desc: Desc) -> TensorData:
-    declared = TensorType(desc.dtype, desc.shape)
+    declared = desc.type
     if not callable(value):
         data = _data_of(value, desc.dtype if declared.typed else None)
         flat = data.origin is None and data.type.rank <= 1

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 import numbers
-import numpy as np
-from ge_builder.es._literals import like
-from ge_builder.graph.tensor import Tensor
-from ge_builder.graph._weight import Weight
-from ge_builder.graph._torch import is_torch_tensor
-from ge_builder.graph._arguments import expect_axes
-from ge_builder.error import ShapeError
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
-from ge_builder.error import ArgumentTypeError, GeError
+import numpy as np
+
+from ge_builder.error import ArgumentTypeError, GeError, ShapeError
 from ge_builder.es._draft_node import DraftNode
 from ge_builder.es._indexing import strided_slice_arguments
-from ge_builder.graph._arguments import AnyDType, Ints, expect, expect_dtype, expect_named_shape
+from ge_builder.es._literals import like
+from ge_builder.graph._arguments import AnyDType, Ints, expect, expect_axes, expect_dtype, expect_named_shape
+from ge_builder.graph._torch import is_torch_tensor
+from ge_builder.graph._weight import Weight
 from ge_builder.graph.node import Node
+from ge_builder.graph.tensor import Tensor
 from ge_builder.graph.tensor_desc import Shape
 from ge_builder.graph.types import DataType, Format
 from ge_builder.ir import Desc, TensorType, Value
@@ -35,7 +34,7 @@ _Index: TypeAlias = int | slice | EllipsisType | None
 class TensorHolder:
     """Made by a `GraphBuilder` and by the operator functions. Arithmetic, comparisons and slicing add nodes.
 
-    `==` and `!=` give a mask against a number or an array. Between two TensorHolders they tell whether it is one object.
+    `==` and `!=` give a mask against a number or an array. Between TensorHolders they compare identity.
     """
 
     _builder: GraphBuilder

@@ -16,7 +16,7 @@ def terms(call: Signature) -> tuple[Hashable, ...]:
         return "transfer", call.group, call.dtype, call.count, "", call.tag, (), ""
     counts = () if call.method == "all_to_all_v" else call.counts
     # A collective pairs with the same call on arrays, but on a board the fused ones are kernels of their own.
-    kind = call.operator if "Matmul" in call.operator else call.method
+    kind = call.operator if call.fused else call.method
     return kind, call.group, call.dtype, call.count, call.reduction, call.root, counts, call.fusion
 
 

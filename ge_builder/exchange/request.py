@@ -15,6 +15,8 @@ class Origin(NamedTuple):
     """GE's name for it, such as "HcomAllReduce"."""
     source: str
     """Such as "model.py:31"; the node's name where there is no source line."""
+    fused: bool = False
+    """Whether the operator computes too, as MatmulAllReduce does. On a board it is a kernel of its own."""
 
 
 @dataclass(slots=True)

@@ -29,6 +29,7 @@ class Signature(NamedTuple):
     group: str
     operator: str
     source: str
+    fused: bool
     dtype: str | None = ""
     shape: tuple[int, ...] | None = ()
     count: int | None = 0  # type: ignore[assignment]  # hides tuple.count

@@ -170,7 +170,7 @@ def _choose(step: plan.Branch, slots: list[Any]) -> int:
     if step.selector is None:
         return 0
     selector: Array = slots[step.selector]
-    if step.node.op_type == "If":
+    if step.node.is_if:
         return 0 if _is_true(selector) else 1
     x = TensorType.of(np.asarray(selector))
     try:

@@ -68,7 +68,7 @@ class _AddedGraph:
     def __init__(self, rank: Rank, graph: Graph, inputs: Sequence[Node], variable_names: Sequence[str]) -> None:
         self.graph, self._rewritten = graph, Rewritten(graph, rank.number)
         self._rank, self._inputs, self._variable_names = rank, inputs, variable_names
-        self._written = [index for index, node in enumerate(inputs) if node.op_type == "RefData"]
+        self._written = [index for index, node in enumerate(inputs) if node.is_written_input]
         self._variable_types: dict[str, TensorType] = {}
         self._version = -1
         self._warned = False

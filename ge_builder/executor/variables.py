@@ -36,7 +36,7 @@ class Variables:
 
     def declare(self, graph_id: int, graph: Graph) -> list[str]:
         """Take in a graph's variables, or raise and take none; return their names."""
-        nodes = [node for node in graph.all_nodes() if node.op_type == "Variable"]
+        nodes = [node for node in graph.all_nodes() if node.is_variable]
         staged: dict[str, _Variable] = {}
         for node in nodes:
             known = self._all.get(node.name, _Variable())

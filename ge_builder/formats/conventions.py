@@ -14,7 +14,6 @@ from ge_builder.ir import (
     UNKNOWN_RANK,
     AttrType,
     DataType,
-    Desc,
     Format,
     Graph,
     Kind,
@@ -24,7 +23,7 @@ from ge_builder.ir import (
     TensorData,
     TensorType,
 )
-from ge_builder.ir.graph import INPUT_TYPES
+from ge_builder.ir.graph import CONST_TYPES, INPUT_TYPES
 from ge_builder.ops.inference.infer import ensure_inferred
 
 FORMAT_VERSION = 1
@@ -35,7 +34,6 @@ DECLARED = "_ge_builder_declared"
 INCOMPLETE = "_ge_builder_incomplete"
 ORIGIN = "_ge_builder_origin"
 
-CONST_TYPES = frozenset({"Const", "Constant"})
 DECLARING_TYPES = INPUT_TYPES | CONST_TYPES | {"Variable"}
 """The operators whose output desc is a declaration. On any other it is GE's default, or was inferred."""
 GE_DEFAULT = TensorType(DataType.DT_FLOAT, ())
@@ -108,7 +106,7 @@ def slot_names(ports: Sequence[Port], counts: Sequence[int]) -> list[str]:
 
 def ir_attr_names(node: Node) -> list[str]:
     """GE's builder declares only the index of a Variable."""
-    return ["index"] if node.op_type == "Variable" else [attr.name for attr in node.proto.attrs]
+    return ["index"] if node.is_variable else [attr.name for attr in node.proto.attrs]
 
 
 def count_attrs(node: Node) -> dict[str, Any]:
@@ -165,10 +163,6 @@ def written_attrs(node: Node) -> dict[str, Any]:
 def parse_source(text: object) -> Source | None:
     file, _, line = str(text).rpartition(":")
     return Source(file, int(line)) if file and line.isdecimal() and len(line) < 10 else None
-
-
-def declared_type(desc: Desc | None) -> TensorType:
-    return UNKNOWN if desc is None else TensorType(desc.dtype, desc.shape)
 
 
 def storable(shape: Shape) -> Shape:

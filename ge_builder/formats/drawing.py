@@ -17,9 +17,6 @@ from ge_builder.formats.literals import encode
 from ge_builder.formats.onnx_writer import ELEMENT_TYPES, opaque_text
 from ge_builder.formats.readable import value_text
 from ge_builder.ir import DataType, Graph, Node, TensorData, TensorType, Value
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
-
-_NAMED_BOXES = INPUT_TYPES | {"Variable"}
 
 
 def drawing(root: Graph) -> bytes:
@@ -33,13 +30,13 @@ def drawing(root: Graph) -> bytes:
 
 def _graph(graph: Graph, prefix: str) -> onnx.GraphProto:
     """Netron joins edges of one name across graphs, so a subgraph's names have a `prefix`."""
-    boxes = [node for node in graph.nodes if node.op_type in _NAMED_BOXES and len(node.outputs) == 1]
+    boxes = [node for node in graph.nodes if (node.is_input or node.is_variable) and len(node.outputs) == 1]
     names: dict[Value | Node, str] = {node: f"{prefix}{node.name}:-1" for node in graph.nodes}
     names |= {value: prefix + value.name for node in graph.nodes for value in node.outputs}
     for node in boxes:
         names[node] = names[node.outputs[0]] = prefix + node.name
     hidden = set(boxes)
-    drawn = [node for node in graph.nodes if node not in hidden and (node.op_type != NET_OUTPUT or node.control_inputs)]
+    drawn = [node for node in graph.nodes if node not in hidden and (not node.is_net_output or node.control_inputs)]
     awaited = {before for node in drawn for before in node.control_inputs}
     result = onnx.GraphProto(name=graph.name)
     result.node.extend(_node(node, names, node in awaited) for node in drawn)

@@ -6,24 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ge_builder.error import GeError
-from ge_builder.formats.conventions import CONST_TYPES, members, subgraph_roles
+from ge_builder.formats.conventions import members, subgraph_roles
 from ge_builder.formats.readable import elements_text, value_text
 from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
-from ge_builder.ir.graph import NET_OUTPUT
 from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.inference.infer import infer_call, input_types
 from ge_builder.ops.registry import op_for
-
-_WEIGHT_TYPES = CONST_TYPES | {"FileConstant"}
 
 
 def listing(root: Graph) -> Iterator[str]:
     """Lines without their ends."""
     for graph in members(root):
         yield f'graph "{graph.name}"'
-        yield from (f"  {_node_line(node)}" for node in graph.nodes if node.op_type != NET_OUTPUT)
+        yield from (f"  {_node_line(node)}" for node in graph.nodes if not node.is_net_output)
         yield f"  return {', '.join(f'{_reference(value)}: {value.type}' for value in graph.results())}".rstrip()
         yield ""
     yield from _summary(root)
@@ -56,13 +53,13 @@ def _attr_text(value: object) -> str:
 
 
 def _summary(root: Graph) -> Iterator[str]:
-    nodes = [node for node in root.all_nodes() if node.op_type != NET_OUTPUT]
+    nodes = [node for node in root.all_nodes() if not node.is_net_output]
     yield f"operators: {len(nodes)}"
     counts = Counter(node.op_type for node in nodes)
     yield from _table([(op_type, str(count)) for op_type, count in counts.most_common()])
-    weights = [node.outputs[0].type for node in nodes if node.op_type in _WEIGHT_TYPES]
+    weights = [node.outputs[0].type for node in nodes if node.is_constant]
     yield f"weights: {_size_text(weights)} in {len(weights)} constant{'s' * (len(weights) != 1)}"
-    if variables := {node.name: node.outputs[0].type for node in nodes if node.op_type == "Variable"}:
+    if variables := {node.name: node.outputs[0].type for node in nodes if node.is_variable}:
         yield f"variables: {_size_text(variables.values())} in {len(variables)}"
     rows = [_collective_row(node, part) for node in nodes for part in _communicating_parts(node)]
     yield f"collectives: {len(rows)}"

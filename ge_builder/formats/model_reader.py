@@ -20,7 +20,7 @@ from ge_builder.formats.signatures import NodePorts, list_of, records_signature,
 from ge_builder.formats.tensors import byte_size
 from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, Desc, Format, Graph, Kind, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
+from ge_builder.ir.graph import NET_OUTPUT
 from ge_builder.ops.inference.infer import infer_graph
 from ge_builder.ops.registry import operators
 
@@ -156,7 +156,7 @@ class _Reader:
         for value, message in zip(node.outputs, op.output_desc, strict=False):
             written, mark, rest = self._desc(message)
             said = ge.meaning(written, op.type)
-            if op.type in ge.CONST_TYPES and isinstance(data := node.attrs.get("value"), TensorData):
+            if node.holds_constant and isinstance(data := node.attrs.get("value"), TensorData):
                 said = data.type  # GE's operator function leaves the desc at its default
             if mark or op.type in ge.DECLARING_TYPES:
                 value.desc = _declaring(rest, ge.marked_part(written, mark) if mark else said)
@@ -166,7 +166,7 @@ class _Reader:
                 self.hints[value] = said
         for slot, message in enumerate(op.input_desc):
             written, mark, rest = self._desc(message)
-            mirrors_output = op.type in INPUT_TYPES and op.output_desc and rest == self._desc(op.output_desc[0])[2]
+            mirrors_output = node.is_input and op.output_desc and rest == self._desc(op.output_desc[0])[2]
             if mark or not (mirrors_output or _undeclared(rest, written) in (_PLAIN, _ABSENT)):
                 node.input_descs = node.input_descs or {}
                 node.input_descs[slot] = _declaring(rest, ge.marked_part(written, mark))
@@ -176,9 +176,9 @@ class _Reader:
         tensor, location = node.attrs.get("value"), node.attrs.get("location")
         path = path_inside(self.folder, location) if isinstance(location, str) and location else None
         if not isinstance(tensor, TensorData):
-            if op.type in ge.CONST_TYPES:
+            if node.holds_constant:
                 self._lacks(node, "was not given, or " * (ge.ORIGIN in node.attrs) + _NOT_DUMPED)
-        elif tensor.present or (op.type == "Variable" and tensor.blank and not path):
+        elif tensor.present or (node.is_variable and tensor.blank and not path):
             return
         elif tensor.dtype not in COMPUTABLE or not tensor.type.static:
             self._lacks(node, f"is {tensor.type.bare()}, which the CPU has no array for")

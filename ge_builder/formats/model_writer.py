@@ -29,7 +29,7 @@ from ge_builder.ir import (
     TensorType,
     Value,
 )
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
+from ge_builder.ir.graph import INPUT_TYPES
 
 PEER_INDEX = "_src_out_peer_index_for_ge_txt_load"
 _COUNTERS = ("memory_size", "p2p_memory_size", "stream_num", "event_num", "label_num", "weight_size")
@@ -80,7 +80,7 @@ def _bytes_of(message: Message) -> bytes:
 
 def graph_header(graph: Graph) -> Message:
     """The `GraphDef` without its operators."""
-    inputs = [f"{node.name}:0" for node in graph.nodes if node.op_type in INPUT_TYPES]
+    inputs = [f"{node.name}:0" for node in graph.nodes if node.is_input]
     header = GraphDef(name=graph.name, input=inputs, output=[value.name for value in graph.outputs])
     write_attrs(header.attr, graph.attrs)
     return header
@@ -132,7 +132,7 @@ class _Writer:
                 write_attr(op.attr[name], items)
                 op.attr[name].list.ClearField("val_type")
             write_attrs(op.attr, ge.count_attrs(node))
-            if node.op_type == NET_OUTPUT:
+            if node.is_net_output:
                 op.is_input_const.extend([False] * len(node.inputs))
                 write_attr(op.attr["is_input_const"], list(op.is_input_const), AttrType.ListBool)
                 write_attr(op.attr["_datadump_original_op_names"], [], AttrType.ListString)
@@ -146,7 +146,7 @@ class _Writer:
         for name, data in tensor_attrs(node):
             is_weight = name == "value" and node.op_type in ge.DECLARING_TYPES
             if is_weight and not self._weights:
-                if node.op_type in ge.CONST_TYPES:
+                if node.holds_constant:
                     op.attr.pop(name, None)
             elif data.present and is_weight and self._beside:
                 location, length = self._beside.write(graph, node, data)
@@ -178,7 +178,7 @@ def _add_input_descs(op: Message, node: Node) -> None:
     descs = node.input_descs or {}
     for slot, ((port, _), value) in enumerate(zip(node.input_ports(), node.inputs, strict=False)):
         desc, optional = descs.get(slot), port.kind is Kind.OPTIONAL
-        if node.op_type in INPUT_TYPES and op.output_desc and not (desc and ge.declared_type(desc) != UNKNOWN):
+        if node.is_input and op.output_desc and not (desc and desc.type != UNKNOWN):
             op.input_desc.append(op.output_desc[0])
             op.input_desc[slot].attr.pop(ge.DECLARED, None)
             write_attrs(op.input_desc[slot].attr, desc.attrs if desc else {})
@@ -191,7 +191,7 @@ def _add_input_descs(op: Message, node: Node) -> None:
 
 def _add_desc(descs: Message, desc: Desc | None, inferred: TensorType, op_type: str, *, placed: bool = False) -> None:
     """`op_type` is "" for an input."""
-    known = declared = ge.declared_type(desc)
+    known = declared = desc.type if desc else UNKNOWN
     if inferred.typed and op_type not in ge.DECLARING_TYPES:
         known = declared.filled_from(inferred)
     written = known.filled_from(ge.GE_DEFAULT)

@@ -16,7 +16,6 @@ from ge_builder.formats import conventions as ge
 from ge_builder.formats.literals import float_text, quote, quote_name
 from ge_builder.formats.tensors import byte_size, to_bytes
 from ge_builder.ir import UNKNOWN, AttrType, DataType, Desc, Format, Graph, Node, Shape, TensorData, TensorType
-from ge_builder.ir.graph import INPUT_TYPES
 from ge_builder.ops.registry import operators
 
 SUBGRAPHS = "_ge_builder_subgraphs"
@@ -61,7 +60,7 @@ def onnx_text(root: Graph, detail: Detail, producer: str) -> Iterator[str]:
         yield f'  node {{\n    name: {quote_name(graph.name)}\n    op_type: "subgraph"\n'
         yield '    attribute {\n      name: "graph"\n      g {\n'
         yield from _nodes(graph, detail, " " * 8)
-        yield from _interface(graph, detail, " " * 8, [node for node in graph.nodes if node.op_type in INPUT_TYPES])
+        yield from _interface(graph, detail, " " * 8, [node for node in graph.nodes if node.is_input])
         yield "      }\n      type: GRAPH\n    }\n  }\n"
     yield from _interface(root, detail, "  ", [])
     yield f'}}\nmetadata_props {{\n  key: "{ge.VERSION}"\n  value: "{ge.FORMAT_VERSION}"\n}}\n'
@@ -103,7 +102,7 @@ def _attrs_of(node: Node) -> dict[str, Any]:
 
 
 def _desc_attrs(side: str, slot: int, desc: Desc | None, inferred: TensorType, op_type: str) -> dict[str, Any]:
-    declared = ge.declared_type(desc)
+    declared = desc.type if desc else UNKNOWN
     written = declared.filled_from(inferred)
     dtype = "DT_BFLOAT16" if written.dtype is DataType.DT_BF16 else written.dtype.name
     parts: dict[str, Any] = {"dtype": dtype, "shape": list(ge.storable(written.shape))}

@@ -8,7 +8,6 @@ from typing import Any
 
 from ge_builder.formats.conventions import Opaque, ir_attr_names, subgraph_roles
 from ge_builder.ir import Array, DataType, Graph, Node, TensorData, Value
-from ge_builder.ir.graph import NET_OUTPUT
 
 
 def readable_text(root: Graph) -> Iterator[str]:
@@ -25,7 +24,7 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
     names |= {value: f"ret_{count}" if count else "ret" for count, value in enumerate(elements)}
     yield f'graph("{graph.name}"):\n'
     for node in graph.nodes:
-        if node.op_type != NET_OUTPUT:
+        if not node.is_net_output:
             yield f"  %{node.name} : [#users={len(node.outputs)}] = Node[type={node.op_type}] ({_call(node, names)})\n"
         for value in node.outputs if len(node.outputs) > 1 else ():
             yield f"  %{names[value]} : [#users={readers[value]}] = get_element[node=%{node.name}]({value.index})\n"

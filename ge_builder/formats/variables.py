@@ -23,11 +23,11 @@ def _agreed_types(graphs: Sequence[Graph]) -> dict[str, TensorType]:
     """Graphs that disagree on a variable belong to different sessions, and settle nothing."""
     claims: dict[str, set[TensorType]] = defaultdict(set)
     for node in (node for graph in graphs for node in graph.all_nodes() if node.outputs):
-        if node.op_type == "Variable":
+        if node.is_variable:
             claims[node.name].add(node.outputs[0].type.bare())
-        elif node.op_type == "Assign" and len(node.inputs) == 2:
+        elif node.is_assignment and len(node.inputs) == 2:
             ref, value = node.inputs
-            if ref and value and ref.node.op_type == "Variable":
+            if ref and value and ref.node.is_variable:
                 claims[ref.node.name].add(value.type.bare())
     agreed = {}
     for name, types in claims.items():
@@ -41,7 +41,7 @@ def _agreed_types(graphs: Sequence[Graph]) -> dict[str, TensorType]:
 def _declare(graph: Graph, types: dict[str, TensorType]) -> bool:
     changed = False
     for node in graph.all_nodes():
-        for value in node.outputs if node.op_type == "Variable" and node.name in types else ():
+        for value in node.outputs if node.is_variable and node.name in types else ():
             if (known := types[node.name]) != value.declared:
                 value.declare().dtype, value.declare().shape, changed = known.dtype, known.shape, True
     return changed

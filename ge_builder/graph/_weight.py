@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from ge_builder import _arrays
 from ge_builder.error import ArgumentTypeError, InvalidValueError, UnsupportedError
-from ge_builder.graph._arguments import Ints, PathLike, expect, expect_dtype, expect_int, expect_axes
+from ge_builder.graph._arguments import Ints, PathLike, expect, expect_axes, expect_dtype, expect_int
 from ge_builder.graph._sources import array_origin, torch_origin
 from ge_builder.graph._torch import is_torch_tensor, torch_array
 from ge_builder.graph.tensor import Tensor

@@ -10,7 +10,6 @@ from ge_builder.graph._arguments import NotCopyable, expect, expect_int
 from ge_builder.graph._attributes import read_value, stored_value
 from ge_builder.graph.tensor_desc import TensorDesc
 from ge_builder.graph.types import DataType, Format
-from ge_builder.ir.graph import INPUT_TYPES
 from ge_builder.ops.inference.infer import ensure_inferred
 
 __all__ = ["Node"]
@@ -129,9 +128,9 @@ class Node(NotCopyable):
         desc = (self._node.input_descs or {}).get(slot)
         if desc is None and slot in self._absent_slots():
             return TensorDesc(None, Format.FORMAT_RESERVED, DataType.DT_UNDEFINED)
-        value = self._node.outputs[0] if self.type in INPUT_TYPES else self._node.inputs[slot]
+        value = self._node.outputs[0] if self._node.is_input else self._node.inputs[slot]
         ensure_inferred(self._root)
-        declared = ir.UNKNOWN if desc is None else ir.TensorType(desc.dtype, desc.shape)
+        declared = ir.UNKNOWN if desc is None else desc.type
         return TensorDesc._describing(
             desc or (value.desc if value else None), declared.filled_from(value.type if value else ir.UNKNOWN)
         )

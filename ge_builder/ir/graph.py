@@ -43,6 +43,10 @@ class Desc:
         if any(names):
             self.attrs[sizes.SIZE_NAMES] = list(names)
 
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
     def copy(self) -> Desc:
         return dataclasses.replace(self, attrs=dict(self.attrs))
 
@@ -69,8 +73,8 @@ class Value:
         if desc is None:
             return UNKNOWN
         if -1 not in desc.shape:
-            return TensorType(desc.dtype, desc.shape)
-        if self.node.op_type not in INPUT_TYPES:
+            return desc.type
+        if not self.node.is_input:
             return TensorType(desc.dtype, sizes.named(desc.shape, self.name))
         owner, names = f"input_{input_index(self.node)}", desc.attrs.get(sizes.SIZE_NAMES)
         return TensorType(desc.dtype, sizes.named(desc.shape, owner, polynomial.Kind.INPUT, names))
@@ -155,6 +159,15 @@ class Node:
         return self.proto.name in _CONSTANT_TYPES
 
     @property
+    def holds_constant(self) -> bool:
+        """Whether it is a constant whose elements belong in its attribute `value`."""
+        return self.proto.name in CONST_TYPES
+
+    @property
+    def is_file_constant(self) -> bool:
+        return self.proto.name == "FileConstant"
+
+    @property
     def is_variable(self) -> bool:
         return self.proto.name == "Variable"
 
@@ -166,6 +179,24 @@ class Node:
     @property
     def is_net_output(self) -> bool:
         return self.proto.name == NET_OUTPUT
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether there is nothing to run for it: a start, the graph's outputs, or a meeting of control edges."""
+        return self.is_start or self.proto.name in (NET_OUTPUT, "NoOp")
+
+    @property
+    def is_assignment(self) -> bool:
+        """Whether it overwrites all of its first operand without reading it."""
+        return self.proto.name == "Assign"
+
+    @property
+    def is_loop(self) -> bool:
+        return self.proto.name == "While"
+
+    @property
+    def is_if(self) -> bool:
+        return self.proto.name == "If"
 
     @property
     def label(self) -> str:
@@ -272,12 +303,12 @@ class Graph:
 
     @property
     def net_output(self) -> Node | None:
-        return next((node for node in reversed(self.nodes) if node.proto.name == NET_OUTPUT), None)
+        return next((node for node in reversed(self.nodes) if node.is_net_output), None)
 
     @property
     def inputs(self) -> list[Node]:
         """The Data and RefData nodes, by index."""
-        return sorted((node for node in self.nodes if node.proto.name in INPUT_TYPES), key=input_index)
+        return sorted((node for node in self.nodes if node.is_input), key=input_index)
 
     @property
     def outputs(self) -> list[Value]:
@@ -311,7 +342,7 @@ class Graph:
 
     def declare_results(self) -> None:
         """Make `results` the outputs, here and in each While's condition. Other subgraphs may have none."""
-        conditions = [cond for node in self.all_nodes() if node.op_type == "While" for cond in node.subgraphs[:1]]
+        conditions = [cond for node in self.all_nodes() if node.is_loop for cond in node.subgraphs[:1]]
         for graph in (self, *conditions):
             if not graph.outputs and (results := graph.results()):
                 graph.set_outputs(results)

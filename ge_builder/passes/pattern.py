@@ -177,14 +177,14 @@ class Pattern:
             if node.is_input:
                 parts[node.outputs[0]] = patterns.Wildcard()
                 continue
-            op_types = CONST_TYPES if node.op_type in CONST_TYPES else node.op_type
+            op_types = CONST_TYPES if node.holds_constant else node.op_type
             call = patterns.Call(op_types, *(x and parts[x] for x in node.inputs), where=_likeness(node, config))
             parts.update((value, call[value.index]) for value in node.outputs)
         return parts
 
 
 def _likeness(wanted: ir.Node, config: PatternMatcherConfig) -> Callable[[ir.Value], bool]:
-    compared = config._const_values if wanted.op_type in CONST_TYPES else config._ir_attrs
+    compared = config._const_values if wanted.holds_constant else config._ir_attrs
 
     def is_alike(value: ir.Value) -> bool:
         node = value.node

@@ -42,7 +42,7 @@ class GeUtils:
             desc.dtype, desc.shape, desc.origin_shape = feed.dtype, feed.shape, feed.shape
         for node in target.all_nodes():
             for attr in node.proto.attrs:
-                if attr.default is not None and node.op_type != "Variable":
+                if attr.default is not None and not node.is_variable:
                     node.attrs.setdefault(attr.name, CONVERTERS[attr.type](copy.copy(attr.default)))
 
     @staticmethod

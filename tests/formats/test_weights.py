@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from ge_builder.parallel import Weight
 import tracemalloc
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from ge_builder.es import all as op
 from ge_builder.formats import tensors
 from ge_builder.formats.schema import ModelDef
 from ge_builder.graph import DataType, DumpFormat
+from ge_builder.parallel import Weight
 from tests.support.graphs import graph_of, run
 
 ONES = np.ones(4096, np.float32)
@@ -87,7 +87,9 @@ def test_a_save_that_fails_at_any_step_leaves_the_old_model_whole(low_limit, mon
     for step in range(5):  # two weights are written, then moved, and last the model is
         steps, replace = iter(range(5)), os.replace
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(os, "replace", lambda *paths, n=step, s=steps, r=replace: (interrupt if next(s) == n else r)(*paths))
+            patch.setattr(
+                os, "replace", lambda *paths, n=step, s=steps, r=replace: (interrupt if next(s) == n else r)(*paths)
+            )
             versioned(2).save_to_air("g.air")
         assert (versions_in("g.air"), len(weight_files())) == ([1, 1], 2)
 
@@ -112,7 +114,7 @@ def test_a_loop_of_links_does_not_lead_out_of_the_folder(location):
     ONES.tofile("outside")
     for name, target in (("link", "../outside"), ("up", ".."), ("loop", "loop")):
         Path("in", name).symlink_to(target)
-    with pytest.raises(FormatError, match="loop of links|leaves the graph file's folder"):
+    with pytest.raises(FormatError, match=r"loop of links|leaves the graph file's folder"):
         run(ge_builder.load("in/g.air"))
 
 

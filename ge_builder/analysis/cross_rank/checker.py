@@ -79,7 +79,7 @@ def _untyped_variables(graph: Graph) -> list[str]:
         return any(value and not (value.type.typed and value.type.ranked) for value in values)
 
     before = with_ancestors(site.op.node for site in Sites(graph).calls if is_open(site.op.node.inputs))
-    return [x.name for x in graph.all_nodes() if x in before and x.op_type == "Variable" and is_open(x.outputs)]
+    return [x.name for x in graph.all_nodes() if x in before and x.is_variable and is_open(x.outputs)]
 
 
 def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:

@@ -84,7 +84,7 @@ class Sites:
 
     def _enter(self, node: Node, path: Path) -> Iterator[Site]:
         graphs = node.subgraphs
-        if node.op_type == "While" and len(graphs) == 2:
+        if node.is_loop and len(graphs) == 2:
             yield from self._walk(graphs[0], path)
             yield from self._walk(graphs[1], (*path, LOOP_BODY))
         elif (taken := _known_branch(node)) is not None:
@@ -97,7 +97,7 @@ class Sites:
             for index, branch in enumerate(branches):
                 label = (
                     f"the {('then', 'else')[index % 2]}_branch of an If"
-                    if node.op_type == "If"
+                    if node.is_if
                     else f"branch {index} of a {node.op_type}"
                 )
                 yield from (site._replace(path=(*path, label, *site.path[len(path) :])) for site in branch)
@@ -122,11 +122,11 @@ def _known_branch(node: Node) -> int | None:
     if selector is None or node.op_type not in ("If", "Case"):
         return None
     x = selector.type
-    if node.op_type == "If" and x.shape and x.static:
+    if node.is_if and x.shape and x.static:
         return 0 if x.size else last
     if x.value is None or x.value.size != 1:
         return None
-    if node.op_type == "If":
+    if node.is_if:
         return 0 if x.value.item() else last
     return int(x.value.item()) if 0 <= x.value.item() < last else last
 

@@ -113,7 +113,7 @@ def _sign(op: Collective, x: TensorType, site: Site, place: Place) -> Signature:
 
 def _fusion_of(op: Collective) -> str:
     """Empty for the operator's defaults, which keeps the usual message short."""
-    if "Matmul" in op.origin.operator or "fusion" not in op.proto.attr or op.fusion == op.proto.attr["fusion"].default:
+    if op.origin.fused or "fusion" not in op.proto.attr or op.fusion == op.proto.attr["fusion"].default:
         return ""
     return f"fusion=2 fusion_id={op.fusion_id}" if op.fusion == 2 else f"fusion={op.fusion}"
 

@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -116,6 +117,7 @@ def HcomGather(x: TensorHolder, *, root_rank: int, group: str, rank_size: int) -
     return _cast(TensorHolder, _call(_prototype("HcomGather"), (x,), {"root_rank": root_rank, "group": group, "rank_size": rank_size}))
 
 
+@_several_outputs
 class HcomGatherAllToAllVOutput(_NamedTuple):
     """The outputs of `HcomGatherAllToAllV`."""
 

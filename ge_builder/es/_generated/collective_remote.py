@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -39,6 +40,7 @@ def HcomCollRemoteLookup(
     return _cast(TensorHolder, _call(_prototype("HcomCollRemoteLookup"), (table_id, keys), {"tag": tag, "max_num": max_num, "embedding_dim": embedding_dim, "insert_option": insert_option, "group": group, "flags": flags}))
 
 
+@_several_outputs
 class HcomCollRemoteLookupPairedOutput(_NamedTuple):
     """The outputs of `HcomCollRemoteLookupPaired`."""
 

@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -178,6 +179,7 @@ def MaxPoolV3(
     return _cast(TensorHolder, _call(_prototype("MaxPoolV3"), (x,), {"ksize": ksize, "strides": strides, "padding_mode": padding_mode, "pads": pads, "data_format": data_format, "global_pooling": global_pooling, "ceil_mode": ceil_mode}))
 
 
+@_several_outputs
 class MaxPoolWithArgmaxV1Output(_NamedTuple):
     """The outputs of `MaxPoolWithArgmaxV1`."""
 

@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -29,6 +30,7 @@ def Scatter(var: TensorLike, indices: TensorLike, updates: TensorLike, *, reduce
     return _cast(TensorHolder, _call(_prototype("Scatter"), (var, indices, updates), {"reduce": reduce, "axis": axis}))
 
 
+@_several_outputs
 class ScatterPaKvCacheOutput(_NamedTuple):
     """The outputs of `ScatterPaKvCache`."""
 

@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -120,6 +121,7 @@ def MoeFinalizeRouting(
     return _cast(TensorHolder, _call(_prototype("MoeFinalizeRouting"), (expanded_x, x1, x2, bias, scales, expanded_row_idx, expanded_expert_idx), {}))
 
 
+@_several_outputs
 class MoeGatingTopKOutput(_NamedTuple):
     """The outputs of `MoeGatingTopK`."""
 
@@ -154,6 +156,7 @@ def MoeGatingTopK(
     return MoeGatingTopKOutput(*_call(_prototype("MoeGatingTopK"), (x, bias), {"k": k, "k_group": k_group, "group_count": group_count, "group_select_mode": group_select_mode, "renorm": renorm, "norm_type": norm_type, "out_flag": out_flag, "routed_scaling_factor": routed_scaling_factor, "eps": eps}))
 
 
+@_several_outputs
 class MoeGatingTopKSoftmaxOutput(_NamedTuple):
     """The outputs of `MoeGatingTopKSoftmax`."""
 
@@ -171,6 +174,7 @@ def MoeGatingTopKSoftmax(x: TensorLike, finished: TensorLike | None = None, *, k
     return MoeGatingTopKSoftmaxOutput(*_call(_prototype("MoeGatingTopKSoftmax"), (x, finished), {"k": k}))
 
 
+@_several_outputs
 class MoeInitRoutingOutput(_NamedTuple):
     """The outputs of `MoeInitRouting`."""
 

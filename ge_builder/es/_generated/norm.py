@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -20,6 +21,7 @@ __ge_builder_generated__ = True
 _Holders = list[TensorHolder]
 
 
+@_several_outputs
 class AddRmsNormOutput(_NamedTuple):
     """The outputs of `AddRmsNorm`."""
 
@@ -52,6 +54,7 @@ def BNInfer(
     return _cast(TensorHolder, _call(_prototype("BNInfer"), (x, scale, offset, mean, variance), {"epsilon": epsilon}))
 
 
+@_several_outputs
 class BatchNormOutput(_NamedTuple):
     """The outputs of `BatchNorm`."""
 
@@ -86,6 +89,7 @@ def BatchNorm(
     return BatchNormOutput(*_call(_prototype("BatchNorm"), (x, scale, offset, mean, variance), {"epsilon": epsilon, "data_format": data_format, "is_training": is_training, "exponential_avg_factor": exponential_avg_factor}))
 
 
+@_several_outputs
 class BatchNormV3Output(_NamedTuple):
     """The outputs of `BatchNormV3`."""
 
@@ -120,6 +124,7 @@ def BatchNormV3(
     return BatchNormV3Output(*_call(_prototype("BatchNormV3"), (x, weight, bias, running_mean, running_var), {"epsilon": epsilon, "momentum": momentum, "is_training": is_training}))
 
 
+@_several_outputs
 class GroupNormOutput(_NamedTuple):
     """The outputs of `GroupNorm`."""
 
@@ -148,6 +153,7 @@ def GroupNorm(
     return GroupNormOutput(*_call(_prototype("GroupNorm"), (x, gamma, beta), {"num_groups": num_groups, "data_format": data_format, "eps": eps, "is_training": is_training}))
 
 
+@_several_outputs
 class GroupNormSiluOutput(_NamedTuple):
     """The outputs of `GroupNormSilu`."""
 
@@ -174,6 +180,7 @@ def GroupNormSilu(
     return GroupNormSiluOutput(*_call(_prototype("GroupNormSilu"), (x, gamma, beta), {"num_groups": num_groups, "eps": eps, "activate_silu": activate_silu}))
 
 
+@_several_outputs
 class GroupNormV2Output(_NamedTuple):
     """The outputs of `GroupNormV2`."""
 
@@ -199,6 +206,7 @@ def GroupNormV2(
     return GroupNormV2Output(*_call(_prototype("GroupNormV2"), (x, gamma, beta), {"num_groups": num_groups, "data_format": data_format, "eps": eps, "is_training": is_training}))
 
 
+@_several_outputs
 class LayerNormOutput(_NamedTuple):
     """The outputs of `LayerNorm`."""
 
@@ -225,6 +233,7 @@ def LayerNorm(
     return LayerNormOutput(*_call(_prototype("LayerNorm"), (x, gamma, beta), {"begin_norm_axis": begin_norm_axis, "begin_params_axis": begin_params_axis, "epsilon": epsilon}))
 
 
+@_several_outputs
 class LayerNormV4Output(_NamedTuple):
     """The outputs of `LayerNormV4`."""
 
@@ -249,6 +258,7 @@ def LayerNormV4(
     return LayerNormV4Output(*_call(_prototype("LayerNormV4"), (x, normalized_shape, gamma, beta), {"epsilon": epsilon}))
 
 
+@_several_outputs
 class RmsNormOutput(_NamedTuple):
     """The outputs of `RmsNorm`."""
 

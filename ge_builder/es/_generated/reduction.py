@@ -9,6 +9,7 @@ from typing import cast as _cast
 
 from ge_builder.es._call import Derived as _Derived
 from ge_builder.es._call import call as _call
+from ge_builder.es._outputs import several_outputs as _several_outputs
 from ge_builder.es.graph_builder import GraphBuilder
 from ge_builder.es.tensor_holder import TensorHolder
 from ge_builder.es.tensor_like import TensorLike
@@ -28,6 +29,7 @@ def ArgMaxV2(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType
     return _cast(TensorHolder, _call(_prototype("ArgMaxV2"), (x, dimension), {"dtype": dtype}))
 
 
+@_several_outputs
 class ArgMaxWithValueOutput(_NamedTuple):
     """The outputs of `ArgMaxWithValue`."""
 
@@ -57,6 +59,7 @@ def ArgMin(x: TensorLike, dimension: TensorLike, *, dtype: DataType = DataType.D
     return _cast(TensorHolder, _call(_prototype("ArgMin"), (x, dimension), {"dtype": dtype}))
 
 
+@_several_outputs
 class ArgMinWithValueOutput(_NamedTuple):
     """The outputs of `ArgMinWithValue`."""
 
@@ -216,6 +219,7 @@ def ReduceProdD(x: TensorHolder, *, axes: _Ints, keep_dims: bool = False) -> Ten
     return _cast(TensorHolder, _call(_prototype("ReduceProdD"), (x,), {"axes": axes, "keep_dims": keep_dims}))
 
 
+@_several_outputs
 class ReduceStdV2Output(_NamedTuple):
     """The outputs of `ReduceStdV2`."""
 
@@ -292,6 +296,7 @@ def SearchSorted(
     return _cast(TensorHolder, _call(_prototype("SearchSorted"), (sorted_sequence, values, sorter), {"dtype": dtype, "right": right}))
 
 
+@_several_outputs
 class SortOutput(_NamedTuple):
     """The outputs of `Sort`."""
 
@@ -332,6 +337,7 @@ def SquareSumV1(
     return _cast(TensorHolder, _call(_prototype("SquareSumV1"), (x,), {"axis": axis, "keep_dims": keep_dims, "noop_with_empty_axes": noop_with_empty_axes}))
 
 
+@_several_outputs
 class TopKOutput(_NamedTuple):
     """The outputs of `TopK`."""
 
@@ -350,6 +356,7 @@ def TopK(x: TensorLike, k: TensorLike, *, sorted: bool = True, largest: bool = T
     return TopKOutput(*_call(_prototype("TopK"), (x, k), {"sorted": sorted, "largest": largest, "dim": dim}))
 
 
+@_several_outputs
 class TopKV2Output(_NamedTuple):
     """The outputs of `TopKV2`."""
 

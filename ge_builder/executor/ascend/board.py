@@ -72,7 +72,7 @@ class Board:
             self._remove(forms, next(iter(forms)))
         formats = [node.outputs[0].declare().format for node in form.graph.inputs]
         loaded = Loaded(self._free_id(owner), form, formats, dict(options))
-        has_variables = any(node.op_type == "Variable" for node in form.graph.all_nodes())
+        has_variables = any(node.is_variable for node in form.graph.all_nodes())
         if has_variables and _VARIABLE_ACCELERATION not in self._options:
             loaded.options.setdefault(_VARIABLE_ACCELERATION, "False")
         self._add(loaded)

@@ -152,6 +152,6 @@ class AscendEngine:
 def _type_for(node: Node, feed: Array) -> TensorType:
     fed = TensorType.of(feed).bare()
     require_movable(f"input {node.label}", fed.dtype)
-    if node.op_type == "RefData":
+    if node.is_written_input:
         require_writable(node, feed)
     return compiled_type(node, fed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,9 @@ from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.formats.external import path_inside
 from ge_builder.ir import Format, Graph, Node, TensorType, Value
-from ge_builder.ir.graph import NET_OUTPUT, with_ancestors
+from ge_builder.ir.graph import with_ancestors
+from ge_builder.ops.editing.editor import Editor
 from ge_builder.ops.inference.infer import infer_graph
-from ge_builder.ops.registry import prototype
 
 
 @dataclass
@@ -49,7 +50,7 @@ def for_board(
     state = State(graph)
     variables = _declare_variables(graph, state, variables)
     for node in graph.all_nodes():
-        if node.op_type == "Variable" and (desc := node.outputs[0].declare()).format is not formats.get(node.name):
+        if node.is_variable and (desc := node.outputs[0].declare()).format is not formats.get(node.name):
             desc.format = desc.origin_format = formats.get(node.name, desc.format)
     _locate_weights(graph)
     if warns:
@@ -62,14 +63,13 @@ def for_board(
     taps = [_as_it_is_made(graph, state, value) for value in fetched]
     taps += [_as_it_is_left(graph, state, graph.inputs[index].outputs[0]) for index in written_inputs]
     if taps:
-        graph.set_outputs([*graph.outputs, *taps])
+        Editor.of(graph).set_outputs([*graph.outputs, *taps])
     for node, slot, constant in list(constant_writes(graph)):
-        node.inputs[slot] = _copy_of(graph, constant, node).outputs[0]
+        Editor.of(graph).set_input(node, slot, _copy_of(graph, constant, node))
     for member in (graph, *graph.subgraphs()):
         _keep_snapshots(member, state, member is not graph)
         for loop, slot, start in list(rebound_loop_values(member, state)):
-            copy = _copy_of(member, start, loop)
-            copy.control_inputs, loop.inputs[slot] = loop.predecessors(), copy.outputs[0]
+            Editor.of(member).set_input(loop, slot, _copy_of(member, start, loop, after=loop.predecessors()))
         _keep_effects(member, state)
         member.edited()
     written_variables = {buffer.name: variables[buffer.name] for buffer in written if buffer.is_variable}
@@ -91,7 +91,7 @@ def _declare_variables(graph: Graph, state: State, known: Mapping[str, TensorTyp
         learnt = {
             buffer.name: value.type.bare()
             for node in graph.all_nodes()
-            if node.op_type == "Assign" and (value := node.inputs[1]) and is_fixed(value.type)
+            if node.is_assignment and (value := node.inputs[1]) and is_fixed(value.type)
             for buffer in state.writes.get(node, ())
             if buffer.is_variable and not is_fixed(types[buffer.name])
         }
@@ -99,7 +99,7 @@ def _declare_variables(graph: Graph, state: State, known: Mapping[str, TensorTyp
             break
         types |= learnt
     for node in graph.all_nodes():
-        if node.op_type == "Variable":
+        if node.is_variable:
             if not is_fixed(types[node.name]):
                 raise UnsupportedError(
                     f"variable {node.label} is {types[node.name]}, but a board needs its dtype and every size; "
@@ -117,9 +117,9 @@ def is_fixed(x: TensorType) -> bool:
 def _locate_weights(graph: Graph) -> None:
     """The `.air` lies in a temporary folder, so a weight file's path must not be relative."""
     for node in graph.all_nodes():
-        if node.op_type in ("Const", "Constant") and not ("value" in node.attrs and node.attrs["value"].present):
+        if node.holds_constant and not ("value" in node.attrs and node.attrs["value"].present):
             constant_array(node, graph.folder)  # raises, and says how to get the weights
-        for key in ("file_path", "location") if node.op_type == "FileConstant" else ():
+        for key in ("file_path", "location") if node.is_file_constant else ():
             if name := node.attrs.get(key):
                 node.attrs[key] = path_inside(graph.folder, name) if graph.folder else os.path.abspath(name)
                 if not os.path.isfile(node.attrs[key]):
@@ -130,13 +130,14 @@ def _keep_effects(graph: Graph, state: State) -> None:
     """GE prunes what does not lead to the NetOutput node, also in a graph with no outputs."""
     if state.effects.isdisjoint(graph.nodes):
         return
+    editor = Editor.of(graph)
     if graph.net_output is None:
-        graph.set_outputs([])
+        editor.set_outputs([])
     net_output = graph.net_output
     assert net_output is not None
     needed = with_ancestors([net_output])
-    loose = [node for node in graph.nodes if node in state.effects and node not in needed]
-    net_output.control_inputs = [*net_output.control_inputs, *loose]
+    for node in [node for node in graph.nodes if node in state.effects and node not in needed]:
+        editor.run_after(net_output, node)
 
 
 def _keep_snapshots(graph: Graph, state: State, is_subgraph: bool) -> None:
@@ -146,24 +147,27 @@ def _keep_snapshots(graph: Graph, state: State, is_subgraph: bool) -> None:
         if node.op_type == "Identity":
             node.attrs = node.attrs | KEEP
         elif (operand := node.inputs[slot]) is not None:
-            copy = _copy_of(graph, operand, node)
-            copy.control_inputs = list(node.control_inputs)
-            node.inputs[slot] = copy.outputs[0]
+            copy = _copy_of(graph, operand, node, after=node.control_inputs).node
+            Editor.of(graph).set_input(node, slot, copy.outputs[0])
         for writer in writers:
-            writer.run_after(copy)
+            Editor.of(graph).run_after(writer, copy)
 
 
 def _writers(graph: Graph, state: State, value: Value) -> list[Node]:
     return [node for node in graph.ordered() if state.buffer.get(value) in state.writes.get(node, ())]
 
 
-def _copy_of(graph: Graph, value: Value, before: Node | None = None) -> Node:
-    """Add an Identity that GE keeps, at the graph's end or just `before` a node."""
-    name = f"ge_builder_copy_{len(graph.nodes)}_{value.node.name}"
-    copy = Node(name, prototype("Identity"), [value], dict(KEEP), 1, value.node.source)
-    copy.outputs[0].type = value.type
-    graph.nodes.insert(len(graph.nodes) if before is None else graph.nodes.index(before), copy)
-    return copy
+def _copy_of(graph: Graph, value: Value, before: Node | None = None, after: Sequence[Node] = ()) -> Value:
+    """Add an Identity that GE keeps, at the graph's end or just `before` a node, with control edges from `after`."""
+    editor = Editor.of(graph)
+    with contextlib.nullcontext() if before is None else editor.before(before):
+        copy = editor.node("Identity", value)
+    copy.attrs |= KEEP
+    copy.source = value.node.source
+    editor.rename(copy, f"ge_builder_copy_{len(graph.nodes) - 1}_{value.node.name}")
+    for node in after:
+        editor.run_after(copy, node)
+    return copy.outputs[0]
 
 
 def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
@@ -174,54 +178,42 @@ def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
     copy = _copy_of(graph, value)
     for writer in writers:
         if order[writer] > order[value.node]:
-            writer.run_after(copy)
-    return copy.outputs[0]
+            Editor.of(graph).run_after(writer, copy.node)
+    return copy
 
 
 def _as_it_is_left(graph: Graph, state: State, value: Value) -> Value:
     """The value's buffer after the graph's last write to it."""
-    writers = _writers(graph, state, value)
-    copy = _copy_of(graph, value)
-    copy.control_inputs = writers
-    return copy.outputs[0]
+    return _copy_of(graph, value, after=_writers(graph, state, value))
 
 
 def _first_reads(graph: Graph, state: State) -> dict[str, Node]:
     """The variables that are read before any write, with their readers. Subgraphs may never run, and don't count."""
-    live = with_ancestors(node for node in graph.nodes if node.op_type == NET_OUTPUT or node in state.effects)
+    live = with_ancestors(node for node in graph.nodes if node.is_net_output or node in state.effects)
     reads: dict[str, Node] = {}
     written: set[Buffer] = set()
     for node in filter(live.__contains__, graph.ordered()):
-        for value in () if node.subgraphs else node.inputs[1:] if node.op_type == "Assign" else node.inputs:
+        for value in () if node.subgraphs else node.inputs[1:] if node.is_assignment else node.inputs:
             if value and (buffer := state.buffer.get(value)) and buffer.is_variable and buffer not in written:
                 reads.setdefault(buffer.name, node)
         written |= state.writes.get(node, set())
     return reads
 
 
-def _start(graph: Graph, op_type: str, name: str, index: int, x: TensorType, format: Format) -> Value:
-    node = Node(name, prototype(op_type), [None], {"index": index}, 1)
-    _declare(node, x)
-    desc = node.outputs[0].declare()
-    desc.format = desc.origin_format = format
-    graph.nodes.append(node)
-    return node.outputs[0]
-
-
 def assigning(variables: Sequence[tuple[str, TensorType, Format]]) -> BoardGraph:
     """A graph that assigns its inputs to these variables."""
-    graph, outputs = Graph("ge_builder_set_variables"), []
+    editor, outputs = Editor(Graph("ge_builder_set_variables")), []
     for index, (name, x, format) in enumerate(variables):
-        variable = _start(graph, "Variable", name, index, x, format)
-        value = _start(graph, "Data", f"ge_builder_value_{index}", index, x, format)
-        graph.nodes.append(Node(f"ge_builder_assign_{index}", prototype("Assign"), [variable, value], {}, 1))
-        outputs += graph.nodes[-1].outputs
-    graph.set_outputs(outputs)
-    return BoardGraph(graph)
+        variable = editor.variable(name, x, index, format)
+        value = editor.input(index, x, f"ge_builder_value_{index}", format=format)
+        outputs.append(editor.call("Assign", variable, value))
+        editor.rename(outputs[-1].node, f"ge_builder_assign_{index}")
+    editor.set_outputs(outputs)
+    return BoardGraph(editor.graph)
 
 
 def reading(name: str, x: TensorType, format: Format) -> BoardGraph:
     """A graph whose output is this variable."""
-    graph = Graph("ge_builder_get_variable")
-    graph.set_outputs(_copy_of(graph, _start(graph, "Variable", name, 0, x, format)).outputs)
-    return BoardGraph(graph)
+    editor = Editor(Graph("ge_builder_get_variable"))
+    editor.set_outputs([_copy_of(editor.graph, editor.variable(name, x, format=format))])
+    return BoardGraph(editor.graph)

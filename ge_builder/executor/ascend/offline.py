@@ -57,7 +57,7 @@ def _for_compiler(graph: Graph, variables: Variables, shapes_in_options: bool) -
                 f"input {node.label} is {x}, which GE would compile as a scalar; "
                 "pass shape= to create_input, or the build option input_shape"
             )
-    nodes = [node for node in graph.all_nodes() if node.op_type == "Variable"]
+    nodes = [node for node in graph.all_nodes() if node.is_variable]
     for node in nodes:
         if (initial := node.attrs.get("value")) is not None and initial.present:
             raise UnsupportedError(

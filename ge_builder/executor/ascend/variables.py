@@ -31,7 +31,7 @@ class BoardVariables:
 
     def declare(self, graph_id: int, graph: Graph) -> list[str]:
         """Take in a graph's variables, or raise and take none; return their names."""
-        nodes = [node for node in graph.all_nodes() if node.op_type == "Variable"]
+        nodes = [node for node in graph.all_nodes() if node.is_variable]
         formats: dict[str, Format] = {}
         for node in nodes:
             held = None if node.name in self._given_by else self._held_type(node.name)

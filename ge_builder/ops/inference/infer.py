@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ge_builder.error import DTypeError, GeError, OperatorError, UnsupportedError
 from ge_builder.ir import UNKNOWN, UNKNOWN_RANK, DataType, Graph, Kind, Node, Port, TensorType, sizes
-from ge_builder.ir.graph import INPUT_TYPES, input_index
+from ge_builder.ir.graph import input_index
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import as_list, promoted_types
 from ge_builder.ops.inference.attrs import check_attrs
@@ -159,7 +159,7 @@ def infer_graph(
     graph.inferred = False
     infer: Callable[[Op, Types], list[TensorType]] = infer_node if strict else infer_leniently
     for node in graph.ordered() if strict else _any_order(graph):
-        if node.proto.name in INPUT_TYPES and node.outputs:
+        if node.is_input and node.outputs:
             index, value = input_index(node), node.outputs[0]
             value.type = value.declared
             if 0 <= index < len(feeds):
@@ -171,7 +171,7 @@ def infer_graph(
             op.infer_subgraph = functools.partial(infer_graph, variables=variables, strict=strict and strict_branches)
         for value, result in zip(node.outputs, infer(op, input_types(node)), strict=True):
             value.type = result
-        if variables and node.proto.name == "Variable" and node.name in variables:
+        if variables and node.is_variable and node.name in variables:
             node.outputs[0].type = variables[node.name]
     graph.inferred = not feeds and not variables
     return [value.type for value in graph.results()]

@@ -58,7 +58,8 @@ class Collective(Op):
     @cached_property
     def origin(self) -> Origin:
         node = self.node
-        return Origin(node.attrs.get(EXPANDED_FROM, node.op_type), str(node.source or node.name))
+        fused = EXPANDED_FROM in node.attrs or self.expand is not None
+        return Origin(node.attrs.get(EXPANDED_FROM, node.op_type), str(node.source or node.name), fused)
 
     def check_attrs(self) -> None:
         if not self.group:
