@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from ge_builder.error import PortabilityWarning
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
-from ge_builder.graph import DataType
+from ge_builder.graph import DataType, Graph
 from ge_builder.graph.types import Format
-from tests.support.graphs import compute, graph_of
+from tests.support.graphs import compute, graph_of, run
 from tests.support.operators import BF16, Fixed, assert_close, case, random, rows, torch_oracle
 
 F32 = (np.float32,)
@@ -63,11 +63,17 @@ def to_ndc1hwc0(x):
     return np.moveaxis(padded.reshape(*x.shape[:-1], -1, 16), 4, 2)
 
 
+def to_c04(x):
+    rows = np.pad(x.transpose(0, 2, 3, 1), [(0, 16 - len(x)), (0, 0), (0, 0), (0, 4 - x.shape[1])]).reshape(16, -1)
+    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % 16)]).reshape(1, 16, -1, 16).transpose(2, 0, 1, 3)
+
+
 def trans_data(shape, source, target, oracle, **attrs):
     return case(ge.TransData, [shape], oracle, over=[np.float16], src_format=source, dst_format=target, **attrs)
 
 
 test_layouts = rows(
+    trans_data((5, 3, 3, 2), "NCHW", "FRACTAL_Z_C04", to_c04),
     trans_data((18, 19, 2, 3), "NCHW", "FRACTAL_Z", lambda x: to_fractal_z(1, 1)(x[:, :, None])),
     trans_data(
         (2, 3, 4, 24), "HWCN", "FRACTAL_Z", lambda x: to_fractal_z(6, 4)(x.transpose(3, 2, 0, 1)[:, :, None]), groups=6
@@ -91,6 +97,7 @@ def test_the_way_back_from_a_packed_layout_gives_the_tensor(rng, plain, packed, 
 
 
 test_rows = rows(
+    case(ge.GatherV2, [(), np.int32([0, 0]), Fixed(0)], lambda x, *_: np.stack([x, x]), over=F32),
     case(ge.BroadcastTo, [(3, 1), Fixed([-1, -1, 4])], lambda x, _: np.broadcast_to(x, (1, 3, 4)), over=F32),
     case(ge.BroadcastTo, [(3, 1), np.int32([2, -1, -1])], lambda x, _: np.stack([x, x]), over=F32, static=False),
     case(ge.Pad, [(3, 4), Fixed([[-1, 1], [0, -2]])], torch_oracle(lambda x, _: F.pad(x, (0, -2, -1, 1))), over=F32),
@@ -128,12 +135,19 @@ def pool(op, **attrs):
     return lambda x: op(x, **{"ksize": ONES, "strides": ONES, **attrs})
 
 
+def branch(name):
+    builder = GraphBuilder(name)
+    return builder.build_and_reset([builder.create_input(0)])
+
+
 def conv(**attrs):
     return lambda x, w: ge.Conv2D(x, w, **{"strides": ONES, "pads": NO_PADS, **attrs})
 
 
 IMAGE, FILTER = zeros(1, 16, 16, 1), zeros(1, 1, 1, 1)
 WARNINGS = [
+    (lambda x: ge.SplitV(x, [0, 2], 0), [zeros(2)], "size_splits holds 0"),
+    (lambda x: ge.If(0.5, [x], 1, branch("a"), branch("b")), [zeros(2)], "GE's compiler truncates to 0"),
     (ge.RealDiv, [zeros(2, dtype=np.float16), zeros(2)], "float16 and float32 are promoted to float32"),
     (lambda x: ge.ConcatV2([x, [0.5]], 0), [zeros(2, dtype=np.int8)], "int8 and float32 are promoted"),
     (lambda x: ge.Exp(x, base=2), [zeros(2, dtype=np.float64)], "have no effect there"),
@@ -220,3 +234,13 @@ def test_half_precision_is_added_to_a_float32_variable(session):
     step = builder.create_input(0, data_type=DataType.DT_FLOAT16, shape=[1])
     session.add_graph(0, builder.build_and_reset([ge.AssignAdd(total, step)]))
     np.testing.assert_array_equal(session.run_graph(0, [np.float16([1])])[0].numpy(), np.float32([4097]), strict=True)
+
+
+def test_a_file_may_leave_n_at_its_default():
+    graph = graph_of(lambda x: ge.Pack([x, x]), zeros(3))
+    (pack,) = (node for node in graph._graph.nodes if node.op_type == "Pack")
+    del pack.attrs["N"]
+    graph.save_to_air("packed.air")
+    loaded = Graph("loaded")
+    loaded.load_from_air("packed.air")
+    assert run(loaded, zeros(3))[0].shape == (2, 3)

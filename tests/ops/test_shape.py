@@ -191,8 +191,8 @@ def test_the_way_back_from_nc1hwc0_drops_the_padding(rng):
 
 
 def test_another_layout_builds_and_is_refused_by_name():
-    with pytest.raises(UnsupportedError, match="NCHW to FRACTAL_Z_C04"):
-        compute(lambda x: ge.TransData(x, **formats("NCHW", "FRACTAL_Z_C04")), np.ones((1, 1, 1, 1), np.float32))
+    with pytest.raises(UnsupportedError, match="NCHW to C1HWNCoC0"):
+        compute(lambda x: ge.TransData(x, **formats("NCHW", "C1HWNCoC0")), np.ones((1, 1, 1, 1), np.float32))
 
 
 def test_a_zero_is_literal_for_a_tensor_that_its_data_makes_empty():

@@ -41,6 +41,8 @@ def If(
     """output = then_branch(*input) if cond else else_branch(*input)
 
     A scalar `cond` is true when non-zero; any other is true when it is not empty, whatever it holds.
+
+    - Warns of a constant `cond` between -1 and 1, which GE's compiler truncates to false.
     """
     return _cast(_Holders, _call(_prototype("If"), (cond, input), {}, counts=(output_num,), subgraphs=(then_branch, else_branch)))
 

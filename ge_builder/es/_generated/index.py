@@ -72,6 +72,7 @@ def Gather(
     whatever `validate_indices` says.
 
     - `is_preprocessed` steers a board's cache, and does not change the result.
+    - A scalar x counts as a vector of one element.
     - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("Gather"), (x, indices), {"validate_indices": validate_indices, "batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))
@@ -110,6 +111,7 @@ def GatherV2(
     with `negative_index_support`; any other index out of range is an error.
 
     - `is_preprocessed` steers a board's cache, and does not change the result.
+    - A scalar x counts as a vector of one element.
     - Warns of more than 8 axes.
     """
     return _cast(TensorHolder, _call(_prototype("GatherV2"), (x, indices, axis), {"batch_dims": batch_dims, "is_preprocessed": is_preprocessed, "negative_index_support": negative_index_support}))

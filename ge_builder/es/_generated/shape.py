@@ -177,7 +177,10 @@ def SplitV(
     *,
     num_split: int | None = None,
 ) -> list[TensorHolder]:
-    """y = x cut along the axis `split_dim` into parts of `size_splits`, of which one may be -1, for the rest."""
+    """y = x cut along the axis `split_dim` into parts of `size_splits`, of which one may be -1, for the rest.
+
+    - Warns of a size of 0.
+    """
     return _cast(_Holders, _call(_prototype("SplitV"), (x, size_splits, split_dim), {"num_split": num_split}, counts=(y_num,)))
 
 
@@ -258,7 +261,7 @@ def TransData(
     FRACTAL_NZ stores `[..., M, N]` as `[..., ceil(N / C0), ceil(M / 16), 16, C0]`, padded with zeros, and a vector
     as `[1, N]`. NC1HWC0 stores an image as `[N, ceil(C / C0), H, W, C0]`, and NDC1HWC0 a volume likewise.
     FRACTAL_Z stores a filter of `groups` groups as `[ceil(C / C0) * H * W, ceil(N / 16), 16, C0]`, and FRACTAL_Z_3D
-    with D in front. C0 is 32 for one-byte dtypes, else 16.
+    with D in front. FRACTAL_Z_C04 pads C to 4 and cuts H * W * 4 into blocks. C0 is 32 for one-byte dtypes, else 16.
     Plain formats (NCHW, NHWC, ...) are transposed into each other.
 
     The way back drops the padding, so it needs the logical shape: the one declared on dst with `set_shape`, else

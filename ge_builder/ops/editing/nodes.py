@@ -75,6 +75,8 @@ def settle_counts(proto: Proto, operands: Sequence[Any], attrs: dict[str, Any], 
                 if count is None:
                     raise ArgumentTypeError(f"{proto.name}: say how many outputs it has, as {linked[-1]}=...")
                 given[name] = count
+    if "N" in linked and attrs.get("N") == 1 != count:  # a node does not store this default, so it can't tell
+        raise OperatorError(f"{proto.name}: {linked[0]} has {count} tensors but N=1; these must agree")
     for name, n in outputs.items():
         if not hasattr(n, "__index__"):
             raise ArgumentTypeError(f"{proto.name}: {name}_num must be an int, not {type(n).__name__}")

@@ -85,6 +85,12 @@ class If(ControlFlow):
         [Input("cond", d.ALL), _INPUTS], _OUTPUTS, subgraphs=[Subgraph("then_branch"), Subgraph("else_branch")]
     )
 
+    notes = ("Warns of a constant `cond` between -1 and 1, which GE's compiler truncates to false.",)
+
+    def guesses(self, cond: TensorType, input: Operands) -> Iterator[str]:
+        if cond.value is not None and not cond.rank and cond.dtype in (d.FLOAT, d.DOUBLE) and 0 < abs(cond.value) < 1:
+            yield f"cond is the constant {cond.value}, which is true here and which GE's compiler truncates to 0"
+
     def infer(self, cond: TensorType, input: Operands) -> list[TensorType]:
         return self.any_branch(self.graphs(2), input)
 

@@ -15,7 +15,7 @@ from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
-from ge_builder.ops.families.conv_pool import _above, _order, _relaid, _Slide
+from ge_builder.ops.families.conv_pool.sliding import Slide, above_limit, axis_order, relaid
 from ge_builder.ops.families.matmul import RESERVED_OFFSET, accumulator
 from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.formats import tagged_format
@@ -81,9 +81,9 @@ class _Convolution(Op):
             raise OperatorError(f"groups={self.groups} must be above 0")
 
     def limits(self, *_: object) -> Iterator[str]:
-        yield from _above("a stride", self.spatial(self.strides)[-2:], 63)
-        yield from _above("a pad", self.pads[-4:], 255)
-        yield from _above("a dilation", self.spatial(self.dilations)[-2:], 255)
+        yield from above_limit("a stride", self.spatial(self.strides)[-2:], 63)
+        yield from above_limit("a pad", self.pads[-4:], 255)
+        yield from above_limit("a dilation", self.spatial(self.dilations)[-2:], 255)
 
     def result_dtypes(self, *operands: Any) -> list[DataType]:
         return [accumulator(promote(operands[self.filter_slot - 1].dtype, operands[self.filter_slot].dtype))]
@@ -93,7 +93,7 @@ class _Convolution(Op):
         require_dtype("x", x, d.REAL_NUMBER, "a floating-point or integer")
         require_rank("x", x, len(self.data_format))
         require_rank("filter", weights, len(self.data_format))
-        found = [weights.shape[axis] for axis in _order(self.filter_format, self.channels_first)]
+        found = [weights.shape[axis] for axis in axis_order(self.filter_format, self.channels_first)]
         if 0 in found[2:] or (found[0] > 0 and found[0] % self.groups):
             raise ShapeError(
                 f"filter {weights} ({self.filter_format}) must have a window that is not empty, "
@@ -113,7 +113,9 @@ class _Convolution(Op):
             if x.dtype in INTEGRAL:
                 require_integer("bias", bias)
         shape = (x.shape[0], *sizes)
-        return TensorType(accumulator(x.dtype), tuple(shape[k] for k in _order(self.channels_first, self.data_format)))
+        return TensorType(
+            accumulator(x.dtype), tuple(shape[k] for k in axis_order(self.channels_first, self.data_format))
+        )
 
     def rule(self, filter_n: str, filter_c: str, shape_in: Sequence[str] = ()) -> IndexRule:
         """The index rule, in which x's channels are c and y's are o. `shape_in` names an input that holds y's shape."""
@@ -130,15 +132,15 @@ class _Convolution(Op):
             states=dict.fromkeys(shape_in, y) | ({} if self.groups == 1 else {"groups": "g"}),
         )
 
-    def slides(self, sizes: Sequence[int], window: Sequence[int]) -> list[_Slide]:
+    def slides(self, sizes: Sequence[int], window: Sequence[int]) -> list[Slide]:
         strides, dilations = self.spatial(self.strides), self.spatial(self.dilations)
-        return list(map(_Slide, sizes, window, strides, self.pads[::2], self.pads[1::2], dilations))
+        return list(map(Slide, sizes, window, strides, self.pads[::2], self.pads[1::2], dilations))
 
     def grouped(self, x: Array, weights: Array) -> tuple[Array, Array]:
         """x as [batch, group, channel, ...] and the filter as [group, N, C, ...], in the dtype of the sums."""
         dtype = np.int64 if x.dtype.kind in "iu" else x.dtype
-        x = x.transpose(_order(self.data_format, self.channels_first)).astype(dtype, copy=False)
-        weights = weights.transpose(_order(self.filter_format, self.channels_first)).astype(dtype, copy=False)
+        x = x.transpose(axis_order(self.data_format, self.channels_first)).astype(dtype, copy=False)
+        weights = weights.transpose(axis_order(self.filter_format, self.channels_first)).astype(dtype, copy=False)
         return (
             x.reshape(len(x), self.groups, x.shape[1] // self.groups, *x.shape[2:]),
             weights.reshape(self.groups, len(weights) // self.groups, *weights.shape[1:]),
@@ -148,7 +150,7 @@ class _Convolution(Op):
         """The result from [batch, group, channel, ...]."""
         y = y.reshape(len(y), y.shape[1] * y.shape[2], *y.shape[3:])
         y = y if bias is None else y + bias.reshape(-1, *[1] * len(self.letters))
-        return y.transpose(_order(self.channels_first, self.data_format))
+        return y.transpose(axis_order(self.channels_first, self.data_format))
 
     def emit(
         self, onnx: Emitter, op_type: str, x: Operand, weights: Operand, bias: Operand | None, **attrs: Any
@@ -158,8 +160,8 @@ class _Convolution(Op):
         (y,) = onnx.multi(
             op_type,
             1,
-            _relaid(onnx, x, self.data_format, self.channels_first),
-            _relaid(onnx, weights, self.filter_format, self.channels_first),
+            relaid(onnx, x, self.data_format, self.channels_first),
+            relaid(onnx, weights, self.filter_format, self.channels_first),
             bias and onnx.cast(bias, d.FLOAT),
             strides=self.spatial(self.strides),
             dilations=self.spatial(self.dilations),
@@ -167,10 +169,10 @@ class _Convolution(Op):
             group=self.groups,
             **attrs,
         )
-        return _relaid(onnx, y, self.channels_first, self.data_format)
+        return relaid(onnx, y, self.channels_first, self.data_format)
 
 
-def _taps(slides: Sequence[_Slide]) -> Iterator[tuple[Any, Any]]:
+def _taps(slides: Sequence[Slide]) -> Iterator[tuple[Any, Any]]:
     """Indices for each place in the window: of it in the filter, and of what passes under it in the padded tensor."""
     places = np.ndindex(*(slide.window for slide in slides))
     for place, under in zip(places, itertools.product(*(slide.taps() for slide in slides)), strict=True):

@@ -204,7 +204,7 @@ class OneHot(Op):
 
     def kernel(self, x: Array, depth: Array, on_value: Array, off_value: Array) -> Array:
         hot = np.moveaxis(x[..., None] == np.arange(depth.flat[0]), -1, self.axis)
-        return np.where(hot, on_value.flat[0], off_value.flat[0])
+        return np.asarray(np.where(hot, on_value.flat[0], off_value.flat[0]))
 
     def lower(self, onnx: Emitter, x: Operand, depth: Operand, on_value: Operand, off_value: Operand) -> Operand:
         depth, on_value, off_value = (_first(onnx, operand) for operand in (depth, on_value, off_value))

@@ -13,7 +13,8 @@ from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.families.conv_pool import _above, _onnx_pads, _Pool, _relaid, _Slide, _Sliding
+from ge_builder.ops.families.conv_pool.pools import Pool
+from ge_builder.ops.families.conv_pool.sliding import Slide, Sliding, above_limit, onnx_pads, relaid
 from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.indexing.rule import axes as spelt_axes
 from ge_builder.ops.inference.formats import channel_axis, tagged_format
@@ -22,7 +23,7 @@ from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import END, int64_vector
 
 
-class AvgPoolV2(_Pool):
+class AvgPoolV2(Pool):
     """y = the mean of each window, placed as in MaxPoolV3: `avg_pool2d`.
 
     Padding counts only without `exclusive`, and what `ceil_mode` adds beyond it never does. A `divisor_override`
@@ -48,7 +49,7 @@ class AvgPoolV2(_Pool):
     )
     choices = {"padding_mode": ("CALCULATED", "SAME", "VALID"), "data_format": ("NHWC", "NCHW")}
     is_linear = True
-    notes = (f"{_Pool.notes[0]} Also of a divisor outside 1 to 255.",)
+    notes = (f"{Pool.notes[0]} Also of a divisor outside 1 to 255.",)
 
     def infer(self, x: TensorType) -> TensorType:
         require_float("x", x)
@@ -59,7 +60,7 @@ class AvgPoolV2(_Pool):
         if not 0 <= self.divisor_override <= 255:
             yield f"divisor_override={self.divisor_override} is outside 1 to 255"
 
-    def _counted(self, slides: Sequence[_Slide]) -> tuple[list[_Slide], list[_Slide]]:
+    def _counted(self, slides: Sequence[Slide]) -> tuple[list[Slide], list[Slide]]:
         """The padding that counts toward the mean, and the slides over an image that has it."""
         counted, rest = [], []
         for axis, slide in enumerate(slides):
@@ -87,16 +88,16 @@ class AvgPoolV2(_Pool):
         if x.dtype is not d.FLOAT:
             raise NoOnnxForm("ONNX Runtime has no float64 AveragePool")
         (counted, rest), window = self._counted(self.fixed_slides(x)), self.spatial(self.ksize)
-        if any(pads := _onnx_pads(counted)):
+        if any(pads := onnx_pads(counted)):
             x = onnx.Pad(x, pads, None, axes)
         y = onnx.AveragePool(
-            _relaid(onnx, x, self.data_format, "NCHW"),
+            relaid(onnx, x, self.data_format, "NCHW"),
             kernel_shape=window,
             strides=self.spatial(self.strides),
-            pads=_onnx_pads(rest),
+            pads=onnx_pads(rest),
         )
         y = y * (window[0] * window[1] / self.divisor_override) if self.divisor_override else y
-        return _relaid(onnx, y, "NCHW", self.data_format)
+        return relaid(onnx, y, "NCHW", self.data_format)
 
 
 class AdaptiveAvgPool2d(Op):
@@ -147,7 +148,7 @@ class AdaptiveAvgPool2d(Op):
         return y
 
 
-class MaxPoolWithArgmaxV1(_Sliding):
+class MaxPoolWithArgmaxV1(Sliding):
     """y = the maximum of each window of the NCHW images x, and argmax = its place h * W + w: `max_pool2d_with_indices`.
 
     `ksize`, `strides`, `pads` and `dilation` are each [1, along H, along W, 1], and a pad is added on both sides.
@@ -182,9 +183,9 @@ class MaxPoolWithArgmaxV1(_Sliding):
     def result_dtypes(self, *operands: Any) -> list[DataType]:
         return [operands[0].dtype, d.INT32]
 
-    def _slides(self, shape: Sequence[int]) -> list[_Slide]:
+    def _slides(self, shape: Sequence[int]) -> list[Slide]:
         slides = [
-            _Slide(shape[k + 1], self.ksize[k], self.strides[k], self.pads[k], self.pads[k], self.dilation[k])
+            Slide(shape[k + 1], self.ksize[k], self.strides[k], self.pads[k], self.pads[k], self.dilation[k])
             for k in (1, 2)
         ]
         return [s._replace(after=min(s.after + s.stride, s.span) - 1) for s in slides] if self.ceil_mode else slides
@@ -198,8 +199,8 @@ class MaxPoolWithArgmaxV1(_Sliding):
     def limits(self, x: TensorType) -> Iterator[str]:
         if x.dtype is d.FLOAT16:
             yield "x is float16, for which a board's argmax is a bit mask and no index"
-        yield from _above("the window's area", [self.ksize[1] * self.ksize[2]], 1032)
-        yield from _above("a stride", self.strides, 127)
+        yield from above_limit("the window's area", [self.ksize[1] * self.ksize[2]], 1032)
+        yield from above_limit("a stride", self.strides, 127)
 
     def index_rule(self, x: TensorType) -> IndexRule:
         return IndexRule({"x": "n c _ _"}, {"y": "n c _ _", "argmax": "n c _ _"})
@@ -217,7 +218,7 @@ class MaxPoolWithArgmaxV1(_Sliding):
         # ONNX Runtime's MaxPool skips NaN, so the places of the window are compared one by one.
         slides, height, width = self._slides(x.shape), onnx.dim(x, 2), onnx.dim(x, 3)
         places = onnx.Reshape(onnx.Range(0, onnx.Squeeze(height * width), 1), onnx.Concat(height, width, axis=0))
-        pads, strides = _onnx_pads(slides), [slide.stride for slide in slides]
+        pads, strides = onnx_pads(slides), [slide.stride for slide in slides]
         both = [onnx.Pad(x, pads, -np.inf, [2, 3]), onnx.Pad(onnx.cast(places, d.INT32), pads, -1)]
 
         def tap(*starts: int) -> list[Operand]:

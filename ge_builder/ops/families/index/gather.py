@@ -117,7 +117,10 @@ class _Reader(Op):
 
 
 class _Gather(_Reader):
-    notes = ("`is_preprocessed` steers a board's cache, and does not change the result.",)
+    notes = (
+        "`is_preprocessed` steers a board's cache, and does not change the result.",
+        "A scalar x counts as a vector of one element.",
+    )
 
     def _batch(self, rank: int) -> int:
         if not -rank <= self.batch_dims <= rank:
@@ -128,7 +131,7 @@ class _Gather(_Reader):
         require_integer("indices", indices)
         if not (x.ranked and indices.ranked):
             return TensorType(x.dtype, UNKNOWN_RANK)
-        batch = self._batch(indices.rank)
+        batch, x = self._batch(indices.rank), x if x.rank else TensorType(x.dtype, (1,))
         if axis is None:
             return TensorType(x.dtype, (-1,) * (x.rank - 1 + indices.rank - batch))
         axis = axis_of(axis, x.rank)
@@ -140,13 +143,17 @@ class _Gather(_Reader):
         leading = merge(x.shape[:batch], indices.shape[:batch]) + x.shape[batch:axis]
         return TensorType(x.dtype, leading + indices.shape[batch:] + x.shape[axis + 1 :])
 
-    def _rule_along(self, x: TensorType, indices: TensorType, axis: int) -> IndexRule:
+    def _rule_along(self, x: TensorType, indices: TensorType, axis: int) -> IndexRule | None:
+        if not x.rank:
+            return None
+        axis %= x.rank
         batch, names = self._batch(indices.rank), numbered("a", x.rank)
         picks = numbered("i", indices.rank - batch)
         inputs = {"x": spelt_with(names, axis, "v"), "indices": " ".join(names[:batch] + picks)}
         return self._rule(inputs, spelt_with(names, axis, " ".join(picks)))
 
     def _take(self, x: Array, indices: Array, axis: int) -> Array:
+        x = np.atleast_1d(x)
         batch, axis = self._batch(indices.ndim), axis % x.ndim
         y = np.empty(self.results[0].shape, x.dtype)
         for at in np.ndindex(x.shape[:batch]) if y.size else ():
@@ -154,7 +161,11 @@ class _Gather(_Reader):
         return y
 
     def _emit(self, onnx: Emitter, x: Operand, indices: Operand, axis: int) -> Operand:
-        batch, axis, indices = self._batch(indices.rank), axis % x.rank, self._checked(onnx, indices)
+        batch, axis, indices = self._batch(indices.rank), axis % max(x.rank, 1), self._checked(onnx, indices)
+        if not x.rank:
+            if batch:
+                raise NoOnnxForm("a scalar has no batch axes")
+            x = onnx.Unsqueeze(x, [0])
         if not batch:
             return onnx.Gather(x, indices, axis=axis)
         if -1 in x.shape[:batch] + indices.shape[:batch]:
@@ -190,7 +201,7 @@ class Gather(_Gather):
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         return self._type(x, indices, self._batch(indices.rank) if indices.ranked else None)
 
-    def index_rule(self, x: TensorType, indices: TensorType) -> IndexRule:
+    def index_rule(self, x: TensorType, indices: TensorType) -> IndexRule | None:
         return self._rule_along(x, indices, self._batch(indices.rank))
 
     def decompose(self, expansion: Expansion, x: Value, indices: Value) -> Value:
@@ -220,7 +231,7 @@ class GatherV2(_Gather):
         return self._type(x, indices, integer_scalar("axis", axis))
 
     def index_rule(self, x: TensorType, indices: TensorType, axis: TensorType) -> IndexRule | None:
-        return None if axis.value is None else self._rule_along(x, indices, axis.value.item() % x.rank)
+        return None if axis.value is None else self._rule_along(x, indices, axis.value.item())
 
     def kernel(self, x: Array, indices: Array, axis: Array) -> Array:
         return self._take(x, indices, axis.item())

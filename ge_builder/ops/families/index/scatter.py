@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -35,7 +36,7 @@ from ge_builder.ops.lowering.forms import as_number, require_no_negatives, shape
 class _Writer(Op):
     any_rank = any_dtype = True
     most_axes = 8
-    notes = ("Updates of another dtype are converted, with a warning.",)
+    notes: ClassVar[Sequence[str]] = ("Updates of another dtype are converted, with a warning.",)
 
     def limits(self, target: TensorType, indices: TensorType, updates: TensorType) -> Iterator[str]:
         yield from beyond_an_a2(target.dtype)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -254,7 +254,7 @@ class ReduceMean(_Arithmetic):
     proto = _PROTO
     most_axes = 8
     is_linear = True
-    over = staticmethod(_mean)
+    over: ClassVar[Any] = staticmethod(_mean)
     emit = staticmethod(_emit_arithmetic("ReduceMean"))
 
     def decompose(self, expansion: Expansion, x: Value, axes: Value) -> Value | None:

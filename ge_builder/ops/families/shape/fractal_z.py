@@ -1,4 +1,4 @@
-"""FRACTAL_Z and FRACTAL_Z_3D, the layouts in which the boards keep a convolution's filter."""
+"""FRACTAL_Z and its variants, the layouts in which the boards keep a convolution's filter."""
 
 from __future__ import annotations
 
@@ -56,3 +56,20 @@ class FractalZ:
         c1, c0 = np.divmod(member * logical[self.plain.index("C")] + at["C"], self.c0)
         coordinates = (block, at["D"], c1, at["H"], at["W"], member * outputs + n, c0)
         return np.asarray(np.ravel_multi_index(coordinates, self._blocked(logical)))
+
+
+class FractalZC04(FractalZ):
+    """A filter of at most 4 channels, stored as `[ceil(H * W * 4 / C0), N1, N0, C0]` with H, W and C laid flat."""
+
+    def _blocked(self, logical: Shape) -> Shape:
+        sizes = self._sizes(logical)[0]
+        if sizes["C"] > 4 or self.groups != 1:
+            raise ShapeError(f"FRACTAL_Z_C04 holds one group of at most 4 channels, not {self.groups} of {sizes['C']}")
+        return -(-sizes["H"] * sizes["W"] * 4 // self.c0), -(-sizes["N"] // N0) * N0, self.c0
+
+    def places(self, logical: Shape) -> Array:
+        if 0 in logical:
+            return np.zeros(logical, np.intp)
+        at = dict(zip(self.plain, np.indices(logical, sparse=True), strict=True))
+        block, c0 = np.divmod((at["H"] * logical[self.plain.index("W")] + at["W"]) * 4 + at["C"], self.c0)
+        return np.asarray(np.ravel_multi_index((block, at["N"], c0), self._blocked(logical)))

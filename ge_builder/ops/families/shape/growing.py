@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -137,7 +137,7 @@ _SOURCES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
 class _Pad(Mover):
     mode = "constant"
     paddings_contiguous = True
-    notes = ("Warns of a scalar x, and of 8-bit and 4-bit floats, which an A2 does not pad.",)
+    notes: ClassVar[Sequence[str]] = ("Warns of a scalar x, and of 8-bit and 4-bit floats, which an A2 does not pad.",)
 
     def limits(self, x: TensorType, *_: object) -> Iterator[str]:
         yield from beyond_an_a2(x.dtype)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ge_builder.error import OperatorError, ShapeError
-from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Proto, Shape, TensorType, sizes
+from ge_builder.ir import UNKNOWN_RANK, Array, Attr, Node, Proto, Shape, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
 from ge_builder.ops.families.shape.views import Mover
@@ -27,6 +27,12 @@ class _Join(Mover):
     same_count = ("x", "N")
     promotes = ("x",)
     one_dtype = True
+    N: int
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        if self.N == 1 and node.input_counts:  # GE counts the tensors where a file leaves N at its default
+            self.N = node.input_counts[0]
 
     def _common_shape(self, x: Sequence[TensorType], free_axis: int | None = None) -> Shape:
         """What the tensors say of the shape that they share, with -1 at `free_axis`."""
@@ -213,6 +219,12 @@ class SplitV(_Split):
         [DynamicOutput("y", _SPLIT | _STRING)],
         [Attr("num_split", d.Int)],
     )
+
+    notes = ("Warns of a size of 0.",)
+
+    def limits(self, x: TensorType, size_splits: TensorType, split_dim: TensorType) -> Iterator[str]:
+        if 0 in (size_splits.ints or ()):
+            yield "size_splits holds 0, and each part must have an element"
 
     @staticmethod
     def implied_count(types: Sequence[TensorType], attrs: Mapping[str, Any]) -> int | None:

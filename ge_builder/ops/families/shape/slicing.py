@@ -183,14 +183,14 @@ class StridedSlice(Mover):
         if vectors is None or not x.ranked:
             return TensorType(x.dtype, UNKNOWN_RANK)
         found = []
-        elements = [_elements(vector, len(vectors[0])) for vector in (begin, end)]
+        begins, ends = (_elements(vector, len(vectors[0])) for vector in (begin, end))
         for item in self._layout(len(vectors[0]), x.rank):
             if not isinstance(item, _Cut):
                 found.append(1 if item is None else x.shape[item])
             elif not item.shrinks:
                 length = _length(item, x.shape[item.axis], *vectors)
                 found.append(
-                    length if length >= 0 else _symbolic_length(item, x.shape[item.axis], *elements, vectors[2])
+                    length if length >= 0 else _symbolic_length(item, x.shape[item.axis], begins, ends, vectors[2])
                 )
             elif (index := vectors[0][item.entry]) is not None and 0 <= x.shape[item.axis] <= max(index, ~index):
                 raise OutOfRangeError(f"index {index} is out of range for axis {item.axis} of x {x}")

@@ -15,7 +15,7 @@ from ge_builder.ir.sizes import floor_quotient, plus
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
-from ge_builder.ops.families.shape.fractal_z import FractalZ
+from ge_builder.ops.families.shape.fractal_z import FractalZ, FractalZC04
 from ge_builder.ops.indexing.rule import IndexRule, elementwise
 from ge_builder.ops.inference.rules import may_equal, product, require_rank
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
@@ -26,7 +26,7 @@ _IMAGES = ("NCHW", "NHWC", "HWCN", "CHWN")
 _VOLUMES = ("NCDHW", "NDHWC", "DHWCN", "DHWNC")
 _PLAIN = ("ND", *_IMAGES, *_VOLUMES)
 _BY_CHANNELS = {"NC1HWC0": _IMAGES, "NDC1HWC0": _VOLUMES}
-_FILTERS = {"FRACTAL_Z": _IMAGES, "FRACTAL_Z_3D": _VOLUMES}
+_FILTERS = {"FRACTAL_Z": _IMAGES, "FRACTAL_Z_C04": _IMAGES, "FRACTAL_Z_3D": _VOLUMES}
 _ROWS = 16
 
 
@@ -63,7 +63,7 @@ class TransData(Op):
     FRACTAL_NZ stores `[..., M, N]` as `[..., ceil(N / C0), ceil(M / 16), 16, C0]`, padded with zeros, and a vector
     as `[1, N]`. NC1HWC0 stores an image as `[N, ceil(C / C0), H, W, C0]`, and NDC1HWC0 a volume likewise.
     FRACTAL_Z stores a filter of `groups` groups as `[ceil(C / C0) * H * W, ceil(N / 16), 16, C0]`, and FRACTAL_Z_3D
-    with D in front. C0 is 32 for one-byte dtypes, else 16.
+    with D in front. FRACTAL_Z_C04 pads C to 4 and cuts H * W * 4 into blocks. C0 is 32 for one-byte dtypes, else 16.
     Plain formats (NCHW, NHWC, ...) are transposed into each other.
 
     The way back drops the padding, so it needs the logical shape: the one declared on dst with `set_shape`, else
@@ -107,7 +107,7 @@ class TransData(Op):
             if getattr(self, name) not in (0, self.groups):
                 raise UnsupportedError(f"{name}={getattr(self, name)} can't run on the CPU; it must be 0 or groups")
         if plain in _FILTERS.get(packed, ()):
-            return FractalZ(plain, _c0(dtype), self.groups)
+            return (FractalZC04 if packed == "FRACTAL_Z_C04" else FractalZ)(plain, _c0(dtype), self.groups)
         if self.groups != 1:
             raise UnsupportedError(f"groups={self.groups} can't run on the CPU, except to or from a filter's FRACTAL_Z")
         return None
