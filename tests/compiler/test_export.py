@@ -17,6 +17,7 @@ from ge_builder.error import GeWarning, PortabilityWarning, UnsupportedError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
+from ge_builder.ops.registry import operators
 from tests.support.collectives import all_reduce
 from tests.support.environment import ROOT, shared
 from tests.support.graphs import graph_of, input_like
@@ -77,7 +78,7 @@ def test_each_row_gives_its_oracles_result_or_is_refused_by_name(name):
             ):
                 assert_close(output, wanted, row.tolerance)
             successes += 1
-    assert successes
+    assert successes or operators()[name].lower is None
 
 
 def test_inputs_keep_their_names_and_open_sizes_become_symbols():

@@ -76,7 +76,10 @@ test_layouts = rows(
 test_masks = rows(
     *(prefill([Q, KV, KV, None, mask(*shape)], sparse_mode=1) for shape in ((5, 7), (2, 5, 7), (1, 1, 5, 7))),
     *(prefill([Q, KV, KV, None, mask(5, 7, dtype=t)], sparse_mode=1, over=F16) for t in (np.int8, np.uint8, *F16)),
-    *(prefill([Q, KV, KV, None, np.ones((5, 7), t)], sparse_mode=1) for t in (bool, np.float16)),
+    *(prefill([Q, KV, KV, None, Fixed(np.ones((5, 7), t))], sparse_mode=1) for t in (bool, np.float16)),
+    *(prefill([Q, KV, KV, None, np.ones((5, 7), t)], sparse_mode=1, inner_precise=2) for t in (bool, np.float16)),
+    *(prefill([Q, KV, KV, None, mask(*shape)], sparse_mode=1) for shape in ((16, 32), (2, 16, 7), (1, 1, 5, 16))),
+    prefill([Q, KV, KV, None, COMPRESSED], sees=lambda i, j, d: j <= i),
     prefill([Q, KV, KV, None, np.zeros((0, 0), bool)]),
     prefill([Q, KV, KV], pre_tokens=1, next_tokens=0),
     prefill([Q, KV, KV, None, mask(5, 7)], sees=lambda i, j, d: j <= i),
@@ -155,7 +158,7 @@ def decode(query, caches, *, over=F32, layout="BNSD", block_size=0, **given):
                 batches = [(x + shift) * scale[which].reshape(shape) for x in batches]
             pair.append(batches)
         hidden = None if hidden is None else hidden.reshape(len(hidden), -1, 1, hidden.shape[-1])
-        padding = None if padding is None else padding.item()
+        padding = None if padding is None or table is not None else max(padding.item(), 0)
         out, _ = attention(to_bnsd(q, layout, 4), *pair, pse, hidden, None, lengths, padding=padding, scale=0.25)
         return from_bnsd(out, layout)
 
@@ -179,6 +182,8 @@ test_decode = rows(
     decode(Q1, [(1, 2, 3, 8), (1, 2, 6, 8)], over=FLOATS),
     decode((2, 1, 32), [(1, 3, 16), (1, 6, 16)], lengths=ints(2, 5), mask=mask(2, 1, 1, 6), layout="BSH"),
     decode(Q1, [KV], lengths=ints(2, 5), padding=ints(1), mask=mask(2, 7)),
+    decode(Q1, [KV], lengths=ints(2, 5), padding=ints(-3)),
+    decode(Q1, [(5, 4, 16)], lengths=ints(10, 3), padding=ints(1), table=TABLE, block_size=4),
     decode(Q1, [(5, 4, 16)], lengths=ints(10, 3), table=TABLE, block_size=4, over=FLOATS),
     decode(Q1, [(5, 2, 4, 8)], lengths=ints(12, 0), table=TABLE, block_size=4, mask=mask(2, 1, 1, 12)),
     decode((2, 1, 32), [(5, 4, 16)], lengths=ints(4), table=TABLE, block_size=4, layout="BSH"),
@@ -209,7 +214,7 @@ test_fused = rows(
     case(
         FIAS,
         [Q1, [KV], [KV], None, None, None, ints(0)],
-        lambda q, k, v, *_: attention(q, k[0], v[0], kv_lengths=[0]),
+        lambda q, k, v, *_: attention(q, k[0], v[0], kv_lengths=[0], no_key=-3.4e38),
         over=F32,
         softmax_lse_flag=True,
         **GROUPED,

@@ -3,9 +3,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ge_builder.error import OperatorError
+from ge_builder.error import OperatorError, PortabilityWarning
 from ge_builder.es import all as ge
-from tests.support.graphs import graph_of
+from tests.support.graphs import compute, graph_of
 from tests.support.operators import FLOATS, case, random, rows
 
 T = torch.from_numpy
@@ -25,9 +25,9 @@ def layer_norm(x, gamma, beta, axis=0, epsilon=1e-7):
 
 def batch_norm(x, scale, offset, mean=None, variance=None, *, axis=-1, training=True, epsilon=1e-4, factor=1.0):
     x = T(x).movedim(axis, 1)
-    running = [torch.zeros(3).double() if given is None else T(given.copy()) for given in (mean, variance)]
+    running = [T(np.full(3, k, float) if given is None else given.copy()) for k, given in enumerate((mean, variance))]
     y = F.batch_norm(x, *running, T(scale), T(offset), training, factor, epsilon)
-    used = (x.mean((0, 2, 3)), x.var((0, 2, 3), correction=0)) if training else running
+    used = (x.mean((0, 2, 3)), (x.var((0, 2, 3), correction=0) + epsilon).rsqrt()) if training else running
     return y.movedim(1, axis), *running, *used, np.zeros(1)
 
 
@@ -48,7 +48,16 @@ test_rows = rows(
     case(ge.RmsNorm, [(), ()], lambda x, g: x / np.sqrt(x * x + 1e-6) * g, over=F32, output="y"),
     case(ge.AddRmsNorm, [(2, 5, 64), (2, 5, 64), (64,)], lambda a, b, g: (*rms_norm(a + b, g), a + b)),
     case(ge.AddRmsNorm, [(3, 4), (3, 4), (3, 4)], lambda a, b, g: (*rms_norm(a + b, g, 0.25), a + b), epsilon=0.25),
+    case(ge.GemmaRmsNorm, [(2, 5, 16), (16,)], lambda x, g: rms_norm(x, 1 + g)),
+    case(ge.InplaceAddRmsNorm, [(2, 5, 16), (2, 5, 16), (16,)], lambda a, b, g: (*rms_norm(a + b, g), a + b)),
+    case(
+        ge.AddRmsNormCast,
+        [(2, 5, 16), (2, 5, 16), (16,)],
+        lambda a, b, g: (rms_norm(a + b, g)[0].half(), *rms_norm(a + b, g), a + b),
+        over=(np.float16,),
+    ),
     case(ge.LayerNorm, [(3, 8), (3, 8), (3, 8)], layer_norm),
+    case(ge.LayerNorm, [(4, 3), channels, channels], lambda *a: layer_norm(*a, 1), begin_norm_axis=1),
     case(ge.LayerNorm, [(3, 8), (8,), (8,)], layer_norm, over=F32, begin_params_axis=-1),
     case(
         ge.LayerNorm,
@@ -65,6 +74,13 @@ test_rows = rows(
     case(ge.BatchNorm, [(2, 4, 5, 3), channels, channels], batch_norm),
     case(
         ge.BatchNorm,
+        [(2, 4, 5, 3), channels, channels],
+        lambda *arrays: batch_norm(*arrays, factor=0.25),
+        over=F32,
+        exponential_avg_factor=0.25,
+    ),
+    case(
+        ge.BatchNorm,
         [(2, 3, 4, 5), *[channels] * 4],
         lambda *arrays: batch_norm(*arrays, axis=1, factor=0.25),
         data_format="NCHW",
@@ -78,6 +94,24 @@ test_rows = rows(
         epsilon=0.5,
     ),
 )
+
+
+def test_layer_norms_moments_are_float32_if_gamma_is():
+    x, gamma = np.zeros((2, 4), np.float16), np.ones(4, np.float32)
+    assert [y.dtype for y in compute(ge.LayerNorm, x, gamma, gamma)] == [np.float16, np.float32, np.float32]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, half: ge.RmsNorm(x, half), "gamma is float16, and a board takes float32"),
+        (lambda x, half: ge.LayerNorm(x, half, x), "gamma and beta differ.*neither the dtype of x nor float32"),
+        (lambda x, half: ge.BatchNorm(x, x[0], x[0]), "x has 2 axes, and data_format NHWC has 4"),
+    ],
+)
+def test_board_limits_warn(call, message):
+    with pytest.warns(PortabilityWarning, match=message):
+        graph_of(call, np.zeros((2, 4), np.float32), np.zeros(4, np.float16))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ge_builder.error import PortabilityWarning, ShapeError, UnsupportedError
+from ge_builder.error import PortabilityWarning, ShapeError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
-from tests.support.graphs import compute, graph_of, run
+from tests.support.graphs import graph_of, run
 from tests.support.operators import assert_close, case, random, rows
 
 PARTNERS = {0: [4, 5, 6, 7, 0, 1, 2, 3], 1: [1, 0, 3, 2, 5, 4, 7, 6], 2: [2, 3, 0, 1, 6, 7, 4, 5]}
@@ -16,6 +16,10 @@ def rotary(x, cos, sin, mode=0):
     if mode == 3:
         return rotary(x[..., [0, 2, 4, 6, 1, 3, 5, 7]], cos, sin)
     return x * cos + x[..., PARTNERS[mode]] * np.sign(np.arange(8) - PARTNERS[mode]) * sin
+
+
+def quarter_turn(_, dtype):
+    return (np.eye(8)[:, PARTNERS[2]] * np.sign(np.arange(8) - PARTNERS[2])).astype(dtype)
 
 
 def both(mode):
@@ -31,6 +35,14 @@ test_rows = rows(
     case(ge.ApplyRotaryPosEmb, [X, (2, 3, 2, 8), TABLE, TABLE], both(0)),
     case(ge.ApplyRotaryPosEmb, [X, X, (2, 1, 1, 8), (2, 1, 1, 8)], both(1), layout=2, rotary_mode="interleave"),
     case(ge.ApplyRotaryPosEmb, [X, (2, 1, 4, 8), (2, 1, 4, 8), (2, 1, 4, 8)], both(2), layout=3, rotary_mode="quarter"),
+    case(ge.ApplyRotaryPosEmb, [(3, 4, 8), (3, 3, 8), (3, 1, 8), (3, 1, 8)], both(0), layout=4),
+    case(
+        ge.ApplyRotaryPosEmb,
+        [(2, 3, 4, 12), (2, 3, 2, 12), TABLE, TABLE],
+        lambda q, k, *tables: [np.concatenate([rotary(x[..., :8], *tables), x[..., 8:]], -1) for x in (q, k)],
+    ),
+    case(ge.InterleaveRope, [X, (2, 1, 4, 8), (2, 1, 4, 8)], lambda *a: rotary(*a, 3)),
+    case(ge.RotaryPositionEmbedding, [X, TABLE, TABLE, quarter_turn], lambda x, c, s, _: rotary(x, c, s, 2)),
 )
 
 
@@ -63,13 +75,18 @@ def test_wrong_shapes_raise_at_the_call(call, x, table, message):
         graph_of(call, *(np.zeros(shape, np.float16) for shape in (x, table, table)))
 
 
-def test_board_limits_warn():
-    with pytest.warns(PortabilityWarning, match="less than 896"):
-        graph_of(ge.RotaryPositionEmbedding, *[np.zeros((1, 896), np.float16)] * 3)
-    with pytest.warns(PortabilityWarning, match="layout is 2"):
-        graph_of(lambda *a: ge.ApplyRotaryPosEmb(*a, layout=2), *[np.zeros((1, 1, 1, 128), np.float16)] * 4)
-
-
-def test_rotate_is_refused():
-    with pytest.raises(UnsupportedError, match="rotate can't run on the CPU"):
-        compute(ge.RotaryPositionEmbedding, *[np.zeros((8, 8), np.float16)] * 4)
+@pytest.mark.parametrize(
+    ("call", "x", "table", "message"),
+    [
+        (ge.RotaryPositionEmbedding, (1, 896), (1, 896), "less than 896"),
+        (lambda *a: ge.RotaryPositionEmbedding(*a, mode=2), X, TABLE, "takes only 0 and 1"),
+        (lambda *a: ge.RotaryPositionEmbedding(*a, mode=1), X, (2, 3, 1, 8), "the same for every batch and head"),
+        (lambda *a: ge.RotaryPositionEmbedding(*a, mode=1), (40, 3, 25, 8), TABLE, r"B \* N is 1000"),
+        (lambda x, *a: ge.ApplyRotaryPosEmb(x, x, *a, layout=2), (1, 1, 1, 128), (1, 1, 1, 128), "layout is 2"),
+        (lambda x, *a: ge.ApplyRotaryPosEmb(x, x, *a), (2, 1, 1, 64), (1, 1, 1, 64), "a row for each$"),
+        (ge.InterleaveRope, X, (2, 1, 4, 8), "takes only 64$"),
+    ],
+)
+def test_board_limits_warn(call, x, table, message):
+    with pytest.warns(PortabilityWarning, match=message):
+        graph_of(call, *(np.zeros(shape, np.float16) for shape in (x, table, table)))

@@ -22,6 +22,72 @@ _Holders = list[TensorHolder]
 
 
 @_several_outputs
+class FlashAttentionScoreOutput(_NamedTuple):
+    """The outputs of `FlashAttentionScore`."""
+
+    softmax_max: TensorHolder
+    softmax_sum: TensorHolder
+    softmax_out: TensorHolder
+    attention_out: TensorHolder
+
+
+def FlashAttentionScore(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    real_shift: TensorLike | None = None,
+    drop_mask: TensorLike | None = None,
+    padding_mask: TensorLike | None = None,
+    atten_mask: TensorLike | None = None,
+    prefix: TensorLike | None = None,
+    actual_seq_qlen: TensorLike | None = None,
+    actual_seq_kvlen: TensorLike | None = None,
+    q_start_idx: TensorLike | None = None,
+    kv_start_idx: TensorLike | None = None,
+    d_scale_q: TensorLike | None = None,
+    d_scale_k: TensorLike | None = None,
+    d_scale_v: TensorLike | None = None,
+    query_rope: TensorLike | None = None,
+    key_rope: TensorLike | None = None,
+    sink: TensorLike | None = None,
+    p_scale: TensorLike | None = None,
+    *,
+    head_num: int,
+    input_layout: str,
+    scale_value: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = 2147483647,
+    next_tockens: int = 2147483647,
+    inner_precise: int = 0,
+    sparse_mode: int = 0,
+    pse_type: int = 1,
+    seed: int = 0,
+    offset: int = 0,
+    out_dtype: int = 0,
+    softmax_out_layout: str = "",
+) -> FlashAttentionScoreOutput:
+    """PromptFlashAttention's formula as training uses it; the number of key heads follows from the key's shape.
+
+    `real_shift` is [B or 1, N, Sq or 1, Skv]. With `pse_type` 1 it is added before the scaling, and with 0 after it.
+    `atten_mask` may differ by head. `actual_seq_qlen` and `actual_seq_kvlen` are read only in layout TND. `sparse_mode`
+    5 (with a full mask) and 6 (with the compressed one of [3072, 2048]) are mode 3 in which every row also sees the
+    first `prefix[b]` keys. `query_rope`, `key_rope` and `sink` are as in FusedInferAttentionScore.
+
+    `softmax_max` and `softmax_sum` are each row's largest score and its sum of exp(score - max), repeated 8 times, as
+    [B, N, Sq, 8]. In layout TND their shape is [T, N, 8], but each sequence's part lies head by head unless
+    `softmax_out_layout` is "same_as_input". A row that sees no key has -inf and 0 (a guess). `softmax_out` is empty.
+
+    - Warns of more than 256 heads, heads larger than 512, a value's larger than the key's, and of a constant mask
+      as PromptFlashAttention does.
+    - Refuses `sparse_mode` 7 and 8, the generated biases of `pse_type` 2 and 3, and `real_shift` in layout TND.
+    - `keep_prob`, `drop_mask` are refused on the CPU: dropout is random.
+    - `d_scale_q`, `d_scale_k`, `d_scale_v`, `p_scale` are refused on the CPU: an A2 has no float8 attention.
+    - `padding_mask` is refused on the CPU: a board's kernels don't read it.
+    """
+    return FlashAttentionScoreOutput(*_call(_prototype("FlashAttentionScore"), (query, key, value, real_shift, drop_mask, padding_mask, atten_mask, prefix, actual_seq_qlen, actual_seq_kvlen, q_start_idx, kv_start_idx, d_scale_q, d_scale_k, d_scale_v, query_rope, key_rope, sink, p_scale), {"head_num": head_num, "input_layout": input_layout, "scale_value": scale_value, "keep_prob": keep_prob, "pre_tockens": pre_tockens, "next_tockens": next_tockens, "inner_precise": inner_precise, "sparse_mode": sparse_mode, "pse_type": pse_type, "seed": seed, "offset": offset, "out_dtype": out_dtype, "softmax_out_layout": softmax_out_layout}))
+
+
+@_several_outputs
 class FusedInferAttentionScoreOutput(_NamedTuple):
     """The outputs of `FusedInferAttentionScore`."""
 
@@ -82,23 +148,41 @@ def FusedInferAttentionScore(
     """PromptFlashAttention and IncreFlashAttention in one: a single query in each batch makes it the decode step.
 
     The scale is named `scale`, both token attributes default to no limit, and the number of valid keys is always
-    `actual_seq_lengths_kv`. With `softmax_lse_flag`, `softmax_lse` is the float32 log(sum(exp(scores))) of each row, as
-    [B, N, Sq, 1] or in layout TND [T, N, 1], and -inf for a row that sees no key (a guess); without it, it is [0].
+    `actual_seq_lengths_kv`; with a paged cache it is never cumulative. A decode step ignores `actual_seq_lengths`, and
+    unless it has `query_rope` also the sparse mode and the token attributes. The exception is a paged cache of three
+    axes in layout BSH, of which it sees the last `pre_tokens` keys. A paged cache may also be NZ, which is
+    [blocks, Nkv, D/16, block_size, 16], with 32 for int8.
 
-    - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key
-      and value, or quant_scale2 and quant_offset2, that don't match.
+    With `softmax_lse_flag`, `softmax_lse` is the float32 log(sum(exp(scores))) of each row, as [B, N, Sq, 1] or packed
+    as [T, N, 1]. A row that sees no key has inf, or -3.4e38 in a decode step. Without the flag it holds one 0.
+
+    - `query_rope` and `key_rope` are more elements of each head of the query and the key, as in DeepSeek's MLA.
+    - `learnable_sink` has one more score for each head, which takes part in the softmax and has no value.
+    - The first `actual_shared_prefix_len` tokens of `key_shared_prefix` and `value_shared_prefix` stand before each
+      batch's own, also in the mask and in `pse_shift`.
+    - `query_padding_size` places the valid rows as `kv_padding_size` does the keys. With either, `sparse_mode` 0
+      ignores the token attributes.
+    - `key_antiquant_scale`, `value_antiquant_scale` and their offsets replace `antiquant_scale` and its offset. By
+      mode they are 0: one number or [Nkv, D]; 1: [B, Skv]; 2: [Nkv]; 3: [B, Nkv, Skv]; 4: [blocks, block_size];
+      5: [blocks, Nkv, block_size]. With `antiquant_mode` 1, `antiquant_scale` is [2, B, Skv].
+    - `key_rope_antiquant_scale` has no effect, as on a board.
+
+    - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, a batch above
+      65536 (128 if a head is no multiple of 32 bytes), heads of key and value that differ unless they are 192 and
+      128, and of query, key and value, or quant_scale2 and quant_offset2, that don't match.
     - Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1,
-      sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one or leaves
-      keys visible outside the band; and of quant_offset2 when some rows fall wholly outside the band.
-    - Refuses layout TND with a full mask, pse_shift, a paged cache or padding.
-    - Refuses kv_padding_size with a paged cache or a list of keys.
-    - `dequant_scale1`, `quant_scale1`, `dequant_scale2` are refused on the CPU: how a board quantises the steps of
-      attention on an int8 query is not documented.
-    - `query_padding_size`, `key_antiquant_scale`, `key_antiquant_offset`, `value_antiquant_scale`,
-      `value_antiquant_offset`, `key_shared_prefix`, `value_shared_prefix`, `actual_shared_prefix_len`,
-      `query_rope`, `key_rope`, `key_rope_antiquant_scale`, `dequant_scale_query`, `learnable_sink`, `q_start_idx`,
-      `kv_start_idx`, `antiquant_mode`, `key_antiquant_mode`, `value_antiquant_mode`, `query_quant_mode`,
-      `pse_type`, `out_dtype` are refused on the CPU: the meaning is not documented.
+      sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one, leaves
+      keys visible outside the band or hides a whole row; of quant_offset2 when some rows fall wholly outside the
+      band; and of packed sequences with a full mask, sparse_mode 2 or heads other than 128 or 192.
+    - Refuses packed sequences with pse_shift or padding.
+    - Warns of a block_size above 512 or of no multiple of 32 bytes, and of padding that is ignored.
+    - Warns of query_rope, learnable_sink, the key's and value's own scales and the output layouts NBSD and NTD
+      outside the sizes that an A2 has kernels for, and of a decode step with a window of pre_tokens.
+    - Refuses the antiquant mode 6; key_rope with a list of keys or a quantised cache; and a shared prefix with
+      packed sequences, pages, padding or scales by token.
+    - `dequant_scale1`, `quant_scale1`, `dequant_scale2`, `dequant_scale_query` are refused on the CPU: with a
+      quantised query a board rounds the softmax's weights tile by tile, so its tiling sets the result.
+    - `q_start_idx`, `kv_start_idx`, `pse_type`, `out_dtype` are refused on the CPU: an A2 lacks it.
     """
     return FusedInferAttentionScoreOutput(*_call(_prototype("FusedInferAttentionScore"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, query_padding_size, kv_padding_size, key_antiquant_scale, key_antiquant_offset, value_antiquant_scale, value_antiquant_offset, key_shared_prefix, value_shared_prefix, actual_shared_prefix_len, query_rope, key_rope, key_rope_antiquant_scale, dequant_scale_query, learnable_sink, q_start_idx, kv_start_idx), {"num_heads": num_heads, "scale": scale, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise, "block_size": block_size, "antiquant_mode": antiquant_mode, "softmax_lse_flag": softmax_lse_flag, "key_antiquant_mode": key_antiquant_mode, "value_antiquant_mode": value_antiquant_mode, "query_quant_mode": query_quant_mode, "pse_type": pse_type, "out_dtype": out_dtype}))
 
@@ -135,13 +219,14 @@ def IncreFlashAttention(
     With `block_table`, token t of batch b is row t % block_size of block block_table[b][t // block_size], in a cache
     of shape [blocks, block_size, Nkv*D], or in layout BNSD also [blocks, Nkv, block_size, D]. An int8 cache is read as
     (cache + antiquant_offset) * antiquant_scale, whose first axis has the key's and then the value's. With
-    `kv_padding_size` = p the valid keys are those from Skv - p - length up to Skv - p (the exact bounds are a guess).
+    `kv_padding_size` = p the valid keys are those from Skv - p - length up to Skv - p; a negative p counts as 0.
 
-    - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key
-      and value, or quant_scale2 and quant_offset2, that don't match.
-    - Refuses kv_padding_size with a paged cache or a list of keys.
-    - `dequant_scale1`, `quant_scale1`, `dequant_scale2` are refused on the CPU: how a board quantises the steps of
-      attention on an int8 query is not documented.
+    - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, a batch above
+      65536 (128 if a head is no multiple of 32 bytes), heads of key and value that differ unless they are 192 and
+      128, and of query, key and value, or quant_scale2 and quant_offset2, that don't match.
+    - Warns of a block_size above 512 or of no multiple of 32 bytes, and of padding that is ignored.
+    - `dequant_scale1`, `quant_scale1`, `dequant_scale2` are refused on the CPU: with a quantised query a board
+      rounds the softmax's weights tile by tile, so its tiling sets the result.
     """
     return _cast(TensorHolder, _call(_prototype("IncreFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, kv_padding_size), {"num_heads": num_heads, "scale_value": scale_value, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "block_size": block_size, "inner_precise": inner_precise}))
 
@@ -173,30 +258,34 @@ def PromptFlashAttention(
 
     `scale_value` is the only scaling: pass 1 / sqrt(D). Query head n reads key head
     n // (num_heads / num_key_value_heads). Keys past `actual_seq_lengths_kv` are ignored, and rows past
-    `actual_seq_lengths` give 0; in layout TND both hold cumulative ends.
+    `actual_seq_lengths` give 0; in the packed layouts TND and NTD both hold cumulative ends. A layout such as
+    BNSD_BSND names the inputs' and then the output's. The value's heads, and so the output's, may differ in size from
+    the key's, as DeepSeek's 128 and 192 do.
 
-    In `atten_mask`, True or 1 hides a score; a float mask adds mask * -10000. With d = Skv - Sq by the actual lengths,
-    row i sees key j by `sparse_mode`:
+    In `atten_mask`, True or 1 hides a score; a float mask adds mask * -10000. Rows and columns past Sq and Skv are
+    padding. With d = Skv - Sq by the actual lengths, row i sees key j by `sparse_mode`:
 
     - 0 without a mask: always.
-    - 0 with a mask: where the mask allows and i - pre_tokens <= j <= i + next_tokens. Applying both is a suggested
-      reading: a board skips whole tiles outside that band, so the mask should hide them too.
+    - 0 with a mask: where the mask allows and i - pre_tokens <= j <= i + next_tokens. A board only skips whole
+      tiles outside that band, so the mask must hide those keys too; here they are always hidden.
     - 1: where the mask allows.
     - 2: j <= i. 3: j <= i + d, the mode for a KV cache. 4: i + d - pre_tokens <= j <= i + d + next_tokens. These three
       take the compressed mask, np.triu(np.ones((2048, 2048), bool), 1), whatever the lengths are.
 
-    A row that sees no key gives 0 (suggested, for every `inner_precise`), and softmax is always in float32. With
-    `quant_scale2` the output is int8: clip(round(out * quant_scale2 + quant_offset2), -128, 127), ties to even.
-    A cache may hold anything past the lengths, but a NaN or infinity that only the mask or the band hides may reach
-    the output, as in PyTorch.
+    A row that sees no key gives 0. If only the mask hides its keys, a board promises that just for `inner_precise` 2
+    and 3 (0 is a guess for the others). Softmax is always in float32. With `quant_scale2` the output is int8:
+    clip(round(out * quant_scale2 + quant_offset2), -128, 127), ties to even. A cache may hold anything past the
+    lengths, but a NaN or infinity that only the mask or the band hides may reach the output, as in PyTorch.
 
-    - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key
-      and value, or quant_scale2 and quant_offset2, that don't match.
+    - Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, a batch above
+      65536 (128 if a head is no multiple of 32 bytes), heads of key and value that differ unless they are 192 and
+      128, and of query, key and value, or quant_scale2 and quant_offset2, that don't match.
     - Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1,
-      sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one or leaves
-      keys visible outside the band; and of quant_offset2 when some rows fall wholly outside the band.
-    - Refuses layout TND with a full mask, pse_shift, a paged cache or padding.
-    - `deq_scale1`, `quant_scale1`, `deq_scale2` are refused on the CPU: how a board quantises the steps of
-      attention on an int8 query is not documented.
+      sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one, leaves
+      keys visible outside the band or hides a whole row; of quant_offset2 when some rows fall wholly outside the
+      band; and of packed sequences with a full mask, sparse_mode 2 or heads other than 128 or 192.
+    - Refuses packed sequences with pse_shift or padding.
+    - `deq_scale1`, `quant_scale1`, `deq_scale2` are refused on the CPU: with a quantised query a board rounds the
+      softmax's weights tile by tile, so its tiling sets the result.
     """
     return _cast(TensorHolder, _call(_prototype("PromptFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2), {"num_heads": num_heads, "scale_value": scale_value, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise}))

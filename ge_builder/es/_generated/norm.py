@@ -34,8 +34,38 @@ def AddRmsNorm(x1: TensorLike, x2: TensorLike, gamma: TensorLike, *, epsilon: fl
     """x = x1 + x2, the next residual; y and rstd are RmsNorm(x, gamma).
 
     Half-precision values stay in float32 until the end. A2 and A3 chips round in between, and differ by a few ulps.
+
+    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    - Warns of more than 8 axes.
     """
     return AddRmsNormOutput(*_call(_prototype("AddRmsNorm"), (x1, x2, gamma), {"epsilon": epsilon}))
+
+
+@_several_outputs
+class AddRmsNormCastOutput(_NamedTuple):
+    """The outputs of `AddRmsNormCast`."""
+
+    y1: TensorHolder
+    y2: TensorHolder
+    rstd: TensorHolder
+    x: TensorHolder
+
+
+def AddRmsNormCast(
+    x1: TensorLike,
+    x2: TensorLike,
+    gamma: TensorLike,
+    *,
+    epsilon: float = 1e-06,
+) -> AddRmsNormCastOutput:
+    """AddRmsNorm, whose y is `y2`; `y1` is y2 converted to float32, as on an A2.
+
+    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    - Warns of more than 8 axes.
+    """
+    return AddRmsNormCastOutput(*_call(_prototype("AddRmsNormCast"), (x1, x2, gamma), {"epsilon": epsilon}))
 
 
 def BNInfer(
@@ -81,10 +111,13 @@ def BatchNorm(
     """y = (x - mean) / sqrt(variance + epsilon) * scale + offset, for each channel.
 
     With `is_training`, the default, mean and the biased variance are those of the batch; otherwise they are the inputs.
-    The other outputs are not documented, and follow TensorFlow: `reserve_space_1` and `reserve_space_2` are the mean
-    and variance that were used, and `reserve_space_3` is [0]. In inference `batch_mean` and `batch_variance` repeat
-    the inputs. In training they are the batch's mean and unbiased variance, averaged with the inputs if those are
-    given: input * (1 - exponential_avg_factor) + batch * exponential_avg_factor.
+    In inference `batch_mean` and `reserve_space_1` repeat mean, and `batch_variance` and `reserve_space_2` variance.
+
+    In training `batch_mean` and `batch_variance` are input * (1 - exponential_avg_factor) + batch * that factor, with
+    the batch's unbiased variance; an absent mean counts as 0 and an absent variance as 1. `reserve_space_1` is the
+    batch's mean and `reserve_space_2` its 1 / sqrt(variance + epsilon). `reserve_space_3` is always [0].
+
+    - Warns of an x that has not the 4 or 5 axes of `data_format`.
     """
     return BatchNormOutput(*_call(_prototype("BatchNorm"), (x, scale, offset, mean, variance), {"epsilon": epsilon, "data_format": data_format, "is_training": is_training, "exponential_avg_factor": exponential_avg_factor}))
 
@@ -122,6 +155,23 @@ def BatchNormV3(
     - Warns unless x has 4 or 5 axes, with the channels along axis 1.
     """
     return BatchNormV3Output(*_call(_prototype("BatchNormV3"), (x, weight, bias, running_mean, running_var), {"epsilon": epsilon, "momentum": momentum, "is_training": is_training}))
+
+
+@_several_outputs
+class GemmaRmsNormOutput(_NamedTuple):
+    """The outputs of `GemmaRmsNorm`."""
+
+    y: TensorHolder
+    rstd: TensorHolder
+
+
+def GemmaRmsNorm(x: TensorLike, gamma: TensorLike, *, epsilon: float = 1e-06) -> GemmaRmsNormOutput:
+    """RmsNorm with 1 + gamma in place of gamma.
+
+    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of more than 8 axes.
+    """
+    return GemmaRmsNormOutput(*_call(_prototype("GemmaRmsNorm"), (x, gamma), {"epsilon": epsilon}))
 
 
 @_several_outputs
@@ -207,6 +257,30 @@ def GroupNormV2(
 
 
 @_several_outputs
+class InplaceAddRmsNormOutput(_NamedTuple):
+    """The outputs of `InplaceAddRmsNorm`."""
+
+    ref_x1: TensorHolder
+    rstd: TensorHolder
+    ref_x2: TensorHolder
+
+
+def InplaceAddRmsNorm(
+    x1: TensorLike,
+    x2: TensorLike,
+    gamma: TensorLike,
+    *,
+    epsilon: float = 1e-06,
+) -> InplaceAddRmsNormOutput:
+    """AddRmsNorm in place: x2 becomes the sum, and x1 its norm.
+
+    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of more than 8 axes.
+    """
+    return InplaceAddRmsNormOutput(*_call(_prototype("InplaceAddRmsNorm"), (x1, x2, gamma), {"epsilon": epsilon}))
+
+
+@_several_outputs
 class LayerNormOutput(_NamedTuple):
     """The outputs of `LayerNorm`."""
 
@@ -227,8 +301,9 @@ def LayerNorm(
     """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta, over all axes from `begin_norm_axis`.
 
     The default, 0, normalises the whole tensor; pass -1 for the last axis. `mean` and the biased `variance` keep those
-    axes with size 1. gamma and beta have the shape of x's last axes, which a board wants to be those from
-    `begin_params_axis`.
+    axes with size 1, and are float32 if gamma is. gamma and beta have the shape of x's last axes.
+
+    - Warns of gamma and beta that differ in dtype or shape, or whose dtype is neither x's nor float32.
     """
     return LayerNormOutput(*_call(_prototype("LayerNorm"), (x, gamma, beta), {"begin_norm_axis": begin_norm_axis, "begin_params_axis": begin_params_axis, "epsilon": epsilon}))
 
@@ -270,5 +345,8 @@ def RmsNorm(x: TensorLike, gamma: TensorLike, *, epsilon: float = 1e-06) -> RmsN
     """rstd = 1 / sqrt(mean(x * x) + epsilon) over gamma's axes, the last of x; y = x * rstd * gamma.
 
     `rstd` is float32 and keeps those axes with size 1.
+
+    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of more than 8 axes.
     """
     return RmsNormOutput(*_call(_prototype("RmsNorm"), (x, gamma), {"epsilon": epsilon}))

@@ -40,12 +40,22 @@ def ApplyRotaryPosEmb(
 ) -> ApplyRotaryPosEmbOutput:
     """Rotate query and key in place: x = x * cos + rot(x) * sin on the last axis.
 
-    `layout` 1 is BSND, 2 SBND and 3 BNSD; cos and sin have N = 1. `rotary_mode` "half", "interleave" and "quarter" are
-    modes 0, 1 and 2 of RotaryPositionEmbedding.
+    `layout` 1 is BSND, 2 SBND, 3 BNSD and 4 TND; cos and sin have N = 1. If they are narrower than a head, only its
+    first elements are rotated. `rotary_mode` "half", "interleave" and "quarter" are modes 0, 1 and 2 of
+    RotaryPositionEmbedding.
 
-    - Warns unless layout is 1 and D is 128, the only case that A2 boards take.
+    - Warns of what A2 boards refuse: layouts 2 and 3, a D other than 64 or 128, a mode other than "half", mixed
+      dtypes, and tables that broadcast over the batch or the tokens.
     """
     return ApplyRotaryPosEmbOutput(*_call(_prototype("ApplyRotaryPosEmb"), (query, key, cos, sin), {"layout": layout, "rotary_mode": rotary_mode}))
+
+
+def InterleaveRope(x: TensorLike, cos: TensorLike, sin: TensorLike) -> TensorHolder:
+    """RotaryPositionEmbedding's mode 3, as DeepSeek uses it: x is [B, N, S, D], and cos and sin [B, 1, S or 1, D].
+
+    - Warns unless D is 64 and the operands have those shapes.
+    """
+    return _cast(TensorHolder, _call(_prototype("InterleaveRope"), (x, cos, sin), {}))
 
 
 def RotaryMul(x: TensorLike, r1: TensorLike, r2: TensorLike) -> TensorHolder:
@@ -68,9 +78,9 @@ def RotaryPositionEmbedding(
 
     By `mode`, rot turns 0: the halves (a, b) into (-b, a); 1: each adjacent pair (a, b) into (-b, a); 2: the quarters
     (a, b, c, d) into (-b, a, -d, c). Mode 3 reorders x to its even positions and then its odd ones, and goes on as
-    mode 0; y stays reordered.
+    mode 0; y stays reordered. With the square matrix `rotate`, rot(x) is x @ rotate in every mode.
 
-    - Warns of a last axis of 896 or more, which A2 boards refuse.
-    - `rotate` is refused on the CPU: its meaning is not documented.
+    - Warns of what A2 boards refuse: a last axis of 896 or more, modes 2 and 3, tables that differ from each other
+      or from x's dtype, and in mode 1 tables that vary along more than one other axis, or B * N of 1000 or more.
     """
     return _cast(TensorHolder, _call(_prototype("RotaryPositionEmbedding"), (x, cos, sin, rotate), {"mode": mode}))

@@ -13,6 +13,7 @@ from ge_builder.ir import Array, Attr, DataType, Proto, TensorType, Value
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.families.norm.layer import spell_layer_norm
 from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import integer_vector, may_equal, require_float, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
@@ -85,15 +86,8 @@ class LayerNormV4(Op):
     ) -> list[Value] | None:
         if (count := normalized_shape.type.size) < 0:
             return None
-        call, wide, over = expansion.call, expansion.widened(x), list(range(x.type.rank - count, x.type.rank))
-        mean = call("ReduceMean", wide, over, keep_dims=True)
-        centred = call("Sub", wide, mean)
-        variance = call("ReduceMean", call("Mul", centred, centred), over, keep_dims=True)
-        rstd = call("Rsqrt", call("Add", variance, self.epsilon))
-        y = call("Mul", centred, rstd)
-        for op_type, weight in (("Mul", gamma), ("Add", beta)):
-            y = y if weight is None else call(op_type, y, expansion.cast(weight, y.type.dtype))
-        return [expansion.cast(y, x.type.dtype), expansion.cast(mean, d.FLOAT), expansion.cast(rstd, d.FLOAT)]
+        y, mean, _, rstd = spell_layer_norm(expansion, x, gamma, beta, count, self.epsilon)
+        return [y, expansion.cast(mean, d.FLOAT), expansion.cast(rstd, d.FLOAT)]
 
     def kernel(self, x: Array, normalized_shape: Array, gamma: Array | None, beta: Array | None) -> tuple[Array, ...]:
         mean, variance = moments(x, range(-normalized_shape.size, 0))

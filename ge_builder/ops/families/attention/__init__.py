@@ -1,1 +1,1 @@
-"""Fused attention. The three operators are three spellings of one `AttentionArgs`."""
+"""Attention, and the operators that prepare its operands or merge its results."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ge_builder.ir import DataType
 from ge_builder.ops import declare as d
-from ge_builder.ops.families.attention.call import AttentionArgs
+from ge_builder.ops.families.attention.call import AttentionArgs, sizes_of
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import vector_of
 
@@ -29,14 +29,21 @@ class Window(NamedTuple):
     """Where each batch's valid keys end; None if all end with the last column."""
 
 
-def depth_of(onnx: Emitter, call: Operands) -> Operand:
-    if call.sizes.depth >= 0:
-        return onnx.constant([call.sizes.depth])
-    return onnx.dim(call.query, -1) / (call.heads if call.layout == "BSH" else 1)
+def depths_of(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
+    """The size of a head of the query and the key, and of the value, as vectors of one element."""
+
+    def depth(x: Operand, layout: str, heads: int) -> Operand:
+        size = sizes_of(x.shape, layout, heads).depth
+        return onnx.constant([size]) if size >= 0 else onnx.dim(x, -1) / (heads if layout == "BSH" else 1)
+
+    value = call.values[0]
+    return depth(call.query, call.layout, call.heads), depth(value, call.cache_layout(value), call.kv_heads)
 
 
 def as_bnsd(onnx: Emitter, x: Operand, layout: str, heads: int, depth: Operand) -> Operand:
-    if layout == "BSH":
+    if layout == "BSH" and depth.value is None:  # ONNX Runtime makes a lone open size -1, which fails if x is empty
+        x = onnx.Reshape(x, vector_of(onnx, onnx.Shape(x, end=2), heads, depth), allowzero=1)
+    elif layout == "BSH":
         x = onnx.Reshape(x, vector_of(onnx, 0, 0, heads, depth))
     elif layout == "TND":
         x = onnx.Unsqueeze(x, [0])
@@ -70,7 +77,7 @@ def _require_length(onnx: Emitter, length: Operand, capacity: int) -> None:
 
 
 def read(onnx: Emitter, call: Operands) -> Window:
-    layout, depth, dtype = call.cache_layout, depth_of(onnx, call), call.query.dtype
+    layout, depths, dtype = call.cache_layout(call.keys[0]), depths_of(onnx, call), call.query.dtype
     axis = 0 if layout == "TND" else layout.index("S")
     pair = [call.keys[0], call.values[0]]
     columns, first, stop = onnx.dim(pair[0], axis), None, None
@@ -81,14 +88,14 @@ def read(onnx: Emitter, call: Operands) -> Window:
     if call.kv_lengths is not None and layout != "TND":
         capacity = columns if call.block_table is None else onnx.dim(call.block_table, 1) * call.block_size
         stop = batch_lengths(onnx, call, call.kv_lengths)
-        if call.kv_padding is not None:
-            padding = onnx.Reshape(onnx.cast(call.kv_padding, d.INT64), [1])
+        if (padding := call.read_kv_padding) is not None:
+            padding = onnx.Max(onnx.Reshape(onnx.cast(padding, d.INT64), [1]), 0)
             require_within(onnx, padding, capacity)
             capacity = capacity - padding
         alike = call.sizes.batch == 1 or call.kv_lengths.shape in ((), (1,))
-        if call.block_table is not None or call.kv_padding is not None:
+        if call.block_table is not None or padding is not None:
             require_within(onnx, stop, capacity)
-        if call.kv_padding is not None:
+        if padding is not None:
             columns, first, stop = capacity, capacity - stop, None
         else:
             columns = stop if alike else onnx.ReduceMax(stop)
@@ -100,11 +107,12 @@ def read(onnx: Emitter, call: Operands) -> Window:
                 require_within(onnx, stop, capacity)
             stop = None if alike else stop
         pair = [onnx.Slice(x, [0], columns, [axis]) for x in pair]
-    pair = [as_bnsd(onnx, onnx.cast(x, dtype), layout, call.kv_heads, depth) for x in pair]
-    for combine, both in ((onnx.Add, call.antiquant_offset), (onnx.Mul, call.antiquant_scale)):
-        if both is not None:
-            halves = onnx.multi("Split", 2, onnx.cast(both, dtype), num_outputs=2)
-            pair = [combine(x, per_channel(onnx, y, call.kv_heads, depth)) for x, y in zip(pair, halves, strict=True)]
+    pair = [as_bnsd(onnx, onnx.cast(x, dtype), layout, call.kv_heads, depths[k]) for k, x in enumerate(pair)]
+    for k, how in enumerate(call.dequantisations):
+        for combine, factors in ((onnx.Add, how.offset), (onnx.Mul, how.scale)):
+            if factors is not None:
+                factors = onnx.cast(factors if how.row is None else onnx.Gather(factors, [how.row]), dtype)
+                pair[k] = combine(pair[k], per_channel(onnx, factors, call.kv_heads, depths[k]))
     return Window(pair[0], pair[1], columns, first, stop)
 
 

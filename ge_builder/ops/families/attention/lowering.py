@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ge_builder.ir.dtypes import FLOATING, to_numpy
+from ge_builder.ir.sizes import product, same_shape
 from ge_builder.ops import declare as d
-from ge_builder.ops.families.attention import cache
+from ge_builder.ops.families.attention import cache, masks
 from ge_builder.ops.families.attention.cache import Operands, Window
-from ge_builder.ops.families.attention.call import COMPRESSED, FLOAT_MASK_WEIGHT, UNLIMITED
+from ge_builder.ops.families.attention.call import COMPRESSED, FLOAT_MASK_WEIGHT, NO_KEY_LSE, UNLIMITED, Granularity
 from ge_builder.ops.families.matmul import lower_product
-from ge_builder.ops.inference.rules import product
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import vector_of
 
+_LAYOUTS = {"BSH", "BSND", "BNSD", "TND"}
 _MOST_SCORES = 2**28
 _NEGLIGIBLE = {d.FLOAT: -70, d.DOUBLE: -600}
 
 
 class _Rows(NamedTuple):
-    """What each row of scores may see, as column numbers that broadcast to [B, 1, Sq, 1]."""
+    """The keys that each row of scores may see, as column numbers that broadcast to [B, 1, Sq, 1]."""
 
     first: Operand | None
     stop: Operand | None
@@ -35,7 +35,7 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
     _require_form(onnx, call)
     if _is_plainly_causal(call) and not onnx.exporting:
         return _causal(onnx, call), onnx.constant(np.zeros(1, np.float32))
-    depth = cache.depth_of(onnx, call)
+    depth, value_depth = cache.depths_of(onnx, call)
     count = onnx.dim(call.query, 0 if call.layout == "TND" else call.layout.index("S"))
     window = cache.read(onnx, call)
     columns = onnx.Range(0, onnx.Squeeze(window.columns), 1)
@@ -65,23 +65,16 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
         value = onnx.Where(_is_unused(onnx, call, window, columns), 0, value)
     out = onnx.MatMul(weights, value)
     if is_grouped and not (is_one_row and is_plain and call.quant_scale is None):
-        out = onnx.Reshape(out, vector_of(onnx, 0, call.heads, count, depth))
-    if dead is not None and (call.query_lengths is not None or _has_float_mask(call)):
+        out = onnx.Reshape(out, vector_of(onnx, 0, call.heads, count, value_depth))
+    if dead is not None and (call.read_query_lengths is not None or _has_float_mask(call)):
         out = onnx.Where(dead, 0, out)  # otherwise the weights of such a row are 0 already
-    lse = _log_sum_exp(onnx, call, scores, dead) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
-    return _in_layout(onnx, call, _quantised(onnx, call, out, depth), depth, is_one_row), lse
+    lse = _log_sum_exp(onnx, call, scores, dead, count) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
+    return _in_layout(onnx, call, _quantised(onnx, call, out, value_depth), value_depth, is_one_row), lse
 
 
 def _is_plainly_causal(call: Operands) -> bool:
     """Whether query i sees just the keys up to i, which ONNX's Attention computes without passing over a mask."""
-    extras = (
-        call.pse_shift,
-        call.query_lengths,
-        call.kv_lengths,
-        call.quant_scale,
-        call.antiquant_scale,
-        call.block_table,
-    )
+    extras = (call.pse_shift, call.query_lengths, call.kv_lengths, call.quant_scale, *call.dequantisations)
     if any(x is not None for x in extras) or call.gives_lse or call.decodes is not False or len(call.keys) > 1:
         return False
     if call.query.dtype is not d.FLOAT or call.scale <= 0 or call.output_layout not in ("BSH", "BNSD"):
@@ -92,7 +85,10 @@ def _is_plainly_causal(call: Operands) -> bool:
         return False
     mask = call.full_mask
     return mask is None or (
-        mask.value is not None and is_square and not np.tril(mask.value).any() and not _has_float_mask(call)
+        mask.value is not None
+        and is_square
+        and not masks.hides_below_diagonal(mask.value)
+        and not _has_float_mask(call)
     )
 
 
@@ -127,6 +123,18 @@ def _require_form(onnx: Emitter, call: Operands) -> None:
     may_be_either = call.decodes is None or (call.decodes and call.full_mask is None)
     if call.sparse_mode >= 2 and may_be_either and call.mask is not None and call.mask.shape[-2:] != COMPRESSED:
         raise NoOnnxForm("whether atten_mask is the compressed one is known only at run time")
+    extras = {
+        "query_rope": call.query_rope is not None,
+        "a shared prefix": call.key_prefix is not None,
+        "a sink": call.sink is not None,
+        "query_padding_size": call.query_padding is not None,
+        "scales that are not by channel": any(x.granularity is not Granularity.CHANNEL for x in call.dequantisations),
+        "these layouts": call.keys[0].rank == 5 or not {call.layout, call.output_layout} <= _LAYOUTS,
+        "pages or a full mask in layout TND": call.is_packed and (call.block_table or call.full_mask) is not None,
+        "a window that only a decode step has": call.decodes is None and call.decode_window is not None,
+    }
+    if found := [name for name, applies in extras.items() if applies]:
+        raise NoOnnxForm(f"attention with {found[0]} is computed only by its kernel")
     if onnx.exporting:
         return
     if call.layout == "TND" or len(call.keys) > 1:
@@ -143,8 +151,10 @@ def _batched_rows(onnx: Emitter, call: Operands, window: Window, count: Operand)
     index = onnx.Unsqueeze(onnx.Range(0, onnx.Squeeze(count), 1), [1])
     first, stop = (x and _per_batch(onnx, x) for x in (window.first, window.stop))
     end = stop or window.columns
-    if call.query_lengths is not None:
-        lengths = _per_batch(onnx, cache.batch_lengths(onnx, call, call.query_lengths))
+    if call.read_query_lengths is not None:
+        lengths = _per_batch(onnx, cache.batch_lengths(onnx, call, call.read_query_lengths))
+        if call.decodes is None:  # a decode step ignores them
+            lengths = onnx.Where(onnx.Equal(count, 1), count, lengths)
         cache.require_within(onnx, lengths, count)
         count, stop = lengths, onnx.Where(onnx.Less(index, lengths), end, 0)
     if call.band.from_end:
@@ -206,8 +216,9 @@ def _masked(
     if call.pse_shift is not None:
         scores = scores + onnx.cast(part(call.pse_shift, call.pse_shift), dtype)
     if (whole := call.full_mask) is not None:
-        mask = whole if whole.rank == 4 else onnx.Reshape(whole, vector_of(onnx, -1, 1, count, onnx.dim(whole, -1)))
-        if call.kv_lengths is not None or len(call.keys) > 1:
+        mask = _with_four_axes(onnx, call, whole, count)
+        exact = (call.sizes.length, call.cache_sizes(call.keys[0]).length)
+        if call.kv_lengths is not None or len(call.keys) > 1 or not same_shape(call.mask_shape[2:], exact):
             mask = part(mask, whole)
         if _has_float_mask(call):
             mask = onnx.cast(mask, dtype)
@@ -226,15 +237,27 @@ def _masked(
     return scores, hidden, onnx.Greater(onnx.ReduceMin(onnx.cast(blind, d.FLOAT), [-1]), 0)
 
 
+def _with_four_axes(onnx: Emitter, call: Operands, mask: Operand, count: Operand) -> Operand:
+    if mask.rank == 4:
+        return mask
+    if mask.rank == 3 or call.decodes is not None:
+        return onnx.Unsqueeze(mask, [1] if mask.rank == 3 else [1, 2] if call.decodes else [0, 1])
+    rows = onnx.Where(onnx.Equal(count, 1), count, onnx.dim(mask, 0))  # a decode step's mask has a row for each batch
+    return onnx.Reshape(mask, vector_of(onnx, -1, 1, rows, onnx.dim(mask, 1)))
+
+
 def _either(onnx: Emitter, a: Operand | None, b: Operand) -> Operand:
     return b if a is None else onnx.Or(a, b)
 
 
-def _log_sum_exp(onnx: Emitter, call: Operands, scores: Operand, dead: Operand | None) -> Operand:
+def _log_sum_exp(onnx: Emitter, call: Operands, scores: Operand, dead: Operand | None, count: Operand) -> Operand:
     peak = onnx.ReduceMax(scores, [-1])
     lse = peak + onnx.Log(onnx.ReduceSum(onnx.Exp(scores - peak), [-1]))
-    if dead is not None:
-        lse = onnx.Where(dead, -math.inf, lse)
+    none = onnx.constant(NO_KEY_LSE[bool(call.decodes)], lse.dtype)
+    if call.decodes is None:
+        none = onnx.Where(onnx.Equal(count, 1), NO_KEY_LSE[True], none)
+    no_keys = onnx.Equal(onnx.Size(scores), 0)
+    lse = onnx.Where(no_keys if dead is None else onnx.Or(no_keys, dead), none, lse)
     return onnx.Transpose(onnx.Squeeze(lse, [0]), perm=[1, 0, 2]) if call.layout == "TND" else lse
 
 

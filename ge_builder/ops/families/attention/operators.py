@@ -1,43 +1,44 @@
-"""The prototypes of the attention operators, and how each fills in a `AttentionArgs`."""
+"""The prototypes and manuals of the attention operators for inference."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
-
-from ge_builder.error import DTypeError, OperatorError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Port, Proto, TensorType
+from ge_builder.error import OperatorError, ShapeError
+from ge_builder.ir import Attr, DataType, Port, Proto, TensorType
 from ge_builder.ops import declare as d
-from ge_builder.ops.base import Op
 from ge_builder.ops.declare import DynamicInput, Input, OptionalInput, Output
-from ge_builder.ops.families.attention import kernel, lowering, rules
-from ge_builder.ops.families.attention.call import UNLIMITED, AttentionArgs
-from ge_builder.ops.inference.attrs import refusal_of
-from ge_builder.ops.inference.rules import differ, require_float
-from ge_builder.ops.lowering.emitter import Emitter, Operand
+from ge_builder.ops.families.attention.base import InferenceAttention
+from ge_builder.ops.families.attention.call import UNLIMITED
+from ge_builder.ops.inference.rules import differ
 
 _DATA = d.HALVES | {d.INT8}
 _CACHES = _DATA | d.FLOAT8S | d.FLOAT4S | d.dtypes("INT4")
 _MASKS = d.dtypes("BOOL INT8 UINT8")
-_PREFILL_CHOICES = {
-    "input_layout": ("BSH", "BSND", "BNSD", "BNSD_BSND", "TND"),
-    "sparse_mode": range(5),
-    "inner_precise": range(4),
+_LAYOUTS = ("BSH", "BSND", "BNSD", "BNSD_BSND", "TND", "NTD_TND")
+_PREFILL_CHOICES = {"input_layout": _LAYOUTS, "sparse_mode": range(5), "inner_precise": range(4)}
+_TORCH_DTYPES = {
+    5: d.FLOAT16,
+    15: d.BF16,
+    23: DataType.DT_FLOAT8_E5M2,
+    24: DataType.DT_FLOAT8_E4M3FN,
+    290: DataType.DT_HIFLOAT8,
 }
-_INT8_QUERY = "how a board quantises the steps of attention on an int8 query is not documented"
+_INT8_QUERY = "with a quantised query a board rounds the softmax's weights tile by tile, so its tiling sets the result"
 _SIZE_NOTE = (
-    "Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, and query, key and "
-    "value, or quant_scale2 and quant_offset2, that don't match."
+    "Warns of more than 256 heads, heads larger than 512, more than 64 query heads to a key head, a batch above 65536 "
+    "(128 if a head is no multiple of 32 bytes), heads of key and value that differ unless they are 192 and 128, and "
+    "of query, key and value, or quant_scale2 and quant_offset2, that don't match."
 )
 _PREFILL_NOTES = (
     "Warns of a float16 mask with bfloat16 inputs, pse_shift, an int8 output, inner_precise other than 1, "
-    "sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one or leaves "
-    "keys visible outside the band; and of quant_offset2 when some rows fall wholly outside the band.",
-    "Refuses layout TND with a full mask, pse_shift, a paged cache or padding.",
+    "sparse_mode 2 to 4 or a decode step; of a constant mask that is additive, is a wrong compressed one, leaves "
+    "keys visible outside the band or hides a whole row; of quant_offset2 when some rows fall wholly outside the "
+    "band; and of packed sequences with a full mask, sparse_mode 2 or heads other than 128 or 192.",
+    "Refuses packed sequences with pse_shift or padding.",
 )
-_PADDING_NOTE = "Refuses kv_padding_size with a paged cache or a list of keys."
+_CACHE_NOTE = "Warns of a block_size above 512 or of no multiple of 32 bytes, and of padding that is ignored."
 
 
 def _optional(allowed: Iterable[DataType], *names: str) -> list[Port]:
@@ -53,122 +54,29 @@ def _scales(dequant: str) -> list[Port]:
     ]
 
 
-class _Attention(Op):
-    moves = ("key", "value", "atten_mask", "pse_shift")
-    int8_scales: ClassVar[Sequence[str]] = ("dequant_scale1", "quant_scale1", "dequant_scale2")
-    query_lengths_port, kv_lengths_port = "actual_seq_lengths", "actual_seq_lengths_kv"
-    may_decode = True
-
-    # For the operators that lack these attributes.
-    sparse_mode = block_size = 0
-    pre_tokens = next_tokens = UNLIMITED
-    softmax_lse_flag = False
-
-    def _by_name(self, operands: Sequence[Any]) -> dict[str, Any]:
-        return {port.name: x for port, x in zip(self.proto.inputs, operands, strict=True)}
-
-    def _call(self, operands: Sequence[Any]) -> AttentionArgs[Any]:
-        given = self._by_name(operands)
-        keys, values = (x if isinstance(x, tuple | list) else (x,) for x in (given["key"], given["value"]))
-        layouts = self.input_layout.split("_")
-        return AttentionArgs(
-            query=given["query"],
-            keys=keys,
-            values=values,
-            pse_shift=given["pse_shift"],
-            mask=given["atten_mask"],
-            query_lengths=given.get(self.query_lengths_port),
-            kv_lengths=given[self.kv_lengths_port],
-            quant_scale=given["quant_scale2"],
-            quant_offset=given["quant_offset2"],
-            antiquant_scale=given.get("antiquant_scale"),
-            antiquant_offset=given.get("antiquant_offset"),
-            block_table=given.get("block_table"),
-            kv_padding=given.get("kv_padding_size"),
-            heads=self.num_heads,
-            kv_heads=self.num_key_value_heads or self.num_heads,
-            scale=self.scale if "scale" in self.proto.attr else self.scale_value,
-            layout=layouts[0],
-            output_layout=layouts[-1],
-            sparse_mode=self.sparse_mode,
-            pre_tokens=self.pre_tokens,
-            next_tokens=self.next_tokens,
-            inner_precise=self.inner_precise,
-            block_size=self.block_size,
-            gives_lse=self.softmax_lse_flag,
-            may_decode=self.may_decode,
-            kv_lengths_name=self.kv_lengths_port,
-        )
-
-    def check_attrs(self) -> None:
-        heads, kv_heads = self.num_heads, self.num_key_value_heads
-        if heads <= 0:
-            raise OperatorError(f"num_heads={heads} must be above 0")
-        if kv_heads < 0 or heads % (kv_heads or heads):
-            raise OperatorError(f"num_key_value_heads={kv_heads} must divide num_heads={heads}, or be 0 for as many")
-        if self.pre_tokens + self.next_tokens < 0:
-            raise OperatorError(
-                f"pre_tokens={self.pre_tokens} and next_tokens={self.next_tokens} leave no key visible; "
-                "their sum must not be negative"
-            )
-
-    def result_dtypes(self, *operands: Any) -> list[DataType]:
-        given = self._by_name(operands)
-        dtype = d.FLOAT16 if given["query"].dtype is d.INT8 else given["query"].dtype
-        return [dtype if given["quant_scale2"] is None else d.INT8, d.FLOAT][: len(self.proto.outputs)]
-
-    def _check_query(self, operands: Sequence[Any]) -> None:
-        given = self._by_name(operands)
-        query, scales = given["query"], [name for name in self.int8_scales if given[name] is not None]
-        if query.dtype is not d.INT8:
-            require_float("query", query)
-            if scales:
-                raise DTypeError(f"{scales[0]} is only for an int8 query, not for query {query}")
-        elif len(scales) < len(self.int8_scales) and given.get("dequant_scale_query") is None:
-            raise DTypeError(f"query {query} needs all of {', '.join(self.int8_scales)}")
-
-    def infer(self, *operands: Any) -> list[TensorType]:
-        call = self._call(operands)
-        self._check_query(operands)
-        batch, _, rows, depth = rules.check_heads("query", call.query, call.layout, "num_heads", call.heads)
-        if not refusal_of(self):  # a refused input may change what the others must be
-            rules.check(call)
-        shape = call.query.shape if call.output_layout == call.layout else (batch, rows, call.heads, depth)
-        lse = (rows, call.heads, 1) if call.layout == "TND" else (batch, call.heads, rows, 1)
-        return list(map(TensorType, self.result_dtypes(*operands), (shape, lse if call.gives_lse else (1,))))
-
-    def limits(self, *operands: Any) -> Iterable[str]:
-        return rules.board_limits(self._call(operands))
-
-    def kernel(self, *operands: Any) -> list[Array]:
-        out, lse = kernel.attend(self._call(operands), self.results[0].shape)
-        return [out, lse if self.softmax_lse_flag else np.zeros(1)][: len(self.results)]
-
-    def lower(self, onnx: Emitter, *operands: Any) -> Sequence[Operand]:
-        return lowering.lower(onnx, self._call(operands))[: len(self.results)]
-
-
-class PromptFlashAttention(_Attention):
+class PromptFlashAttention(InferenceAttention):
     """out = softmax(mask(query @ key.T * scale_value + pse_shift)) @ value, for each batch and head.
 
     `scale_value` is the only scaling: pass 1 / sqrt(D). Query head n reads key head
     n // (num_heads / num_key_value_heads). Keys past `actual_seq_lengths_kv` are ignored, and rows past
-    `actual_seq_lengths` give 0; in layout TND both hold cumulative ends.
+    `actual_seq_lengths` give 0; in the packed layouts TND and NTD both hold cumulative ends. A layout such as
+    BNSD_BSND names the inputs' and then the output's. The value's heads, and so the output's, may differ in size from
+    the key's, as DeepSeek's 128 and 192 do.
 
-    In `atten_mask`, True or 1 hides a score; a float mask adds mask * -10000. With d = Skv - Sq by the actual lengths,
-    row i sees key j by `sparse_mode`:
+    In `atten_mask`, True or 1 hides a score; a float mask adds mask * -10000. Rows and columns past Sq and Skv are
+    padding. With d = Skv - Sq by the actual lengths, row i sees key j by `sparse_mode`:
 
     - 0 without a mask: always.
-    - 0 with a mask: where the mask allows and i - pre_tokens <= j <= i + next_tokens. Applying both is a suggested
-      reading: a board skips whole tiles outside that band, so the mask should hide them too.
+    - 0 with a mask: where the mask allows and i - pre_tokens <= j <= i + next_tokens. A board only skips whole
+      tiles outside that band, so the mask must hide those keys too; here they are always hidden.
     - 1: where the mask allows.
     - 2: j <= i. 3: j <= i + d, the mode for a KV cache. 4: i + d - pre_tokens <= j <= i + d + next_tokens. These three
       take the compressed mask, np.triu(np.ones((2048, 2048), bool), 1), whatever the lengths are.
 
-    A row that sees no key gives 0 (suggested, for every `inner_precise`), and softmax is always in float32. With
-    `quant_scale2` the output is int8: clip(round(out * quant_scale2 + quant_offset2), -128, 127), ties to even.
-    A cache may hold anything past the lengths, but a NaN or infinity that only the mask or the band hides may reach
-    the output, as in PyTorch.
+    A row that sees no key gives 0. If only the mask hides its keys, a board promises that just for `inner_precise` 2
+    and 3 (0 is a guess for the others). Softmax is always in float32. With `quant_scale2` the output is int8:
+    clip(round(out * quant_scale2 + quant_offset2), -128, 127), ties to even. A cache may hold anything past the
+    lengths, but a NaN or infinity that only the mask or the band hides may reach the output, as in PyTorch.
     """
 
     proto = Proto(
@@ -198,7 +106,7 @@ class PromptFlashAttention(_Attention):
     may_decode = False
 
 
-class IncreFlashAttention(_Attention):
+class IncreFlashAttention(InferenceAttention):
     """The decode step: PromptFlashAttention's formula for one query in each batch, with no sparse mode.
 
     key and value are lists: one tensor for the whole batch, or one for each batch. `actual_seq_lengths` holds the
@@ -207,7 +115,7 @@ class IncreFlashAttention(_Attention):
     With `block_table`, token t of batch b is row t % block_size of block block_table[b][t // block_size], in a cache
     of shape [blocks, block_size, Nkv*D], or in layout BNSD also [blocks, Nkv, block_size, D]. An int8 cache is read as
     (cache + antiquant_offset) * antiquant_scale, whose first axis has the key's and then the value's. With
-    `kv_padding_size` = p the valid keys are those from Skv - p - length up to Skv - p (the exact bounds are a guess).
+    `kv_padding_size` = p the valid keys are those from Skv - p - length up to Skv - p; a negative p counts as 0.
     """
 
     proto = Proto(
@@ -234,8 +142,8 @@ class IncreFlashAttention(_Attention):
         ],
     )
     choices = {"input_layout": ("BSH", "BSND", "BNSD"), "inner_precise": range(4)}
-    refuses = dict.fromkeys(_Attention.int8_scales, _INT8_QUERY)
-    notes = (_SIZE_NOTE, _PADDING_NOTE)
+    refuses = dict.fromkeys(InferenceAttention.int8_scales, _INT8_QUERY)
+    notes = (_SIZE_NOTE, _CACHE_NOTE)
     query_lengths_port, kv_lengths_port = "", "actual_seq_lengths"
 
     def infer(self, *operands: Any) -> list[TensorType]:
@@ -247,12 +155,28 @@ class IncreFlashAttention(_Attention):
         return super().infer(*operands)
 
 
-class FusedInferAttentionScore(_Attention):
+class FusedInferAttentionScore(InferenceAttention):
     """PromptFlashAttention and IncreFlashAttention in one: a single query in each batch makes it the decode step.
 
     The scale is named `scale`, both token attributes default to no limit, and the number of valid keys is always
-    `actual_seq_lengths_kv`. With `softmax_lse_flag`, `softmax_lse` is the float32 log(sum(exp(scores))) of each row, as
-    [B, N, Sq, 1] or in layout TND [T, N, 1], and -inf for a row that sees no key (a guess); without it, it is [0].
+    `actual_seq_lengths_kv`; with a paged cache it is never cumulative. A decode step ignores `actual_seq_lengths`, and
+    unless it has `query_rope` also the sparse mode and the token attributes. The exception is a paged cache of three
+    axes in layout BSH, of which it sees the last `pre_tokens` keys. A paged cache may also be NZ, which is
+    [blocks, Nkv, D/16, block_size, 16], with 32 for int8.
+
+    With `softmax_lse_flag`, `softmax_lse` is the float32 log(sum(exp(scores))) of each row, as [B, N, Sq, 1] or packed
+    as [T, N, 1]. A row that sees no key has inf, or -3.4e38 in a decode step. Without the flag it holds one 0.
+
+    - `query_rope` and `key_rope` are more elements of each head of the query and the key, as in DeepSeek's MLA.
+    - `learnable_sink` has one more score for each head, which takes part in the softmax and has no value.
+    - The first `actual_shared_prefix_len` tokens of `key_shared_prefix` and `value_shared_prefix` stand before each
+      batch's own, also in the mask and in `pse_shift`.
+    - `query_padding_size` places the valid rows as `kv_padding_size` does the keys. With either, `sparse_mode` 0
+      ignores the token attributes.
+    - `key_antiquant_scale`, `value_antiquant_scale` and their offsets replace `antiquant_scale` and its offset. By
+      mode they are 0: one number or [Nkv, D]; 1: [B, Skv]; 2: [Nkv]; 3: [B, Nkv, Skv]; 4: [blocks, block_size];
+      5: [blocks, Nkv, block_size]. With `antiquant_mode` 1, `antiquant_scale` is [2, B, Skv].
+    - `key_rope_antiquant_scale` has no effect, as on a board.
     """
 
     proto = Proto(
@@ -297,31 +221,31 @@ class FusedInferAttentionScore(_Attention):
             Attr("out_dtype", d.Int, 0),
         ],
     )
-    choices = _PREFILL_CHOICES
-    refuses = dict.fromkeys(_Attention.int8_scales, _INT8_QUERY) | dict.fromkeys(
-        (
-            "query_padding_size",
-            "key_antiquant_scale",
-            "key_antiquant_offset",
-            "value_antiquant_scale",
-            "value_antiquant_offset",
-            "key_shared_prefix",
-            "value_shared_prefix",
-            "actual_shared_prefix_len",
-            "query_rope",
-            "key_rope",
-            "key_rope_antiquant_scale",
-            "dequant_scale_query",
-            "learnable_sink",
-            "q_start_idx",
-            "kv_start_idx",
-            "antiquant_mode",
-            "key_antiquant_mode",
-            "value_antiquant_mode",
-            "query_quant_mode",
-            "pse_type",
-            "out_dtype",
-        ),
-        "the meaning is not documented",
+    choices = _PREFILL_CHOICES | {
+        "input_layout": (*_LAYOUTS, "TND_NTD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
+        "antiquant_mode": range(2),
+        "key_antiquant_mode": range(7),
+        "value_antiquant_mode": range(7),
+    }
+    refuses = dict.fromkeys((*InferenceAttention.int8_scales, "dequant_scale_query"), _INT8_QUERY) | dict.fromkeys(
+        ("q_start_idx", "kv_start_idx", "pse_type", "out_dtype"), "an A2 lacks it"
     )
-    notes = (_SIZE_NOTE, *_PREFILL_NOTES, _PADDING_NOTE)
+    notes = (
+        _SIZE_NOTE,
+        *_PREFILL_NOTES,
+        _CACHE_NOTE,
+        "Warns of query_rope, learnable_sink, the key's and value's own scales and the output layouts NBSD and NTD "
+        "outside the sizes that an A2 has kernels for, and of a decode step with a window of pre_tokens.",
+        "Refuses the antiquant mode 6; key_rope with a list of keys or a quantised cache; and a shared prefix with "
+        "packed sequences, pages, padding or scales by token.",
+    )
+
+    def result_dtypes(self, *operands: Any) -> Sequence[DataType]:
+        dtype, lse = super().result_dtypes(*operands)
+        return _TORCH_DTYPES.get(self.out_dtype, dtype) if dtype is d.INT8 else dtype, lse
+
+    def infer(self, *operands: Any) -> list[TensorType]:
+        given = self.by_name(operands)
+        if (given["key_antiquant_scale"] is None) != (given["value_antiquant_scale"] is None):
+            raise OperatorError("key_antiquant_scale and value_antiquant_scale go together; give both or neither")
+        return super().infer(*operands)

@@ -6,9 +6,11 @@ import numpy as np
 
 from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeError
 from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.ir.sizes import same
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.indexing.rule import IndexRule, axes
 from ge_builder.ops.inference.rules import (
     axis_of,
     differ,
@@ -79,6 +81,12 @@ class Scatter(Op):
                         f"along axis {axis}"
                     )
         return var
+
+    def index_rule(self, var: TensorType, indices: TensorType, updates: TensorType) -> IndexRule:
+        by_batch = indices.rank == 1 and same(var.shape[0], updates.shape[0])
+        cache = axes(var.rank, {0: "b" if by_batch else "_", self.axis: "_"})
+        inputs = {"var": cache, "updates": cache} | ({"indices": "b"} if by_batch else {})
+        return IndexRule(inputs, {"var": cache}, linear=["var updates"])
 
     def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
         axis = self.axis % var.ndim
@@ -167,6 +175,10 @@ class ScatterPaKvCache(Op):
             if (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
                 raise OperatorError(f"slot_mapping holds {repeated[0]} twice; each token needs a slot of its own")
         return key_cache, value_cache
+
+    def index_rule(self, *_: object) -> IndexRule:
+        caches = {"key_cache": "_ _ n d", "value_cache": "_ _ n e"}
+        return IndexRule({"key": "_ n d", "value": "_ n e"} | caches, caches)
 
     def kernel(
         self, key: Array, key_cache: Array, slots: Array, value: Array, value_cache: Array, *_: None

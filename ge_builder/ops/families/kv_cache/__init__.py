@@ -1,0 +1,1 @@
+"""Writes into a key or value cache."""
