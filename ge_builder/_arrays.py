@@ -35,7 +35,7 @@ def frozen(array: Array) -> Array:
     """An array that nobody writes to: `array` if it cannot change (a mapped file, say), or else a read-only copy."""
     if not may_change(array):
         return array
-    low, high = np.lib.array_utils.byte_bounds(array)
+    low, high = (0, array.nbytes) if array.flags.c_contiguous else np.lib.array_utils.byte_bounds(array)
     if high - low >= array.nbytes:
         return _sealed(aligned_copy(array))
     # A broadcast or a sliding window: only the memory under it is copied.

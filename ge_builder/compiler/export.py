@@ -37,7 +37,7 @@ _ONLY_MOVING = {"graph", "shape", "creation", "kv_cache"}
 
 
 def export_onnx(source: Graph, path: str | os.PathLike[str]) -> None:
-    """Inputs keep their names. What ONNX lacks is refused by node name, before anything is written."""
+    """Write the graph as ONNX, with its inputs' names. A node that ONNX lacks is refused before anything is written."""
     _refuse_collectives(source)
     if source.cannot_run:
         raise GeError(f'graph "{source.name}" can be viewed and checked, but not exported: {source.cannot_run}')
@@ -85,7 +85,7 @@ def _refuse_collectives(graph: Graph) -> None:
 
 
 def _declare_scalars(graph: Graph) -> None:
-    """GE's files hold a scalar input and an undeclared one alike. Where anything is declared, take it for a scalar."""
+    """Declare shapeless inputs as scalars if any input has a dtype, since GE's files write the two alike."""
     inputs = [node.outputs[0] for node in graph.inputs]
     if any(value.declared.typed for value in inputs):
         for value in (value for value in inputs if not value.declared.ranked):
@@ -231,7 +231,7 @@ class _Exporter:
     def _branch(
         self, onnx: Emitter, node: Node, index: Operand, among: range, passed: Sequence[Operand]
     ) -> list[Operand]:
-        """Choose by halving, since protobuf can't read a chain of Ifs that is more than about 30 deep."""
+        """Emit a Case as a balanced tree of Ifs, since protobuf can't read a chain that is more than about 30 deep."""
         if len(among) == 1:
             return self._call(onnx, node.subgraphs[among[0]], passed)
         middle, halves = len(among) // 2, []
@@ -260,7 +260,7 @@ class _Exporter:
 
 
 def _add(lowering: Lowering, op: Op) -> None:
-    """Several of ONNX Runtime's kernels are wrong on empty tensors, so results are worked out here if they can be."""
+    """Emit a call on empty tensors as constants if possible, since several ONNX Runtime kernels get those wrong."""
     node = op.node
     types, results = input_types(node), [value.type for value in node.outputs]
     empty = [x for x in types if x is not None and not x.size and (x.value is None or x.dtype not in INDEX)]

@@ -48,7 +48,7 @@ class Kernel(Call):
     """One node, computed with NumPy."""
 
     copies: Sequence[int] = ()
-    """The operands that the kernel writes to although they are no buffers, so it gets copies of them."""
+    """The operands that are copied first, because the kernel writes to them and they are not buffers."""
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from ge_builder.ops.registry import op_for
 
 
 def schedule(graph: Graph, unwritten: Collection[str], node_by_node: bool) -> plan.Plan:
-    """`unwritten` names the variables that hold no value yet. With `node_by_node`, no step has two nodes."""
+    """The graph's plan. `unwritten` names the variables with no value yet; `node_by_node` gives each node a step."""
     slots = _Slots(State(graph), graph.folder, unwritten, node_by_node)
     feeds = [slots.of(node.outputs[0]) for node in graph.inputs]
     block = _Block(slots, graph, feeds)
@@ -35,7 +35,7 @@ def schedule(graph: Graph, unwritten: Collection[str], node_by_node: bool) -> pl
 
 
 class _Slots:
-    """What a graph's blocks share. Every alias of a buffer has the buffer's one slot."""
+    """The slot of each value, in a graph and its subgraphs. All aliases of a buffer share one slot."""
 
     def __init__(self, state: State, folder: str, unwritten: Collection[str], node_by_node: bool) -> None:
         self.state, self.folder, self.unwritten, self.node_by_node = state, folder, unwritten, node_by_node

@@ -27,7 +27,7 @@ class SegmentBuilder:
         return len(self.onnx.graph.node) >= _MOST_NODES
 
     def add(self, op: Op) -> bool:
-        """Whether the call could be lowered."""
+        """Lower the call into this segment, and say whether that was possible."""
         try:
             self._lowering.add(op)
         except NoOnnxForm:
@@ -46,7 +46,7 @@ class SegmentBuilder:
         return Operand(self.onnx, name, x.dtype)
 
     def finish(self, is_needed: Callable[[Value], bool], slot_of: Callable[[Value], int]) -> Segment | None:
-        """None if nothing later needs a result."""
+        """The finished segment, or None if no later node needs one of its results."""
         graph = self.onnx.graph
         unclaimed = {name for node in graph.node for name in node.output}
         outputs: dict[str, Value] = {}

@@ -56,11 +56,13 @@ def call(
     draft.refresh()
     source = user_source()
     staged: list[Node] = []
-    operands = _operands(proto, inputs, draft, staged, source)
+    operands = [x._value for x in inputs if type(x) is TensorHolder and x._builder is owner and x._value.index >= 0]
+    if len(operands) < len(inputs):
+        operands = _operands(proto, inputs, draft, staged, source)
     if proto.has_dynamic_input or proto.has_dynamic_output:
         counts = settle_counts(proto, operands, attrs, counts)
     handed: list[Tensor | Graph] = []
-    node = draft.stage(staged, proto, operands, _stored_attrs(proto, attrs, handed), counts, source)
+    node = draft.stage(staged, proto, operands, _stored_attrs(proto, attrs, handed) if attrs else {}, counts, source)
     if subgraphs:
         node.subgraphs = _subgraphs(proto, subgraphs, handed)
 
@@ -150,6 +152,8 @@ def _operands(proto: Proto, inputs: Sequence[Any], draft: Draft, staged: list[No
         doubles = any(isinstance(y, TensorHolder) and y.dtype is DataType.DT_DOUBLE for y in inputs)
         return draft.stage_const(staged, literal_data(f"{proto.name}: {port.name}", x, doubles), source)
 
+    if not proto.has_dynamic_input:
+        return list(map(operand, proto.inputs, inputs))
     return [
         [operand(port, x) for x in given] if port.kind is Kind.DYNAMIC else operand(port, given)
         for port, given in zip(proto.inputs, inputs, strict=True)

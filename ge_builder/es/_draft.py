@@ -28,7 +28,7 @@ class Draft:
         self._count = 0
         self._read: set[Value | None] = set()
         self._outer_control = active.control
-        """A subgraph that is begun inside a scope needs no edges: the node that calls it gets them."""
+        """The control dependencies that were active when this graph was begun. Its caller gets those edges."""
 
     def require_open(self) -> None:
         if self.built:
@@ -67,7 +67,7 @@ class Draft:
         self._read.update(staged[-1].inputs)
 
     def add_named(self, proto: Proto, name: str, attrs: dict[str, Any], desc: Desc, source: Source) -> Value:
-        """Add an input or a variable, which does not advance the counter."""
+        """Add an input or a variable. As in GE, it uses up no number of the operators' names."""
         if not name:
             raise InvalidValueError("a node's name must not be empty")
         if name in self.named:

@@ -17,7 +17,7 @@ from ge_builder.ops.compute.foreign import prototype_sources
 from ge_builder.ops.registry import operators
 
 MARK = "# Written by ge-builder gen, which replaces this file.\n"
-"""The first line of each of their modules."""
+"""The first line of each generated module."""
 _PREFIX, _PARENT = "es_", __name__.rpartition(".")[0]
 
 
@@ -30,7 +30,7 @@ def is_generated(path: str | os.PathLike[str]) -> bool:
 
 
 def exists(name: str) -> bool:
-    """CANN's own `es_` packages don't count: they call its native library."""
+    """Whether we generated the package `es_NAME`. CANN's own don't count: they call its native library."""
     try:
         spec = importlib.util.find_spec(_PREFIX + name) if name.isidentifier() else None
     except ValueError:  # something without a spec has that name
@@ -66,7 +66,7 @@ def load_lazily(package: str) -> tuple[Callable[[str], Any], Callable[[], list[s
 
 
 def extend(package: str) -> Callable[[str], Any]:
-    """The `__getattr__` of a built-in package, which gains the other operators of its generated namesake."""
+    """The `__getattr__` of a built-in package, which adds the operators of a generated package of its name."""
     name, exported = package.rpartition(".")[2], sys.modules[package].__all__
     namesake = importlib.import_module(_PREFIX + name) if exists(name) else None
     gained = set() if namesake is None else set(namesake.__all__) - set(exported)

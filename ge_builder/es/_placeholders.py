@@ -20,7 +20,7 @@ _RANKS, _MOST_TRIALS = range(6), 216
 
 
 def infer_without_placeholders(draft: Draft, node: Node, error: OperatorError) -> list[TensorType]:
-    """The types of a call that failed with `error`, if the inputs behind its scalar operands are to blame."""
+    """Infer a failed call again, with the scalar inputs that it depends on taken as undeclared; or raise `error`."""
     behind = {value: found for value in node.inputs if value and (found := _placeholders_behind(value))}
     if not behind or not _works_with_other_ranks(node, behind):
         raise error
@@ -53,7 +53,7 @@ def _placeholders_behind(operand: Value) -> list[Value]:
 
 
 def _works_with_other_ranks(node: Node, scalars: Collection[Value]) -> bool:
-    """An unknown rank would also hide a fault of the other operands, so real ranks are tried."""
+    """Whether the call works if the scalars have other ranks. An unknown rank would hide other operands' faults."""
     usual = ((first, *[rest] * (len(scalars) - 1)) for first in _RANKS for rest in _RANKS)
     mixed = itertools.islice(itertools.product(_RANKS, repeat=len(scalars)), _MOST_TRIALS)
     for ranks in itertools.chain(usual, mixed):

@@ -108,7 +108,7 @@ def path_inside(folder: str, location: str) -> str:
     """Where a file's weight lies. A graph from elsewhere must not read any file that its user can."""
     path = "" if "\0" in location else os.path.realpath(os.path.join(folder, location))
     # At a loop of links `realpath` gives up, and leaves the links after it in the path.
-    if path and any(map(os.path.islink, (path, *Path(path).parents))):
+    if path and any(os.path.islink(part) for part in (Path(path), *Path(path).parents)):
         raise FormatError(f"the weight path {location!r} runs into a loop of links in {folder}")
     if not path or not Path(path).is_relative_to(os.path.realpath(folder)):
         raise FormatError(f"the weight path {location!r} leaves the graph file's folder, {folder}; keep weights there")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
+from ge_builder.compiler.user_passes import PASS_PATH
 from ge_builder.error import ArgumentTypeError
 from ge_builder.executor import backend
 from ge_builder.graph._arguments import ApiCall, expect_options
@@ -21,6 +23,10 @@ class GeApi:
         if not options:
             raise ArgumentTypeError('config must not be empty; for one device, pass {"ge.exec.deviceId": "0"}')
         with ApiCall("GEInitialize"):
+            if os.environ.get(PASS_PATH):
+                from ge_builder.passes.bootstrap import load_pass_plugins
+
+                load_pass_plugins()
             backend.initialize(options)
         return 0
 

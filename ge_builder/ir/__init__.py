@@ -2,7 +2,8 @@
 
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format
-from ge_builder.ir.graph import Desc, Graph, Node, UserPasses, Value
+from ge_builder.ir.graph import Graph, UserPasses
+from ge_builder.ir.node import Desc, Node, Value
 from ge_builder.ir.origin import Origin, Piece, WeightSource
 from ge_builder.ir.proto import Attr, AttrType, Kind, Port, Proto, Subgraph
 from ge_builder.ir.sizes import Size

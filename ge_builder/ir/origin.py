@@ -111,19 +111,21 @@ class Piece:
     def cut(self, axis: int, low: int, high: int) -> Iterator[Piece]:
         """The parts of the piece that lie from `low` to `high` on an axis of the weight."""
         runs, first = self.axes[axis], self.at[axis]
-        low, high = max(low - first, 0), min(high - first, _length(runs))
-        if (low, high) == (0, _length(runs)):
+        low, high = max(low - first, 0), min(high - first, size := _length(runs))
+        if high - low == size:
             yield self
             return
         for position, corner, lengths in _boxes([run.length for run in runs], low, high):
             start = list(self.start)
             for run, index in zip(runs, corner, strict=True):
                 start[run.axis] += index * run.step
-            kept = _tidy(run._replace(length=length) for run, length in zip(runs, lengths, strict=True))
+            kept = _tidy(Run(run.axis, run.step, length) for run, length in zip(runs, lengths, strict=True))
             axes, at = _put(self.axes, axis, kept), _put(self.at, axis, first + position)
             yield Piece(self.source, tuple(start), axes, at, self.casts)
 
     def moved(self, axis: int, distance: int) -> Piece:
+        if not distance:
+            return self
         return Piece(self.source, self.start, self.axes, _put(self.at, axis, self.at[axis] + distance), self.casts)
 
 
@@ -139,7 +141,7 @@ class Origin:
     def of(cls, source: WeightSource) -> Origin:
         """All of a source."""
         corner = (0,) * len(source.shape)
-        axes = tuple(_tidy([Run(axis, 1, size)]) for axis, size in enumerate(source.shape))
+        axes = tuple([(Run(axis, 1, size),) if size > 1 else () for axis, size in enumerate(source.shape)])
         return cls(source.shape, source.dtype, () if 0 in source.shape else (Piece(source, corner, axes, corner),))
 
     @classmethod
@@ -214,7 +216,8 @@ class Origin:
         array = aligned_empty(self.shape, to_numpy(self.dtype))
         for piece in self.pieces:
             runs = [run for runs in piece.axes for run in runs]
-            box = array[(*(slice(at, at + size) for at, size in zip(piece.at, piece.shape, strict=True)), ...)]
+            region = [slice(at, at + size) for at, size in zip(piece.at, piece.shape, strict=True)]
+            box = array[tuple(region)] if region else array
             _fill(box.reshape([run.length for run in runs]), piece, piece.start, runs)
         return array
 
@@ -247,6 +250,9 @@ def _span(start: Sequence[int], runs: Iterable[Run]) -> Region:
 
 def _boxes(sizes: Sequence[int], low: int, high: int) -> Iterator[tuple[int, list[int], list[int]]]:
     """The flat positions from `low` to `high` of a shape, as boxes: each one's flat position, corner and shape."""
+    if len(sizes) == 1 and low < high:
+        yield low, [low], [high - low]
+        return
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     while low < high:
         corner = [low // stride % size for stride, size in zip(strides, sizes, strict=True)]

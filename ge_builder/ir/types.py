@@ -104,7 +104,7 @@ class TensorData:
     dtype: DataType
     shape: Shape
     array: Array | None = None
-    """Never written to, so graphs share it."""
+    """The elements. Nothing writes to them, so graphs share the array."""
     format: Format = Format.FORMAT_ND
     loader: Callable[[], Array] | None = None
     """Reads the data when it is first needed, into an array that nothing else writes to. It is not kept here."""

@@ -178,7 +178,9 @@ class Pattern:
                 parts[node.outputs[0]] = patterns.Wildcard()
                 continue
             op_types = CONST_TYPES if node.holds_constant else node.op_type
-            call = patterns.Call(op_types, *(x and parts[x] for x in node.inputs), where=_likeness(node, config))
+            call = patterns.Call(
+                op_types, *(parts[x] if x else None for x in node.inputs), where=_likeness(node, config)
+            )
             parts.update((value, call[value.index]) for value in node.outputs)
         return parts
 

@@ -1,4 +1,4 @@
-"""Replace each single-output node whose result inference already knows by a Const of the same name."""
+"""Turn each single-output node whose result inference already knows into a Const."""
 
 from __future__ import annotations
 
@@ -15,7 +15,4 @@ def fold_constants(graph: Graph) -> None:
     for node in known:
         (output,) = node.outputs
         assert output.type.value is not None
-        with editor.before(node) as added:
-            constant = editor.const(TensorData.of(output.type.value))
-        editor.replace([node], [(output, constant)], added)
-        editor.rename(constant.node, node.name)
+        editor.make_constant(node, TensorData.of(output.type.value))

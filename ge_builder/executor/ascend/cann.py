@@ -25,7 +25,8 @@ _BUILT_DIRECTLY = (INTEGRAL & _MOVABLE) | {DataType.DT_FLOAT, DataType.DT_FLOAT1
 
 def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """CANN reports a failure by an exception of its own or by a status; both become a `GeError`."""
-    hidden = os.environ.pop(PASS_PATH, None)  # those passes run here, so CANN must not load them too
+    # CANN loads these passes when it starts. They run here, and must not run there too.
+    hidden = os.environ.pop(PASS_PATH, None) if name.endswith("_initialize") else None
     try:
         result = function(*arguments)
     except (RuntimeError, ValueError, TypeError, AttributeError) as error:

@@ -257,6 +257,16 @@ class Editor(NodeMaker):
                     self.run_after(follower, before)
             self.remove(node)
 
+    def make_constant(self, node: Node, data: TensorData) -> None:
+        """Turn a node of one output into a Const. It keeps its name, its readers and its control edges."""
+        for slot, value in enumerate(node.inputs):
+            if value is not None:
+                self._uses[value].remove((node, slot))
+        node.proto, node.attrs = prototype("Const"), {"value": data}
+        node.inputs, node.input_counts, node.output_counts = [], (), ()
+        node.input_descs = node.stored = None
+        describe_constant(node, data)
+
     # Removing
 
     def remove(self, node: Node) -> None:
@@ -280,7 +290,8 @@ class Editor(NodeMaker):
         pending = list(self.graph.nodes if nodes is None else nodes)
         while pending:
             node = pending.pop()
-            if node in self._positions and not any(map(self._uses.get, (node, *node.outputs))) and _is_pure(node):
+            is_used = self._uses.get(node) or any(self._uses.get(value) for value in node.outputs)
+            if node in self._positions and not is_used and _is_pure(node):
                 self.remove(node)
                 pending += node.predecessors()
 

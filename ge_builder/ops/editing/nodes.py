@@ -36,11 +36,12 @@ def make_node(
 
     `counts` has the length of each dynamic output.
     """
-    slots = _flat(proto, operands) if proto.has_dynamic_input else list(operands)
+    if not (counts or proto.has_dynamic_input):
+        return Node(name, proto, list(operands), attrs, len(proto.outputs), source, scope)
+    slots = _flat(proto, operands)
     node = Node(name, proto, slots, attrs, len(proto.outputs) - len(counts) + sum(counts), source, scope)
     node.output_counts = counts
-    if proto.has_dynamic_input:
-        node.input_counts = list(_lengths(proto, operands).values())
+    node.input_counts = list(_lengths(proto, operands).values()) or ()
     return node
 
 

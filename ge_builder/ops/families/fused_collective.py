@@ -46,7 +46,7 @@ class _Fused(Collective):
 
     def product(self, parts: Expansion, x1: Value, x2: Value, bias: Value | None) -> Value:
         require_rank("x2", x2.type, 2)
-        return parts.call("BatchMatMulV2", x1, x2, bias, adj_x1=self.is_trans_a, adj_x2=self.is_trans_b)
+        return parts.node("BatchMatMulV2", x1, x2, bias, adj_x1=self.is_trans_a, adj_x2=self.is_trans_b).outputs[0]
 
 
 class MatmulAllReduce(_Fused):
@@ -118,7 +118,7 @@ class MatmulAllReduce(_Fused):
             term = parts.call("Add", term, x3)
         if term.type.dtype is not dtype:
             term = parts.call("Cast", term, dst_type=int(dtype))
-        return parts.call("HcomAllReduce", term, reduction="sum", group=self.group, fusion=0)
+        return parts.node("HcomAllReduce", term, reduction="sum", group=self.group, fusion=0).outputs[0]
 
     def payloads(self, *operands: Any) -> Sequence[TensorType]:
         return [self.node.outputs[0].type]
@@ -203,7 +203,9 @@ class MatmulReduceScatter(_OnRows):
         self.require_matrices(x1, x2)
         self._require_even(x1.type, self.rank_size)
         term = self.product(parts, x1, x2, bias)
-        return parts.call("HcomReduceScatter", term, reduction="sum", group=self.group, rank_size=self.rank_size)
+        return parts.node(
+            "HcomReduceScatter", term, reduction="sum", group=self.group, rank_size=self.rank_size
+        ).outputs[0]
 
     def require_fit(self, place: Place, x1: TensorType, *others: Any) -> None:
         super().require_fit(place)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ge_builder._source import Source, warn
 from ge_builder.error import OperatorError, PortabilityWarning, UnsupportedError
-from ge_builder.ir import DataType, TensorType
+from ge_builder.ir import UNKNOWN_RANK, DataType, TensorType
 from ge_builder.ir.dtypes import COMPUTABLE, dtype_name
 from ge_builder.ops.base import MAY_DIFFER, Op
 from ge_builder.ops.compute.conversion import converted
@@ -18,6 +18,8 @@ from ge_builder.ops.compute.operands import common_dtype
 from ge_builder.ops.inference.attrs import refusal_of
 from ge_builder.ops.inference.infer import Types, explained, infer_call, port_name
 from ge_builder.ops.registry import operators
+
+_UNDEFINED = DataType.DT_UNDEFINED
 
 
 def warn_if_unportable(op: Op, types: Types, at: Source | None = None) -> None:
@@ -28,17 +30,17 @@ def warn_if_unportable(op: Op, types: Types, at: Source | None = None) -> None:
     for (port, position), x in zip(node.input_ports(), types, strict=False):
         if x is None:
             continue
-        if not (x.typed and x.ranked):
+        if x.dtype is _UNDEFINED or x.shape == UNKNOWN_RANK:
             complete = False
         if port.dtypes and x.dtype not in port.dtypes and x.typed and x.dtype not in op.also_on_boards:
             allowed = ", ".join(dtype_name(dtype) for dtype in sorted(port.dtypes & COMPUTABLE or port.dtypes))
             findings.append(f"{port_name(port, position)} is {dtype_name(x.dtype)}, and the prototype lists {allowed}")
-        if op.most_axes and x.ranked and x.rank > op.most_axes:
+        if op.most_axes and len(x.shape) > op.most_axes:
             findings.append(f"{port_name(port, position)} has {x.rank} axes, and the limit is {op.most_axes}")
     if complete and op.limits is not None:
         findings.extend(op.limits(*op.operands(types)))
     guesses = list(op.guesses(*op.operands(types))) if complete and op.guesses is not None else []
-    if complete and op.one_dtype:
+    if complete and op.one_dtype and len({x.dtype for x in types if x is not None}) > 1:
         guesses.extend(_guessed_promotion(op, types))
     if findings or guesses:
         subject = node.op_type if at is None else node.label
@@ -49,8 +51,6 @@ def warn_if_unportable(op: Op, types: Types, at: Source | None = None) -> None:
 
 def _guessed_promotion(op: Op, types: Sequence[Any]) -> Iterator[str]:
     """GE gives the result the first operand's dtype. A Python number that another operand's dtype holds is harmless."""
-    if len({x.dtype for x in types if x is not None}) < 2:
-        return
     slots, common = common_dtype(op, types)
     operands = [types[slot] for slot in slots]
     if common is not operands[0].dtype and not any(all(_holds(x.dtype, y) for y in operands) for x in operands):
