@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ge_builder._source import user_source
+from ge_builder.comm.timeouts import Timeout
 from ge_builder.error import CollectiveMismatch, CommError
 from ge_builder.exchange.matching import are_paired, find_mismatch, find_transfer_mismatch, terms
 from ge_builder.exchange.request import Request
@@ -32,6 +33,17 @@ class Group:
         """How many collectives have been matched, or found to differ."""
         self.ready: dict[Hashable, PreparedCall] = {}
         """The cache of prepared calls."""
+
+
+class Caller(NamedTuple):
+    """What a framework says of a call that may run on another thread than the program's."""
+
+    source: str
+    """The program's line."""
+    is_blocked: Callable[[], bool]
+    """Whether the program waits for the call now. Until it does, it may still make the call that a peer waits for."""
+    timeout: Timeout | None
+    """Replaces HCCL_EXEC_TIMEOUT."""
 
 
 class PreparedCall:
@@ -62,6 +74,9 @@ class PreparedCall:
         """Set, with `channel`, by the first run of a call within one host."""
         self.is_staged = False
         """Whether `algorithm` allows the data to overlap the result, of which it writes every element."""
+        self.is_in_pieces = False
+        """Whether some rank's data or result is several arrays, which are only sliced like one."""
+        self.caller: Caller | None = None
 
     @property
     def is_from_graph(self) -> bool:
@@ -69,7 +84,9 @@ class PreparedCall:
 
     def located(self) -> Signature:
         """The signature with its source line. For a call on arrays that is looked up only here, as it is slow."""
-        return self.signature if self.is_from_graph else self.signature._replace(source=str(user_source()))
+        if self.is_from_graph:
+            return self.signature
+        return self.signature._replace(source=self.caller.source if self.caller else str(user_source()))
 
 
 class CallReport(NamedTuple):

@@ -7,7 +7,7 @@ import enum
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ge_builder._arrays import Array
@@ -19,7 +19,8 @@ from ge_builder.comm.health.watchdog import Watchdog, abandoned
 from ge_builder.comm.rendezvous.folders import forget_locks
 from ge_builder.comm.shm.channel import Channel, DigestMismatch
 from ge_builder.comm.shm.collectives import LocalCollectives
-from ge_builder.comm.timeouts import Pending
+from ge_builder.comm.timeouts import SLICE, Pending
+from ge_builder.comm.transfers.posting import Transfers
 from ge_builder.error import CollectiveMismatch, CommError
 from ge_builder.exchange.signature import Signature
 
@@ -60,13 +61,14 @@ class Connection(Endpoint):
     def __init__(self, table: RankTable, rank: int) -> None:
         super().__init__(table, rank)
         self.monitor = HealthMonitor(table, rank)
-        self._entered = self.monitor.state.entered
+        self._state, self._entered = self.monitor.state, self.monitor.state.entered
         self._lock = threading.RLock()
         self._channels: dict[tuple[int, ...], Channel] = {}
         self._collectives: dict[tuple[int, ...], LocalCollectives] = {}
         self._hierarchies: dict[tuple[int, ...], Hierarchy] = {}
         self._current: PreparedCall | None = None
         self._watchdog: Watchdog | None = None
+        self.transfers = Transfers(self)
 
     def run(self, call: PreparedCall, data: Array, out: Array) -> bool:
         with self._lock:
@@ -75,7 +77,7 @@ class Connection(Endpoint):
             if (channel := call.channel) is None and len(call.members) == 1:
                 return self._run_alone(call, data, out)
             try:
-                self._current = call
+                self._current, self._state.running = call, call.name
                 self._entered[call.name] = self._entered.get(call.name, 0) + 1
                 if channel is None and (channel := self._attach(call)) is None:
                     comparison = self._run_across_hosts(call, data, out)
@@ -85,7 +87,8 @@ class Connection(Endpoint):
                         call.algorithm(data, out)
                     except DigestMismatch:
                         comparison = self._explain_mismatch(call, channel)
-                if self._watchdog:
+                self._state.running = ""
+                if self._watchdog and self._watchdog.is_announced:
                     self.monitor.end_wait()
             except BaseException as error:
                 self._fail(call, error)
@@ -164,7 +167,10 @@ class Connection(Endpoint):
         if call.order not in self._collectives:
             self._collectives[call.order] = LocalCollectives(channel, call.order, self.rank)
         collectives = self._collectives[call.order]
-        if staged := collectives.staged.algorithm(call.signature, call.route, call.dtype):
+        if call.is_in_pieces:
+            sliced = LocalCollectives(channel, call.order, self.rank, by_address=False)
+            call.algorithm = sliced.algorithm(call.signature, call.route, call.dtype)
+        elif staged := collectives.staged.algorithm(call.signature, call.route, call.dtype):
             call.algorithm, call.is_staged = staged, True
         else:
             flat = collectives.algorithm(call.signature, call.route, call.dtype)
@@ -203,12 +209,16 @@ class Connection(Endpoint):
         if self.refusal:
             raise self.refusal()
         if self._watchdog is None:
-            self._watchdog = Watchdog(self.monitor, call.name, call.members, call.located())
+            self._watchdog = Watchdog(self.monitor, call.name, call.members, call.located(), call.caller)
         self._watchdog.poll(pending, since)
 
     def _fail(self, call: PreparedCall, error: BaseException) -> None:
+        self.fail(call.name, call.members, call.located(), error)
+
+    def fail(self, name: str, members: Collection[int], call: Signature, error: BaseException) -> None:
+        """Tell the other ranks of the first error after which this one is out of step, and refuse further calls."""
         if self.refusal is None:
-            self.monitor.announce_fault(call.name, call.members, call.located(), error)
+            self.monitor.announce_fault(name, members, call, error)
             kind = type(error) if isinstance(error, CommError) else CommError
             text = f"rank {self.rank} can't communicate after an earlier failure: {self.monitor.state.fault[1]}"
             self.refusal = lambda: kind(text)
@@ -220,6 +230,10 @@ class Connection(Endpoint):
 
     def close(self, exiting: bool = False) -> None:
         super().close(exiting)
+        # A thread that is inside gloo when the interpreter ends aborts the process.
+        self.transfers.close()
+        if self._lock.acquire(timeout=10 * SLICE):
+            self._lock.release()
         self.monitor.leave(exiting)
         self._drop_memory()
 
@@ -227,6 +241,7 @@ class Connection(Endpoint):
         super().disown()
         self._lock = threading.RLock()
         self.monitor.rendezvous.close_socket()
+        self.transfers.disown()
         for hierarchy in self._hierarchies.values():
             hierarchy.disown()
         self._drop_memory()

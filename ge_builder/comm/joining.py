@@ -10,6 +10,7 @@ import threading
 from ge_builder.cluster import RankTable
 from ge_builder.comm.communicator import Communicator, Lease
 from ge_builder.comm.endpoint import Endpoint
+from ge_builder.comm.framework_communicator import FrameworkCommunicator
 from ge_builder.comm.graph_communicator import GraphCommunicator
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, InvalidValueError, UnsupportedError
@@ -39,6 +40,19 @@ def join(table: RankTable, rank: int) -> GraphCommunicator:
     """A new communicator of all ranks, for the executor. This does not wait for the other ranks."""
     with _lock:
         return GraphCommunicator(_lease(table, rank))
+
+
+def join_for_framework(table: RankTable, rank: int) -> FrameworkCommunicator:
+    """Like `join`, for a back end of `torch.distributed`."""
+    with _lock:
+        return FrameworkCommunicator(_lease(table, rank))
+
+
+def known_job() -> tuple[RankTable, int] | None:
+    """The table and the rank of the job that this process has joined, or that its variables make it a rank of."""
+    if _shared:
+        return _shared.table, _shared.rank
+    return _job_from_environment() if os.environ.get("RANK_TABLE_FILE") and os.environ.get("RANK_ID") else None
 
 
 def _lease(table: RankTable, rank: int) -> Lease:

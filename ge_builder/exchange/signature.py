@@ -44,7 +44,7 @@ class Signature(NamedTuple):
     recv_counts: Counts | None = ()
     recv_displacements: Counts = ()
     fusion: str = ""
-    """Compared and shown as it is. Only the check before a run sets it."""
+    """Compared and shown as it is: how a graph merges the call, or which of a framework's calls this one is part of."""
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Signature:
@@ -97,6 +97,8 @@ def sign(
     if dtype is not None and (dtype.kind in "OSUTMm" or dtype.type is np.void or dtype.names or not dtype.isnative):
         raise DTypeError(f"{name}: can't carry {dtype}; use numbers or booleans in this machine's byte order")
     call = Signature(method, group, *origin, None if dtype is None else name_of(dtype), shape, _product(shape))
+    if "variant" in options:
+        call = call._replace(fusion=options["variant"])
     if method in REDUCING:
         call = call._replace(reduction=vet_reduction(name, options.get("reduction", "sum"), dtype))
     if method in _ROOTED:

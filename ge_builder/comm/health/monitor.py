@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ class HealthMonitor:
         self.state = RankState.of_this_process(table, rank)
         self.rendezvous = LocalRendezvous(table, self.state)
         self.heartbeat: Heartbeat | None = None
+        self._publishing = threading.RLock()
         if len(table.servers) > 1:
             try:
                 from ge_builder.comm.hosts import heartbeat
@@ -49,13 +51,15 @@ class HealthMonitor:
     def remarks_on_hosts(self, ranks: Collection[int]) -> list[str]:
         return self.heartbeat.remarks(ranks) if self.heartbeat else []
 
-    def announce_wait(self, name: str, members: Collection[int], call: Signature) -> None:
-        self.state.waits_in, self.state.members, self.state.call = name, list(members), list(call)
-        self._publish()
+    def announce_wait(self, name: str, members: Collection[int], call: Signature, index: int = 0) -> None:
+        with self._publishing:
+            self.state.waits_for = index
+            self.state.waits_in, self.state.members, self.state.call = name, list(members), list(call)
+        self.publish()
 
     def end_wait(self) -> None:
         self.state.waits_in, self.state.members, self.state.call = "", [], []
-        self._publish()
+        self.publish()
 
     def announce_fault(self, name: str, members: Collection[int], call: Signature, error: BaseException) -> None:
         if not isinstance(error, CommError):
@@ -69,7 +73,7 @@ class HealthMonitor:
 
     def announce_abandonment(self, reason: str, run: int) -> None:
         self.state.abandoned, self.state.abandoned_for = run, reason
-        self._publish()
+        self.publish()
 
     def leave(self, exiting: bool = False) -> None:
         error = sys.exception() or (getattr(sys, "last_value", None) if exiting else None)
@@ -78,15 +82,16 @@ class HealthMonitor:
         else:
             self.state.left = "exited" if exiting or error else "finalised, or closed its communicator"
         with contextlib.suppress(OSError):
-            self._publish()
+            self.publish()
         if self.heartbeat:
             self.heartbeat.stop(failed=bool(self.state.fault or error))
         self.rendezvous.leave()
 
-    def _publish(self) -> None:
-        self.rendezvous.publish()
-        if self.heartbeat:
-            self.heartbeat.post(self.state)
+    def publish(self) -> None:
+        with self._publishing:
+            self.rendezvous.publish()
+            if self.heartbeat:
+                self.heartbeat.post(self.state)
 
 
 def _summary(error: BaseException) -> str:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from ge_builder.comm.calls import Caller
 from ge_builder.comm.health.monitor import HealthMonitor
 from ge_builder.comm.rendezvous.state import RankState, different_tables, double_claim
 from ge_builder.comm.timeouts import Pending
@@ -24,20 +25,40 @@ _STRAYS_AFTER = 5.0
 
 
 class Watchdog:
-    """Watches over one call among `members`, a set of ranks that states call `name`."""
+    """Watches over one call among `members`, a set of ranks that states call `name`: number `index`, or the last."""
 
-    def __init__(self, monitor: HealthMonitor, name: str, members: Collection[int], call: Signature) -> None:
+    def __init__(
+        self,
+        monitor: HealthMonitor,
+        name: str,
+        members: Collection[int],
+        call: Signature,
+        caller: Caller | None = None,
+        index: int = 0,
+    ) -> None:
         self._monitor, self._name, self._call = monitor, name, call
         self._me = monitor.state.rank
-        self._index = monitor.state.entered[name]
+        self._index = index or monitor.state.entered[name]
+        self._members, self._caller = members, caller
+        self._exec_timeout = (caller and caller.timeout) or monitor.exec_timeout
         self._peers = [rank for rank in members if rank != self._me]
         self._first_seen: dict[object, float] = {}
         self._began = self._since = self._last_poll = time.monotonic()
         self._reports = 0
-        monitor.announce_wait(name, members, call)
+        self.is_announced = False
+
+    def announce(self) -> None:
+        """Let the other ranks know of this wait, for as long as it holds up the program."""
+        is_blocked = self._caller is None or self._caller.is_blocked()
+        if is_blocked and not self.is_announced:
+            self._monitor.announce_wait(self._name, self._members, self._call, self._index)
+        elif self.is_announced and not is_blocked:
+            self._monitor.end_wait()
+        self.is_announced = is_blocked
 
     def poll(self, pending: Pending, since: float) -> None:
         """Raise if the wait that began at `since` can't end, or is overdue."""
+        self.announce()
         now = time.monotonic()
         if since != self._began:
             self._began, self._since, self._reports = since, since, 0
@@ -56,9 +77,13 @@ class Watchdog:
                 raise Deadlock("\n".join([str(deadlock(waits)), *_different_lists(states, waits)]))
             self._check_time(states, waits, lacking, now - self._since)
 
+    def _needed(self, states: dict[int, RankState]) -> list[RankState]:
+        """The states of the peers that this call still depends on."""
+        peers = (states[rank] for rank in self._peers if rank in states)
+        return [state for state in peers if not state.has_finished(self._name, self._index)]
+
     def _check_peers(self, states: dict[int, RankState], statuses: dict[int, str], lacking: Collection[int]) -> None:
-        needed = [states[rank] for rank in self._peers if rank in states]
-        needed = [state for state in needed if not state.has_finished(self._name, self._index)]
+        needed = self._needed(states)
         for state in needed:
             if state.fault:
                 raise state.fault_as_error()
@@ -81,7 +106,7 @@ class Watchdog:
         unjoined = [rank for rank in self._peers if rank not in states]
         if unjoined:
             self._check_unjoined(states, unjoined, waited)
-        overdue = waited >= (timeout := monitor.connect_timeout if unjoined else monitor.exec_timeout).seconds
+        overdue = waited >= (timeout := monitor.connect_timeout if unjoined else self._exec_timeout).seconds
         if not overdue and waited < (self._reports + 1) * _REPORT_EVERY:
             return
         absent = [
@@ -152,7 +177,7 @@ def _waits(states: dict[int, RankState]) -> dict[int, Wait]:
     waits = {}
     for rank, state in states.items():
         if state.waits_in and not state.vanished:
-            index = state.entered[state.waits_in]
+            index = state.waits_for or state.entered[state.waits_in]
             behind = (p for p in state.members if p not in states or not states[p].has_entered(state.waits_in, index))
             if awaited := tuple(behind):
                 waits[rank] = Wait(Signature.from_json(state.call), awaited)

@@ -27,7 +27,15 @@ class Master(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class TableAtStore(RankTable):
+    """A table that ranks have made through the program's own store, where their hosts can meet as well."""
+
+    master: Master
+
+
 def master_of(table: RankTable) -> Master:
+    if isinstance(table, TableAtStore):
+        return table.master
     host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
     if not host:
         raise InvalidValueError(

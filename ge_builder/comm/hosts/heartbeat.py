@@ -44,6 +44,9 @@ class Heartbeat:
 
         self._gloo, self._table, self._rendezvous, self._timeout = gloo, table, rendezvous, timeout
         self.prefix = f"ge_builder/{next(_generations)}"
+        has_a_store = isinstance(table, addresses.TableAtStore)
+        if has_a_store:  # it may outlive a job, as torchrun's does a restart
+            self.prefix = f"ge_builder/{table.fingerprint}"
         self._posted = rendezvous.state.encode()
         self._identity = RankState.decode(self._posted)
         self._states: dict[int, RankState] = {}
@@ -57,7 +60,8 @@ class Heartbeat:
         self._stopping, self._failed = False, False
         self._wake = threading.Event()
         if rendezvous.state.rank == 0:
-            gloo.serve(self.master)
+            if not has_a_store:
+                gloo.serve(self.master)
             atexit.register(self._linger, os.getpid())
         self._thread = threading.Thread(target=self._work, name="ge_builder heartbeat", daemon=True)
         self._thread.start()

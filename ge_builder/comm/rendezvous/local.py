@@ -148,7 +148,10 @@ class LocalRendezvous:
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         while name not in self._received and poller.poll(SLICE * 1000):
-            data, rights, _, _ = self._socket.recvmsg(256, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+            try:
+                data, rights, _, _ = self._socket.recvmsg(256, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+            except BlockingIOError:  # another thread has taken it
+                continue
             if not rights:
                 raise OSError("too many open files to receive shared memory; raise `ulimit -n`")
             self._received[data.decode()] = array.array("i", rights[0][2])[0]

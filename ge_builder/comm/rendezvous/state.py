@@ -29,6 +29,10 @@ class RankState:
     """For each set of ranks, how many calls among them this rank has begun."""
     waits_in: str = ""
     """The set of ranks of the call that it is blocked in, or failed in."""
+    waits_for: int = 0
+    """Which of the calls among that set it waits for, if not the last that it has begun."""
+    running: str = ""
+    """The set of ranks of the collective that it was in when another of its threads wrote this state."""
     members: list[int] = field(default_factory=list)
     call: list[Any] = field(default_factory=list)
     fault: list[str] = field(default_factory=list)
@@ -63,7 +67,7 @@ class RankState:
         return self.entered.get(members, 0) >= index
 
     def has_finished(self, members: str, index: int) -> bool:
-        return self.has_entered(members, index + (self.waits_in == members))
+        return self.has_entered(members, index + (members in (self.waits_in, self.running)))
 
     def fault_as_error(self) -> error.CommError:
         kind, text = self.fault

@@ -36,12 +36,12 @@ class _Step(NamedTuple):
 class LocalCollectives:
     """Makes algorithms for the ranks of a channel, in a group's order. They take flat, contiguous arrays."""
 
-    def __init__(self, channel: Channel, order: Sequence[int], rank: int) -> None:
+    def __init__(self, channel: Channel, order: Sequence[int], rank: int, by_address: bool = True) -> None:
         self._channel, self._order = channel, order
         self._me, self._size = order.index(rank), len(order)
         self._peers = [(self._me + distance) % self._size for distance in range(1, self._size)]
         self.staged = StagedCollectives(channel, self._me)
-        self._single_copy = SingleCopy(channel, order, self._me)
+        self._single_copy = SingleCopy(channel, order, self._me, by_address)
         self._views: dict[np.dtype[Any], list[list[Array]]] = {}
 
     def algorithm(self, call: Signature, route: Route, dtype: np.dtype[Any]) -> Algorithm:

@@ -44,7 +44,7 @@ def copy_local(target: Array, source: Array) -> None:
 class SingleCopy:
     """Runs a route in two steps: the ranks publish addresses, read their blocks, and say whether they could."""
 
-    def __init__(self, channel: Channel, order: Sequence[int], me: int) -> None:
+    def __init__(self, channel: Channel, order: Sequence[int], me: int, is_allowed: bool = True) -> None:
         self._channel, self._me = channel, me
         self._turns = [[slot.data for slot in slots] for slots in channel.slots(_BYTE, order)]
         self._header = struct.Struct(f"{3 + len(order)}Q")
@@ -52,7 +52,7 @@ class SingleCopy:
         self._pid = os.getpid()
         self._namespace = 0 if os.environ.get(VARIABLE, "").strip() == "0" else _pid_namespace()
         self._local, self._remote = _IoVector(), _IoVector()
-        self._is_allowed = True
+        self._is_allowed = is_allowed
 
     def algorithm(self, route: Route, reduction: str, dtype: np.dtype[Any], through_slots: Algorithm) -> Algorithm:
         """The algorithm for `route`, or `through_slots` once any rank has failed to read.
