@@ -8,10 +8,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-__all__ = ["A2", "A5", "Chip", "detect_chips"]
+__all__ = ["A2", "A5", "FIRST_910", "Chip", "detect_chips"]
 
-A2, A5 = "d802", "d806"
-_NAMES = {"d100": "310", "d107": "310", "d500": "310P", "d801": "910", A2: "A2", "d803": "A3", A5: "A5"}
+FIRST_910, A2, A5 = "d801", "d802", "d806"
+_NAMES = {"d100": "310", "d107": "310", "d500": "310P", FIRST_910: "910", A2: "A2", "d803": "A3", A5: "A5"}
 _HUAWEI = "19e5"
 _ACCELERATOR_CLASS = "1200"
 _SYSFS = Path("/sys/bus/pci/devices")

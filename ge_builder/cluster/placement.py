@@ -11,7 +11,7 @@ from ge_builder.cluster.devices import VISIBLE_DEVICES, visible_devices
 from ge_builder.cluster.table import RankTable
 from ge_builder.error import CommError, InvalidValueError
 
-__all__ = ["MAX_LOCAL_RANKS", "Placement", "local_table", "node_rank_of", "place"]
+__all__ = ["MAX_LOCAL_RANKS", "Placement", "free_port", "local_table", "node_rank_of", "number_in", "place"]
 
 MAX_LOCAL_RANKS = 64
 DEFAULT_MASTER_PORT = 29500
@@ -54,7 +54,7 @@ def node_rank_of(table: RankTable, node_rank: int | None = None, server_id: str 
             )
         return servers.index(server_id)
     if node_rank is None:
-        return 0 if len(servers) == 1 else _number_in("NODE_RANK", 0, len(servers) - 1)
+        return 0 if len(servers) == 1 else number_in("NODE_RANK", 0, len(servers) - 1)
     if not 0 <= node_rank < len(servers):
         have = f"its nodes are 0-{len(servers) - 1}" if len(servers) > 1 else "pass a --rank-table of several servers"
         raise InvalidValueError(f"the job has {len(servers)} server(s), so there is no node {node_rank}; {have}")
@@ -83,11 +83,11 @@ def place(
     if (count := len(table.ranks_on(table.servers[node_rank]))) > MAX_LOCAL_RANKS:
         raise InvalidValueError(f"the table puts {count} ranks on this host, which runs at most {MAX_LOCAL_RANKS}")
     if master_port is None:
-        master_port = _number_in("MASTER_PORT", 1, 65535) or (DEFAULT_MASTER_PORT if several else None)
+        master_port = number_in("MASTER_PORT", 1, 65535) or (DEFAULT_MASTER_PORT if several else None)
     elif not 1 <= master_port <= 65535:
         raise InvalidValueError(f"the master port is {master_port}; give a number from 1 to 65535")
     if master_port is None or node_rank == 0:
-        master_port = _free_port(master_port or 0)
+        master_port = free_port(master_port or 0)
     return Placement(table, node_rank, master_addr, master_port)
 
 
@@ -114,7 +114,7 @@ def _host(address: str) -> str:
     return host
 
 
-def _number_in(variable: str, least: int, most: int) -> int | None:
+def number_in(variable: str, least: int, most: int) -> int | None:
     if not (text := os.environ.get(variable, "").strip()):
         return None
     if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
@@ -122,7 +122,7 @@ def _number_in(variable: str, least: int, most: int) -> int | None:
     return int(text)
 
 
-def _free_port(port: int) -> int:
+def free_port(port: int) -> int:
     """`port` if rank 0 could listen on it, or any such port for 0. Nothing listens here."""
     dual = socket.has_dualstack_ipv6()
     with socket.socket(socket.AF_INET6 if dual else socket.AF_INET) as probe:
