@@ -18,6 +18,8 @@ from types import ModuleType
 from ge_builder._needs_cann import refuse_if_device_only
 
 FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
+LIGHTNING_FOLDER = os.path.join(os.path.dirname(FOLDER), "lightning_path")
+"""Holds the placeholder of `lightning_npu`, which is wanted with either back end."""
 _MODULES = frozenset(
     {"allocator", "error", "es", "ge_global", "graph", "offline_compile", "passes", "session", "utils"}
 )
@@ -53,10 +55,10 @@ def is_alias(module: ModuleType) -> bool:
 
 
 def python_path(environment: Mapping[str, str], alias: bool) -> str:
-    """The PYTHONPATH for a child in which `ge` is ours, or is not."""
+    """The PYTHONPATH for a child in which `ge` is ours, or is not, and in which `lightning_npu` resolves."""
     given = environment.get("PYTHONPATH")
-    entries = [entry for entry in given.split(os.pathsep) if entry != FOLDER] if given else []
-    return os.pathsep.join([FOLDER, *entries] if alias else entries)
+    entries = [entry for entry in given.split(os.pathsep) if entry not in (FOLDER, LIGHTNING_FOLDER)] if given else []
+    return os.pathsep.join([*[FOLDER] * alias, *entries, LIGHTNING_FOLDER])
 
 
 def step_aside() -> None:
@@ -92,4 +94,6 @@ def install() -> None:
         sys.meta_path.insert(0, _Finder)
     if FOLDER not in sys.path:  # multiprocessing gives its children this list in place of their own
         sys.path.insert(1, FOLDER)
+    if LIGHTNING_FOLDER not in sys.path:
+        sys.path.append(LIGHTNING_FOLDER)
     os.environ["PYTHONPATH"] = python_path(os.environ, alias=True)

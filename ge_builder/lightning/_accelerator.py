@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from typing import Any
 
@@ -90,7 +91,8 @@ def _choose_strategy(connector: Any, ids: list[int]) -> None:
     registry = strategies.StrategyRegistry
     if name == "auto":
         is_notebook = hasattr(sys, "ps1") or sys.flags.interactive
-        several = len(ids) > 1 or connector._num_nodes_flag > 1
+        is_alone_on_its_host = os.environ.get("LOCAL_WORLD_SIZE") == "1" and os.environ.get("WORLD_SIZE", "1") != "1"
+        several = len(ids) > 1 or connector._num_nodes_flag > 1 or is_alone_on_its_host
         name = "single_npu" if not several else "ddp_notebook" if is_notebook else "ddp"
     if name == "single_npu":
         connector._strategy_flag = registry[name]["strategy"](ids[0])

@@ -8,14 +8,14 @@ from typing import Any
 from ge_builder.cluster.placement import DEFAULT_MASTER_PORT, MAX_LOCAL_RANKS, free_port, number_in
 from ge_builder.error import InvalidValueError
 from ge_builder.lightning._devices import is_only_process_of_launcher
-from ge_builder.lightning._packages import PACKAGES
+from ge_builder.lightning._packages import in_each
 
 _MOST_RANKS = 10**8
 _OF_ONE_RANK = (
     *("RANK_TABLE_FILE", "RANK_ID", "RANK_SIZE", "DEVICE_ID", "ASCEND_DEVICE_ID"),
     *("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
 )
-_LightningEnvironment: Any = PACKAGES[0].plugins.environments.LightningEnvironment
+_LightningEnvironment: Any = in_each("plugins.environments.LightningEnvironment")[0]
 
 
 class Environment(_LightningEnvironment):  # type: ignore[misc]

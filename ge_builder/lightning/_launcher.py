@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ge_builder.lightning._packages import PACKAGES, accept_as
+from ge_builder.lightning._packages import accept_as, in_each
 
 _PARENT = "GE_BUILDER_PARENT_PID"
 _TICK = 0.1
 _GRACE = 3.0
 """Seconds that the other ranks get to print their own error after one has failed."""
-_ScriptLauncher: Any = PACKAGES[0].strategies.launchers._SubprocessScriptLauncher
+_ScriptLauncher: Any = in_each("strategies.launchers._SubprocessScriptLauncher")[0]
 
 
 class Launcher(_ScriptLauncher):  # type: ignore[misc]
@@ -36,7 +36,7 @@ class Launcher(_ScriptLauncher):  # type: ignore[misc]
                 del os.environ[_PARENT]
                 _Children(self.procs, environment.global_rank() + 1)
         if "OMP_NUM_THREADS" not in os.environ:
-            PACKAGES[0].strategies.launchers.subprocess_script._set_num_threads_if_needed(self.num_processes)
+            in_each("strategies.launchers.subprocess_script._set_num_threads_if_needed")[0](self.num_processes)
         return function(*arguments, **options)
 
 

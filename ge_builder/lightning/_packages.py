@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import operator
 import sys
 from abc import ABC
 from typing import Any, ClassVar, Self
@@ -44,7 +43,12 @@ PACKAGES = _installed()
 
 def in_each(path: str) -> tuple[Any, ...]:
     """What a dotted path such as "strategies.DDPStrategy" names in each package."""
-    return tuple(map(operator.attrgetter(path), PACKAGES))
+    return tuple(_find(package.__name__, path) for package in PACKAGES)
+
+
+def _find(package: str, path: str) -> Any:
+    module, _, name = f"{package}.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
 
 
 def accept_as(path: str, cls: type) -> None:
@@ -103,4 +107,4 @@ def _blank(cls: type, package: str) -> Any:
 def _with_base(cls: Any, name: str) -> Any:
     package = sys.modules[name]
     body = {"_declared": cls, "_package": package, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls)(cls.__name__, (cls, operator.attrgetter(cls._base)(package)), body)
+    return type(cls)(cls.__name__, (cls, _find(name, cls._base)), body)

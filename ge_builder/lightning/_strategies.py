@@ -134,6 +134,14 @@ class NPUParallelStrategy(_NPUStrategy):
     def _get_process_group_backend(self) -> str:
         return self._process_group_backend or ("hccl" if self.root_device.type == "npu" else torch_backend.NAME)
 
+    def setup_distributed(self) -> None:
+        """As Lightning does, but without binding the group to a device: HCCL takes the one that `set_device` chose."""
+        ddp = self._package.strategies.ddp
+        ddp.reset_seed()
+        self.set_world_ranks()
+        self._process_group_backend: str = self._get_process_group_backend()
+        ddp._init_dist_connection(self.cluster_environment, self._process_group_backend, timeout=self._timeout)
+
     def setup_environment(self) -> None:
         super().setup_environment()
         self._must_compare_checkpoints = True
