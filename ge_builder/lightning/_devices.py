@@ -94,9 +94,7 @@ class Devices:
         if device not in (range(MAX_LOCAL_RANKS) if usable is None else usable):
             advice = ""
             if self._visible and device in self._visible and logical_device_id(device) in (usable or ()):
-                advice = (
-                    f"; ids here are logical: for the physical device {device} write {logical_device_id(device)}"
-                )
+                advice = f"; ids here are logical: for the physical device {device} write {logical_device_id(device)}"
             raise InvalidValueError(f"{argument} names device {device}, but {self._limit()}{advice}")
 
     def physical(self, logical_ids: Sequence[int]) -> list[int]:

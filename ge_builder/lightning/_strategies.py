@@ -159,6 +159,15 @@ class NPUParallelStrategy(_NPUStrategy):
         register = self._package.strategies.ddp._register_ddp_comm_hook
         register(self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper)
 
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Tell the sampler its epoch. Lightning does so only after a resumed run's workers have drawn from epoch 0."""
+        loop = self.lightning_module.trainer.fit_loop
+        if self.lightning_module.trainer.training:
+            epochs = loop.epoch_progress.current
+            has_no_batch_left = epochs.started > epochs.processed and loop.epoch_loop.batch_progress.is_last_batch
+            self._package.loops.fit_loop._set_sampler_epoch(dataloader, epochs.processed + has_no_batch_left)
+        return dataloader
+
     def load_checkpoint(self, checkpoint_path: Any, *arguments: Any, **options: Any) -> Any:
         try:
             checkpoint = super().load_checkpoint(checkpoint_path, *arguments, **options)

@@ -31,7 +31,12 @@ assert (dist.get_backend(), trainer.world_size) == ("ge", 2)
 (scores,) = trainer.test(dataloaders=loader(), ckpt_path="best", verbose=False)
 assert scores["loss"] == pytest.approx(best.best_model_score.item())
 
-for level in ("O0", "O2"):
+savers = {"epoch": {}, "validation": {"save_on_train_epoch_end": False}, "batch": {"every_n_train_steps": 4}}
+for name, when in savers.items():
+    fit(callbacks=[package.callbacks.ModelCheckpoint(".", name, **when)], max_epochs=1)
+    torch.testing.assert_close(fit(f"{name}.ckpt")[1], ours, rtol=0, atol=0, msg=name)
+
+for level in ("O1", "O2"):
     options = {"accumulate_grad_batches": 2}
     _, unbroken = fit(plugins=NpuMixedPrecisionPlugin(level), **options)
     fit(plugins=NpuMixedPrecisionPlugin(level), max_epochs=1, **options)[0].save_checkpoint("half.ckpt")
