@@ -22,6 +22,7 @@ Tensors = Sequence[torch.Tensor]
 _REDUCTIONS = {"SUM": "sum", "AVG": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _BITWISE: dict[str, np.ufunc] = {"BAND": np.bitwise_and, "BOR": np.bitwise_or, "BXOR": np.bitwise_xor}
 _BYTE = np.dtype(np.uint8)
+_LISTED: dict[str, Any] = {"in_pieces": True, "variant": "as a list"}
 
 
 class Collectives:
@@ -53,8 +54,8 @@ class Collectives:
         data, *out = self._buffers([tensor, *self._one_each("tensor_list", outputs)])
         self._expect(out[self._rank], len(data.array), f"tensor_list[{self._rank}]")
         if len(set(counts := _counts(out))) == 1:
-            return self._step("all_gather", [data], out)
-        return self._step("all_gather_v", [data], out, shape=data.array.shape, counts=counts)
+            return self._step("all_gather", [data], out, **_LISTED)
+        return self._step("all_gather_v", [data], out, shape=data.array.shape, counts=counts, **_LISTED)
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor) -> Step:
         data, out = self._buffers([tensor, output])
@@ -65,20 +66,20 @@ class Collectives:
         data, *out = self._buffers([tensor, *(self._one_each("gather_list", outputs) if root == self._rank else ())])
         for index, buffer in enumerate(out):
             self._expect(buffer, len(data.array), f"gather_list[{index}]")
-        return self._step("gather", [data], out, root=root)
+        return self._step("gather", [data], out, in_pieces=True, root=root)
 
     def scatter(self, output: torch.Tensor, inputs: Tensors, root: int) -> Step:
         out, *data = self._buffers([output, *(self._one_each("scatter_list", inputs) if root == self._rank else ())])
         expected = tuple(len(out.array) * (rank == root) for rank in range(self._size))
         counts = {"send_counts": _counts(data) or (0,) * self._size, "recv_counts": expected}
-        return self._step("all_to_all_v", data, [out], variant=f"root {root}", **counts)
+        return self._step("all_to_all_v", data, [out], in_pieces=True, variant=f"root {root}", **counts)
 
     def reduce_scatter(self, output: torch.Tensor, inputs: Tensors, op: Any) -> Step:
         out, *data = self._buffers([output, *self._one_each("input_list", inputs)])
         self._expect(out, len(data[self._rank].array), "the output")
         if len(set(counts := _counts(data))) == 1:
-            return self._reducing("reduce_scatter", data, [out], op, shape=(sum(counts),))
-        return self._reducing("reduce_scatter_v", data, [out], op, shape=(sum(counts),), counts=counts)
+            return self._reducing("reduce_scatter", data, [out], op, shape=(sum(counts),), **_LISTED)
+        return self._reducing("reduce_scatter_v", data, [out], op, shape=(sum(counts),), counts=counts, **_LISTED)
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, op: Any) -> Step:
         data, out = self._buffers([tensor, output])
@@ -88,7 +89,7 @@ class Collectives:
     def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Step:
         buffers = self._buffers([*self._one_each("the inputs", inputs), *self._one_each("the outputs", outputs)])
         data, out = buffers[: self._size], buffers[self._size :]
-        return self._step("all_to_all_v", data, out, send_counts=_counts(data), recv_counts=_counts(out))
+        return self._step("all_to_all_v", data, out, send_counts=_counts(data), recv_counts=_counts(out), **_LISTED)
 
     def all_to_all_single(
         self, output: torch.Tensor, tensor: torch.Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
@@ -138,7 +139,8 @@ class Collectives:
         reduction, variant = _REDUCTIONS[name], "then divided" if name == "AVG" else ""
         if dtype.kind == "b":
             reduction, variant = "max" if reduction in ("sum", "max") else "min", "of bool"
-        step = self._step(method, data, out, reduction=reduction, variant=variant, **options)
+        options["variant"] = f"{variant} {options.get('variant', '')}".strip()
+        step = self._step(method, data, out, reduction=reduction, **options)
 
         def average() -> None:
             step()

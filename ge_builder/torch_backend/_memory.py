@@ -74,6 +74,9 @@ class Joined:
         assert len(view) == part.stop - part.start
         return view
 
+    def ravel(self) -> Joined:
+        return self
+
     def __setitem__(self, part: slice, values: Array) -> None:
         self[part][...] = values
 
