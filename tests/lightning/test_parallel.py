@@ -97,7 +97,8 @@ def test_lightning_cli_under_torchrun():
 
         trainer = LightningCLI(BoringModel).trainer
         assert (dist.get_backend(), trainer.world_size, trainer.global_step) == ("ge", 2, 2)
-        assert trainer.precision_plugin.scaler.get_scale() == 8 and trainer.strategy._ddp_kwargs["find_unused_parameters"]
+        assert trainer.precision_plugin.scaler.get_scale() == 8
+        assert trainer.strategy._ddp_kwargs["find_unused_parameters"]
     """)
     Path("config.yaml").write_text("""
         trainer:
