@@ -24,6 +24,11 @@ def constant_array(node: Node, folder: str) -> Array:
         return _map_file(node, folder)
     data: TensorData | None = node.attrs.get("value")
     array = None if data is None else _shared(data)
+    if array is None and data is not None and data.origin is not None:
+        raise GeError(
+            f"{node.label} has no data, so the graph can be viewed and checked but not run. It was made from a Weight "
+            "with no read function, or from a tensor on torch's meta device; build the graph with the real weights"
+        )
     if array is None:
         raise GeError(
             f"{node.label} has no data, so the graph can be viewed and checked but not run. Give it value=. A text "

@@ -28,6 +28,7 @@ _DEEPEST = 32
 _LARGE = 1 << 16
 _NET_OUTPUT_BOOKKEEPING = {"is_input_const", "true_branch_stream", "_datadump_original_op_names"}
 _NOT_DUMPED = "was not dumped. Use save_to_air, or DUMP_GE_GRAPH=1, to keep the weights"
+_NOT_GIVEN = "has no elements: the graph was built without weights, or this is a text dump that left them out"
 _PLAIN = Desc()
 _ABSENT = Desc(format=Format.FORMAT_RESERVED)
 
@@ -177,7 +178,7 @@ class _Reader:
         path = path_inside(self.folder, location) if isinstance(location, str) and location else None
         if not isinstance(tensor, TensorData):
             if node.holds_constant:
-                self._lacks(node, "was not given, or " * (ge.ORIGIN in node.attrs) + _NOT_DUMPED)
+                self._lacks(node, _NOT_GIVEN if ge.ORIGIN in node.attrs else _NOT_DUMPED)
         elif tensor.present or (node.is_variable and tensor.blank and not path):
             return
         elif tensor.dtype not in COMPUTABLE or not tensor.type.static:
