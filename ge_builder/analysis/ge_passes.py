@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.ir import Graph, Node, Value
-from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT
+from ge_builder.ir.graph import INPUT_TYPES, NET_OUTPUT, with_ancestors
 
 KEEP = {"no_need_constant_folding": True, "_cannot_be_deleted": True}
 """The attributes that keep an Identity: through GE's IdentityPass, and through its search for memory conflicts."""
@@ -18,21 +18,24 @@ _VIEWS = frozenset({"Reshape", "ExpandDims", "Squeeze", "SqueezeV3", "Unsqueeze"
 
 
 class Snapshot(NamedTuple):
-    """A node whose result is read after a write to the buffer in its input `slot`, and which GE deletes."""
+    """A node whose result may be read after a write to the buffer in its input `slot`, and which GE deletes."""
 
     node: Node
     slot: int
     buffer: Buffer
-    writers: list[Node]
+    writer: Node
 
 
-def constant_writes(graph: Graph) -> Iterator[tuple[Node, int, Value]]:
-    """Each in-place operand that is a Const, with its node and slot. GE refuses these, outside subgraphs."""
+def copied_operands(graph: Graph, state: State) -> Iterator[tuple[Node, int, Value]]:
+    """Each in-place operand that is no buffer, with its node and slot. Here the operator works on a copy of it.
+
+    GE refuses a Const there, outside subgraphs. Of any other tensor it shows the write to the readers that follow it.
+    """
     for node in graph.nodes:
         outputs = {port.name for port in node.proto.outputs}
         if any(port.name in outputs for port in node.proto.inputs):
             for slot, ((port, _), value) in enumerate(zip(node.input_ports(), node.inputs, strict=False)):
-                if port.name in outputs and value is not None and value.node.holds_constant:
+                if port.name in outputs and value is not None and value not in state.buffer:
                     yield node, slot, value
 
 
@@ -50,7 +53,7 @@ def rebound_loop_values(graph: Graph, state: State) -> Iterator[tuple[Node, int,
 
 
 def lost_snapshots(graph: Graph, state: State, is_subgraph: bool) -> Iterator[Snapshot]:
-    """Without such a node, its readers see the buffer as the later writes leave it."""
+    """The nodes that hold a buffer's earlier value here. Once GE has deleted one, its readers see the write."""
     order = graph.ordered()
     position = {node: index for index, node in enumerate(order)}
     writers: dict[Buffer, list[Node]] = {}
@@ -61,11 +64,11 @@ def lost_snapshots(graph: Graph, state: State, is_subgraph: bool) -> Iterator[Sn
         for slot, value in enumerate(node.inputs):
             if value is None or (buffer := state.buffer.get(value)) not in writers:
                 continue
-            if (result := _forwarded(graph, node, slot, is_subgraph)) is not None:
-                readers = _final_readers(graph, result, is_subgraph)
-                last = max((len(order) if r.is_net_output else position[r] for r in readers), default=-1)
-                if between := [writer for writer in writers[buffer] if position[node] < position[writer] < last]:
-                    yield Snapshot(node, slot, buffer, between)
+            result = _forwarded(graph, node, slot, is_subgraph)
+            writer = next((writer for writer in writers[buffer] if position[writer] > position[node]), None)
+            readers = () if result is None else _final_readers(graph, result, is_subgraph)
+            if result and writer and not with_ancestors([writer]).issuperset(readers):
+                yield Snapshot(node, slot, buffer, writer)
 
 
 def _final_readers(graph: Graph, value: Value, is_subgraph: bool) -> Iterator[Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ge_builder._source import warn
-from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots, rebound_loop_values
+from ge_builder.analysis.ge_passes import KEEP, copied_operands, lost_snapshots, rebound_loop_values
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import PortabilityWarning
 from ge_builder.ir import Graph, Node, Value
@@ -17,13 +17,8 @@ _KEPT_IDENTITY = f"Identity, and set its attributes {' and '.join(KEEP)} with se
 
 
 def warn_of_hazards(graph: Graph, state: State) -> None:
-    for node, _, constant in constant_writes(graph):
-        warn(
-            f"{node.label} writes in place to the constant {constant.node.name}. It works on a copy here, but GE "
-            "refuses to compile it: write to a variable, a RefData input or an Identity of the constant",
-            PortabilityWarning,
-            node.source,
-        )
+    for member in (graph, *graph.subgraphs()):
+        _warn_of_copied_operands(member, state, member is not graph)
     for loop, buffers in state.detached.items():
         for buffer in sorted(buffers):
             warn(
@@ -51,11 +46,30 @@ def warn_of_hazards(graph: Graph, state: State) -> None:
                 _warn_of_snapshots(member, state, member is not graph, warned)
 
 
+def _warn_of_copied_operands(graph: Graph, state: State, is_subgraph: bool) -> None:
+    for node, _, value in copied_operands(graph, state):
+        readers = (reader for reader, _ in graph.consumers(value) if reader is not node)
+        if value.node.holds_constant and not is_subgraph:
+            warn(
+                f"{node.label} writes in place to the constant {value.node.name}. It works on a copy here, but GE "
+                "refuses to compile it: write to a variable, a RefData input or an Identity of the constant",
+                PortabilityWarning,
+                node.source,
+            )
+        elif later := next((reader for reader in readers if node in with_ancestors([reader])), None):
+            warn(
+                f"{node.label} writes in place to {value.name}, which {later.name} reads afterwards. It works on a "
+                "copy here, but GE shows that reader the write: read the write's output, or write to an Identity",
+                PortabilityWarning,
+                node.source,
+            )
+
+
 def _warn_of_snapshots(graph: Graph, state: State, is_subgraph: bool, warned: set[Node]) -> None:
-    for node, _, buffer, writers in lost_snapshots(graph, state, is_subgraph):
+    for node, _, buffer, writer in lost_snapshots(graph, state, is_subgraph):
         if node not in warned:
             warn(
-                f"{node.label} holds {buffer} as it was before the write by {writers[0].label}. Both back ends keep "
+                f"{node.label} holds {buffer} as it was before the write by {writer.label}. Both back ends keep "
                 "that value, but given this graph as it is, GE deletes the node and its readers see the write. "
                 f"Keep the value with {_KEPT_IDENTITY}",
                 PortabilityWarning,
@@ -78,7 +92,7 @@ def _warn_of_loose_effects(graph: Graph, state: State) -> set[Node]:
     return set(loose)
 
 
-def _operands(node: Node) -> list[Value | None]:
+def used_values(node: Node) -> list[Value | None]:
     """A node's inputs, and the variables that its subgraphs name for themselves."""
     inner = (member for graph in node.subgraphs for member in graph.all_nodes())
     return [*node.inputs, *(member.outputs[0] for member in inner if member.is_variable)]
@@ -103,7 +117,7 @@ def _warn_of_races(graph: Graph, state: State, warned: set[Node]) -> None:
 
     latest: dict[Buffer, Node] = {}
     for node in order:
-        for value in _operands(node) if node not in warned else ():
+        for value in used_values(node) if node not in warned else ():
             if value is None or (buffer := state.buffer.get(value)) is None:
                 continue
             unordered = writers_of.pop(buffer, 0) if writers_of[buffer] & ~(before[node] | after[node]) else 0

@@ -28,7 +28,7 @@ def passed_operands(node: Node) -> Sequence[Value]:
 
 
 def aliased_slots(op: Op) -> dict[int, int]:
-    """Output slot to the input slot that it writes in place."""
+    """For each in-place output's slot, the slot of the input that it writes to."""
     if not op.aliases:
         return {}
     slots = op.operands(range(len(op.node.inputs)))

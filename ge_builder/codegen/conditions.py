@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 _BITS = 64
 _MOST_WORDS = 400
 _INTEGER = re.compile(r"(0x[0-9a-f]{1,16}|0b[01]{1,64}|[0-9]{1,20})([ul]{0,3})")
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_EQUALITIES = {"==": operator.eq, "!=": operator.ne}
 
 
 def _quotient(a: int, b: int) -> int:
@@ -23,8 +21,8 @@ _LEVELS: Sequence[dict[str, Callable[[int, int], int]]] = (
     {"|": operator.or_},
     {"^": operator.xor},
     {"&": operator.and_},
-    _EQUALITIES,
-    _COMPARISONS,
+    {"==": operator.eq, "!=": operator.ne},
+    {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
     {"<<": lambda a, b: a << min(b, _BITS), ">>": operator.rshift},
     {"+": operator.add, "-": operator.sub},
     {"*": operator.mul, "/": _quotient, "%": lambda a, b: a - _quotient(a, b) * b},

@@ -79,7 +79,7 @@ def function_source(signature: FunctionSpec, doc: str, proto_source: str) -> str
 
 
 def _unshadowed(annotation: str) -> str:
-    """For where a parameter or a field may be called `list`."""
+    """An annotation that still works where a parameter or a field is called `list`."""
     return annotation.replace("list[TensorHolder]", "_Holders")
 
 

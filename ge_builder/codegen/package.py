@@ -119,6 +119,6 @@ def write_package(folder: Path, files: Mapping[str, str]) -> None:
 
 
 def _drop_bytecode(path: Path) -> None:
-    """Python would take it for current if the source was rewritten within a second, at the same size."""
+    """Delete cached bytecode, which Python would reuse for a source rewritten within a second at the same size."""
     for cached in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
         cached.unlink(missing_ok=True)

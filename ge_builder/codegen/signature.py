@@ -81,7 +81,7 @@ class _Names:
 
 
 class FunctionSpec:
-    """`derived` names the count attributes and dynamic outputs that the caller may leave out.
+    """An operator's Python function. `derived` names the counts and dynamic outputs that a caller may leave out.
 
     `name` and `result_name` are those of the function and of its result's class, where the usual ones are taken.
     """

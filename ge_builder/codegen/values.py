@@ -92,7 +92,7 @@ def read_default(kind: AttrType, words: Sequence[str]) -> Any:
 
 
 def _as_python(words: Sequence[str], literals: dict[str, Any]) -> str:
-    """Punctuation, with a key of `literals` for each value, so that no text of the header is parsed as Python."""
+    """A C++ expression as Python, with a key of `literals` for each value, so that no header text is parsed."""
     parts: list[str] = []
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if "::" in (word, following):

@@ -39,7 +39,7 @@ _MOST_AXES = 64
 
 
 def write_attr(target: Message, value: Any, declared: AttrType | None = None) -> None:
-    """Of a tensor only the desc is written: see `write_attrs`."""
+    """Fill an `AttrDef` with a value. A tensor gets only its desc here; `write_attrs` adds its data."""
     kind = attr_type(value, declared)
     if kind is None:
         target.MergeFromString(value.serialised)

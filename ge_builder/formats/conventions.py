@@ -105,7 +105,7 @@ def slot_names(ports: Sequence[Port], counts: Sequence[int]) -> list[str]:
 
 
 def ir_attr_names(node: Node) -> list[str]:
-    """GE's builder declares only the index of a Variable."""
+    """The names of a node's IR attributes as GE's builder records them: for a Variable, only the index."""
     return ["index"] if node.is_variable else [attr.name for attr in node.proto.attrs]
 
 

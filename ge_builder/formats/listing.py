@@ -17,7 +17,7 @@ from ge_builder.ops.registry import op_for
 
 
 def listing(root: Graph) -> Iterator[str]:
-    """Lines without their ends."""
+    """The graph as `ge-builder show` prints it, line by line."""
     for graph in members(root):
         yield f'graph "{graph.name}"'
         yield from (f"  {_node_line(node)}" for node in graph.nodes if not node.is_net_output)

@@ -31,14 +31,14 @@ def quote(value: str | bytes | memoryview) -> str:
 
 
 def quote_name(name: str) -> str:
-    """For a field of type `string`, whose escaped bytes Netron would show one by one: letters stay as they are."""
+    """Quote a `string` field, leaving non-ASCII letters as they are: Netron shows escaped bytes one by one."""
     if name.isascii():
         return quote(name)
     return '"' + "".join(c if c > "\x7f" and c.isprintable() else quote(c)[1:-1] for c in name) + '"'
 
 
 def float_text(value: float) -> str:
-    """Six digits where they give the same float32 back, or else nine."""
+    """A float32 as text: six digits where they give it back, or else nine."""
     if not math.isfinite(value):
         return str(value)
     short = f"{value:.6g}"

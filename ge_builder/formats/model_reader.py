@@ -43,7 +43,7 @@ class _Op(NamedTuple):
 
 
 def read_model(data: wire.Chunk, folder: str, *, keep: bool = True) -> Graph:
-    """`folder` is where weights beside the file lie. With `keep`, saving the graph gives the same message back."""
+    """The graph of a serialised `ModelDef`, whose weights lie in `folder`. With `keep`, saving gives it back whole."""
     graph_messages, header = wire.split(data, GRAPH_FIELD)
     model = ModelDef.FromString(header)
     if ge.VERSION in model.attr:
@@ -200,7 +200,7 @@ class _Reader:
 
 
 def _record_slot_names(op: Message) -> None:
-    """Only the descs' names tell several dynamic inputs apart in torchair's dumps; note them as GE does."""
+    """Note the slots' names as GE does. In torchair's dumps only the descs' names tell dynamic inputs apart."""
     if "_input_name_key" not in op.attr and "_ir_inputs_key" not in op.attr and op.type in operators():
         names = [desc.name for desc in op.input_desc]
         if all(names) and sum(port.kind is Kind.DYNAMIC for port in operators()[op.type].proto.inputs) > 1:

@@ -190,7 +190,7 @@ def _add_input_descs(op: Message, node: Node) -> None:
 
 
 def _add_desc(descs: Message, desc: Desc | None, inferred: TensorType, op_type: str, *, placed: bool = False) -> None:
-    """`op_type` is "" for an input."""
+    """Append the desc of one port. `op_type` is the node's for an output, and "" for an input."""
     known = declared = desc.type if desc else UNKNOWN
     if inferred.typed and op_type not in ge.DECLARING_TYPES:
         known = declared.filled_from(inferred)

@@ -64,7 +64,7 @@ def dump_path(prefix: str, index: int, graph_id: int, suffix: str, extension: st
 
 
 def air_path(path: str) -> Path:
-    """As in GE, a bare file name goes under ASCEND_WORK_PATH."""
+    """Where `save_to_air` writes. As in GE, a bare file name goes under ASCEND_WORK_PATH."""
     return Path(path) if os.path.dirname(path) else Path(os.environ.get("ASCEND_WORK_PATH", ""), path)
 
 

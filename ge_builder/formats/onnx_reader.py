@@ -140,7 +140,7 @@ def _value(attribute: Message) -> Any:
 
 
 def _restore_kinds(op_type: str, attrs: dict[str, Any]) -> None:
-    """GE writes a bool as an int, and a list of lists row by row."""
+    """Give attributes their kinds back: GE writes a bool as an int, and a list of lists row by row."""
     for attr in operators()[op_type].proto.attrs if op_type in operators() else ():
         if attr.type in (AttrType.Bool, AttrType.ListBool) and attr.name in attrs:
             attrs[attr.name] = CONVERTERS[attr.type](attrs[attr.name])
@@ -184,7 +184,7 @@ def _add_descs(op: Message, node: Message, attrs: dict[str, Any]) -> None:
 
 
 def _from_json(document: str) -> dict[str, Any]:
-    """From 20 slots on, GE writes each desc as one JSON object."""
+    """Read descs that are JSON objects, as GE writes them for a node of 20 slots or more."""
     parts = dict(json.loads(document))
     for name in ("shape", "origin_shape"):
         if isinstance(parts.get(name), str):

@@ -42,7 +42,7 @@ def records_signature(attr_name: str) -> bool:
 
 
 def resolve(op_type: str, recorded: Mapping[str, Any], inputs: int, outputs: int) -> NodePorts:
-    """`recorded` has the attributes of `records_signature`. Each side gets at least as many slots as the file has."""
+    """A node's prototype and ports, from the attributes of `records_signature` and the file's numbers of slots."""
     ours = operators()[op_type].proto if op_type in operators() else None
     if op_type == NET_OUTPUT:
         assert ours is not None

@@ -20,7 +20,7 @@ _FORMATS = {"ge_proto": TextFormat.PROTO, "onnx": TextFormat.ONNX, "readable": T
 
 
 class Stage(StrEnum):
-    """In the compiler's order. A stage has GE's name if GE has one like it."""
+    """The stages, in the compiler's order. A stage has GE's name if GE has one like it."""
 
     BEGIN = "PreRunBegin"
     PASSES_BEFORE_INFERENCE = "RunCustomPassBeforeInfershape"
@@ -48,7 +48,7 @@ class StageDumps:
         self._formats = _wanted_formats() if self._detail else []
 
     def write(self, stage: Stage, graph: Graph, steps: Mapping[Node, str] | None = None) -> None:
-        """`steps` says where each node runs."""
+        """Dump one stage, if it is wanted. `steps` says where each node runs."""
         if self._detail is None or stage not in self.stages:
             return
         if self._detail is Detail.WEIGHTS and not formats.weights_fit(graph):

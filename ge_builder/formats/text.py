@@ -209,7 +209,7 @@ def _render_small(data: bytes, descriptor: Any, indent: str) -> str:
 
 @functools.cache
 def _fields_of(descriptor: Any) -> tuple[dict[int, Any], set[int]]:
-    """By number, and the numbers of the maps."""
+    """A message's fields by number, and the numbers of those that are maps."""
     known = dict(descriptor.fields_by_number)
     return known, {n for n, field in known.items() if field.message_type and field.message_type.GetOptions().map_entry}
 

@@ -20,7 +20,7 @@ def share_variable_types(graphs: Sequence[Graph]) -> None:
 
 
 def _agreed_types(graphs: Sequence[Graph]) -> dict[str, TensorType]:
-    """Graphs that disagree on a variable belong to different sessions, and settle nothing."""
+    """Each variable's type, where the graphs agree on it. Those that disagree belong to different sessions."""
     claims: dict[str, set[TensorType]] = defaultdict(set)
     for node in (node for graph in graphs for node in graph.all_nodes() if node.outputs):
         if node.is_variable:

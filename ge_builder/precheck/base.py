@@ -63,13 +63,13 @@ class Check:
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """`python -m`, with the working folder off the path unless we come from it: a user's `random.py` may be there."""
+    """A `python -m` command that keeps the working folder, which may hold a user's `random.py`, off the path."""
     safe = [] if Path(__file__).resolve().parents[2] == Path.cwd() else ["-P"]
     return [sys.executable, *safe, "-m", module, *arguments]
 
 
 def named(noun: str, numbers: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+    """Numbers with their noun: `rank 3`, or `ranks 0-2, 5`."""
     unique = set(numbers)
     return f"{noun}{'s' * (len(unique) > 1)} {spans(unique)}"
 

@@ -12,7 +12,7 @@ from ge_builder.exchange.groups import groups_along
 
 @dataclass(frozen=True)
 class Parallelism:
-    """Megatron's layout: tensor ranks are adjacent, then come context, data and pipeline."""
+    """The parallel sizes, in Megatron's layout: tensor ranks are adjacent, then come context, data and pipeline."""
 
     tensor: int = 1
     pipeline: int = 1

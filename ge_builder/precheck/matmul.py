@@ -29,7 +29,7 @@ def operands(dtype: DTypeLike) -> tuple[Matrix, Matrix]:
 
 
 def is_product(result: Matrix, left: Matrix, right: Matrix) -> bool:
-    """Freivalds' test in integers, which shares no kernel with what it checks."""
+    """Whether a result is the product, by Freivalds' test in integers, which shares no kernel with the matmul."""
     if result.shape != (SIZE, SIZE) or not np.isfinite(result).all():
         return False
     probe = np.random.default_rng(1).integers(1, 1000, SIZE)

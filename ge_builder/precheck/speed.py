@@ -23,7 +23,7 @@ def laggards(
     ratio: float,
     usual: Callable[[Sequence[float]], float] = statistics.median_high,
 ) -> dict[Key, float]:
-    """Those at least `ratio` times slower than is usual, each with the usual speed. `speeds` has one value a round.
+    """The items at least `ratio` times slower than usual, each with the usual speed. `speeds` has a value a round.
 
     The high median makes the faster of two the measure of the slower.
     """

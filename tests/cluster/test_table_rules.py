@@ -140,6 +140,7 @@ def test_the_unbroken_tables_have_no_finding(make):
         (cloud, f"{GROUP}.instance_list[1].pod_name", "p" * 128),
         (lab, "version", "1.0"),
         (lab, "group_count", "2"),
+        (lab, f"{GROUP}.instance_list[1].devices[0].device_ip", "192.0.2.8,192.0.2.9"),
         (lab, "para_plane_nic_location", "host"),
         (lab, f"{GROUP}.group_name", GONE),
         (lab, f"{GROUP}.device_num", "8"),

@@ -1,6 +1,7 @@
 """What GE's compiler refuses, drops and prunes: the warnings, and how the ascend back end keeps the CPU's results."""
 
 import importlib
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -105,6 +106,50 @@ def test_a_loop_value_that_starts_as_a_variable_is_carried_on(board, cann):
     np.testing.assert_array_equal([run(board, 0)[0], board.get_variable("v")], [8 * ONES, ONES])
 
 
+def test_a_reader_after_a_write_to_an_ordinary_tensor_sees_the_old_value(board, cann):
+    builder = GraphBuilder()
+    old = ops.Abs(input_like(builder, 0, X))
+    graph = builder.build_and_reset([ops.AssignAdd(old, old) - old])
+    assert through_cann_alone(cann, graph, X) == [[0, 0]]
+    with pytest.warns(PortabilityWarning, match="which Sub_2 reads afterwards"):
+        board.add_graph(0, graph)
+    np.testing.assert_array_equal(run(board, 0, X), [abs(X)])
+
+
+STEPS = [
+    lambda x, _: ops.Identity(x),
+    lambda x, _: ops.Reshape(x, [2]),
+    lambda x, _: ops.Cast(x, dst_type=FLOAT),
+    lambda x, y: ops.IdentityN([x, y], 2)[1],
+    lambda x, y: x * y + 1.0,
+    ops.Assign,
+    ops.AssignAdd,
+]
+
+
+@pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
+def test_random_reads_and_writes_give_the_cpus_results_after_ges_passes(board):
+    def build(seed):
+        chance, builder = random.Random(seed), GraphBuilder()
+        cache = input_like(builder, 0, X, type_str=InputType.REF_DATA)
+        values = [builder.create_variable(0, f"v{seed}", value=ONES), cache, builder.create_const(3 * X)]
+        for _ in range(chance.randint(2, 8)):
+            values.append(chance.choice(STEPS)(*chance.choices(values, k=2)))
+        fetch = [value.name for value in chance.sample(values, chance.randint(0, 2))]
+        return builder.build_and_reset(chance.sample(values, chance.randint(0, 3))), fetch
+
+    for seed in range(40):
+        (graph, fetch), caches, cpu = build(seed), [X.copy(), X.copy()], ge_builder.Simulator(1)
+        board.add_graph(seed, graph)
+        cpu.add_graph(0, lambda *_, seed=seed: build(seed)[0])
+        expected = [output.numpy() for output in cpu.run_graph(0, [caches[:1]], fetch=fetch)[0]]
+        np.testing.assert_array_equal(
+            [*run(board, seed, caches[1], fetch=fetch), caches[1], board.get_variable(f"v{seed}")],
+            [*expected, caches[0], cpu.get_variable(0, f"v{seed}")],
+            f"seed {seed}",
+        )
+
+
 def test_ge_prunes_a_graph_without_outputs_and_returns_nothing(board, cann):
     builder = GraphBuilder()
     ops.HcomSend(ops.Abs(input_like(builder, 0, X)), group="hccl_world_group", sr_tag=0, dest_rank=1)
@@ -206,7 +251,7 @@ def test_offline_compile_hands_graphs_to_cann(offline, cann):
     graph = builder.build_and_reset([ops.Abs(ops.AssignAdd(cache, x))])
     model = offline.build_model(graph, {"input_format": "ND"})
     offline.save_model(Path("one"), model)
-    assert Path("one.om").read_text() == "RefData Data AssignAdd Abs NetOutput"
+    assert Path("one.om").read_text() == "Data RefData AssignAdd Abs NetOutput"
     assert model.length == model.get_length() == 36
     assert [call[-1] for call in cann.calls] == [{"ge.socVersion": "Ascend910B1"}, {"input_format": "ND"}]
     pair = [offline.GraphWithOptions(graph_of(op, X)) for op in (ops.Neg, ops.Abs)]

@@ -111,7 +111,8 @@ def test_a_writes_output_is_the_variable_itself():
 
 def test_only_ref_data_is_written_through(session):
     fed = X.copy()
-    assert [y.tolist() for y in compute(lambda x: [ge.AssignAdd(x, x), x], fed)] == [[2, 4], [1, 2]]
+    with pytest.warns(PortabilityWarning, match="GE shows that reader the write"):
+        assert [y.tolist() for y in compute(lambda x: [ge.AssignAdd(x, x), x], fed)] == [[2, 4], [1, 2]]
     builder = GraphBuilder()
     ref, x = builder.create_input(0, type_str=InputType.REF_DATA), builder.create_input(1)
     session.add_graph(0, builder.build_and_reset([ge.AssignAdd(ref, x) + x]))

@@ -22,7 +22,7 @@ from ge_builder.ops.inference.infer import infer_graph
 
 
 def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | None) -> Report:
-    """Without `groups`, a sub-group is taken to hold the ranks that use it, in ascending order."""
+    """Check one graph per rank. Without `groups`, a sub-group holds the ranks that use it, in ascending order."""
     findings = Findings()
     members = dict(members_of(groups, len(graphs)))
     sites = _read(graphs, findings)

@@ -53,7 +53,7 @@ class Selection:
 
 
 def select_files(paths: Sequence[Path]) -> Selection:
-    """Files alone are one per rank, in the order of the ranks in their names or else as given. Folders are searched."""
+    """Sort the paths into sets. Folders are searched; files are one per rank, by their names or else as given."""
     if any(path.is_dir() for path in paths):
         return _search(paths)
     labels = [_named_rank(path.parts[-2:]) or 0 for path in paths]
@@ -171,7 +171,7 @@ def _by_rank(found: Sequence[tuple[int, Path, Path]]) -> list[list[Path]]:
 
 
 def _natural(path: Path) -> tuple[str | int, ...]:
-    """Sorts host2 before host10."""
+    """A sort key that puts host2 before host10."""
     return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(path))))
 
 
@@ -204,7 +204,7 @@ def _is_compiler_stage(stage: str) -> bool:
 
 
 def _worth_loading(paths: Sequence[Path]) -> list[Path]:
-    """GE dumps a hundred stages of a graph. Where one of `_BEST_STAGES` is among them, the others are left out."""
+    """The files to load: of the hundred stages that GE dumps of a graph, only `_BEST_STAGES` if one is there."""
     names = {path: _parse(path) for path in paths}
     well_dumped = {name.graph_id for name in names.values() if name.stage in _BEST_STAGES}
     as_proto = {name for path, name in names.items() if path.name.startswith("ge_proto")}

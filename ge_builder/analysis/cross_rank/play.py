@@ -91,7 +91,7 @@ class Play:
             self._findings.add("source", f"{text}\n{tabulate(rows)}", ranks, call.group)
 
     def _resolve_standstill(self) -> None:
-        """Report the causes, and not the ranks that only wait for them."""
+        """Report why every rank waits, naming the causes and not the ranks that only wait for them."""
         matcher = self._matcher
         waiting = {key: list(present) for key, present in matcher.waiting.items()}
         paths = {key: {self._current(rank).path for rank in ranks} for key, ranks in waiting.items()}

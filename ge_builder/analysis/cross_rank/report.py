@@ -35,7 +35,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True when there is no error. Its text lists the findings, and ends with a summary."""
+    """The result of a check, which is true when it has no error. Its text lists the findings and a summary."""
 
     findings: tuple[Finding, ...]
     world_size: int
@@ -106,11 +106,11 @@ class Findings:
         self._ranks: dict[tuple[Kind, str, str | None, bool], set[int]] = {}
 
     def add(self, kind: Kind, message: str, ranks: Iterable[int], group: str | None = None) -> None:
-        """`message` names the ranks itself."""
+        """Add a finding whose `message` names its ranks."""
         self._ranks.setdefault((kind, message, group, False), set()).update(ranks)
 
     def add_on(self, rank: int, kind: Kind, message: str, group: str | None = None) -> None:
-        """`message` is put after the ranks that it holds for."""
+        """Add a finding for one rank. Its text will start with all the ranks that have the same `message`."""
         self._ranks.setdefault((kind, message, group, True), set()).add(rank)
 
     def all(self) -> tuple[Finding, ...]:

@@ -132,7 +132,7 @@ def _known_branch(node: Node) -> int | None:
 
 
 def _essence(site: Site) -> Hashable:
-    """Equal for calls that other ranks can't tell apart."""
+    """A key that is equal for calls which other ranks can't tell apart."""
     op = site.op
     counts = [x.ints for x in site.operands[1:] if isinstance(x, TensorType) and x.value is not None and x.size <= 4096]
     attrs = [getattr(op, name) for name in op.proto.attr]

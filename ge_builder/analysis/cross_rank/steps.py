@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 
 class Signer:
-    """`assumed` names the groups whose members were only inferred from the graphs."""
+    """Turns a rank's calls into steps. `assumed` names the groups whose members were inferred from the graphs."""
 
     def __init__(self, groups: Members, assumed: Collection[str], findings: Findings) -> None:
         self._groups, self._assumed, self._findings = groups, assumed, findings
@@ -57,7 +57,7 @@ class Signer:
                 yield Step(call, site.path, op.node.source is not None, scope=op.node.scope)
 
     def _calls(self, site: Site, place: Place) -> list[Signature]:
-        """Most calls are the same on every rank, and are signed once."""
+        """The signatures of a call. Most calls are the same on every rank, so those are worked out once."""
         op = site.op
         if op.method in _ALIKE_ON_ALL_RANKS:
             attrs = [getattr(op, name) for name in op.proto.attr]
@@ -112,7 +112,7 @@ def _sign(op: Collective, x: TensorType, site: Site, place: Place) -> Signature:
 
 
 def _fusion_of(op: Collective) -> str:
-    """Empty for the operator's defaults, which keeps the usual message short."""
+    """The fusion attributes as text, or nothing for their defaults, which keeps the usual message short."""
     if op.origin.fused or "fusion" not in op.proto.attr or op.fusion == op.proto.attr["fusion"].default:
         return ""
     return f"fusion=2 fusion_id={op.fusion_id}" if op.fusion == 2 else f"fusion={op.fusion}"

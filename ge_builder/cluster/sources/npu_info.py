@@ -73,7 +73,7 @@ def _files_in(folder: Path) -> dict[int, Path]:
 
 
 def _wait_for(folder: Path, count: int, timeout: float) -> None:
-    """Workers don't write atomically, so a file counts once it has both lines and has stopped changing."""
+    """Wait for the workers' files. They are not written atomically, so each must be whole and no longer change."""
     deadline = time.monotonic() + timeout
     previous: dict[int, str] = {}
     while True:

@@ -82,9 +82,9 @@ def parse_info(text: str) -> list[Npu]:
 def _add_process(chips: dict[tuple[int, int], Npu], cells: list[str]) -> None:
     if len(cells[0].split()) == 1 and len(cells) == 4:
         cells = [f"{cells[0]} 0", *cells[1:]]
-    npu, chip, pid, *rest = [*" ".join(cells).split(), "", "", "", ""]
+    npu, chip, pid, name = [*" ".join(cells).split(), "", "", "", ""][:4]
     if npu.isdecimal() and chip.isdecimal() and pid.isdecimal() and (int(npu), int(chip)) in chips:
-        chips[int(npu), int(chip)].processes.append((int(pid), cells[2] if len(cells) > 3 else rest[0]))
+        chips[int(npu), int(chip)].processes.append((int(pid), cells[2] if len(cells) > 3 else name))
 
 
 def parse_mapping(text: str) -> list[int]:

@@ -58,7 +58,7 @@ def quote(value: object) -> str:
 
 
 def spans(numbers: Iterable[int], most: int = 12) -> str:
-    """`0-3, 7` for 0, 1, 2, 3 and 7."""
+    """Numbers as ranges: `0-3, 7` for 0, 1, 2, 3 and 7."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:

@@ -69,6 +69,8 @@ def _read_instance(instance: Fields, group: Fields, lab: bool, alone: bool, pod_
         device_id = device.number("device_id", Severity.UNREADABLE, None if lab else CLOUD_DEVICE_IDS)
         # HCCL never reads the addresses of a cloud table's only instance.
         addresses = [] if alone and not lab else device.addresses("device_ip", Severity.REFUSED)
+        if len(addresses) > 1:
+            device.findings.refuse(device.at("device_ip"), "lists several addresses", "this form takes one")
         entries.append(
             Entry(
                 device.place,

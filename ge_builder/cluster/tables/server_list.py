@@ -147,7 +147,7 @@ def _require_addresses(entries: list[Entry], server_count: int, findings: Findin
 
 
 def _require_equal_address_counts(entries: list[Entry], findings: Findings) -> None:
-    """To HCCL, a device without an address has one that is invalid."""
+    """Refuse devices with unequal numbers of addresses. HCCL counts a missing address as one."""
     counts = [len((entry.device_ip or "").removesuffix(",").split(",")) for entry in entries]
     if len(set(counts)) > 1:
         usual = Counter(counts).most_common(1)[0][0]

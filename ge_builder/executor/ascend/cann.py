@@ -104,7 +104,7 @@ class Cann:
         return tensor
 
     def array(self, what: str, tensor: Any) -> Array:
-        """`Tensor.data` passes through text with six decimals, so all but integers are read as their bits."""
+        """A tensor of CANN as an array. `Tensor.data` keeps six decimals, so all but integers are read as bits."""
         dtype, shape = DataType(int(tensor.data_type)), tuple(tensor.shape)
         require_movable(what, dtype)
         if not math.prod(shape):

@@ -29,7 +29,7 @@ from ge_builder.ir import Array, Graph, Node, TensorType, Value
 
 
 class AscendJob:
-    """Options go to CANN as they are: it knows many that we don't."""
+    """CANN's GE between `ge_initialize` and `ge_finalize`. Options reach it unchecked: it knows many more."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self._cann = Cann()
@@ -47,7 +47,7 @@ class AscendJob:
         return AscendEngine(board)
 
     def skip_run(self, error: Exception) -> None:
-        """HCCL has no way to tell the other ranks."""
+        """Do nothing: HCCL has no way to tell the other ranks that a run was refused."""
 
     def close(self) -> None:
         for board in list(self._boards):  # CANN's sessions must end before GE does
@@ -130,7 +130,7 @@ class AscendEngine:
         return outputs
 
     def skip_run(self, graph_id: int | None, error: Exception) -> None:
-        """HCCL has no way to tell the other ranks."""
+        """Do nothing: HCCL has no way to tell the other ranks that a run was refused."""
 
     def _require_values(self, form: graphs.BoardGraph) -> None:
         for name, reader in form.read_first.items():

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ge_builder.analysis.ge_passes import KEEP, constant_writes, lost_snapshots, rebound_loop_values
 from ge_builder.analysis.hazards import warn_of_hazards
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, UnsupportedError
+from ge_builder.executor.ascend.guards import guard, kept_copy
 from ge_builder.formats.external import path_inside
 from ge_builder.ir import Format, Graph, Node, TensorType, Value
 from ge_builder.ir.graph import with_ancestors
@@ -59,18 +58,15 @@ def for_board(
     written = {buffer for buffers in state.writes.values() for buffer in buffers}
     inputs = graph.inputs if returns_inputs else []
     written_inputs = [index for index, node in enumerate(inputs) if Buffer(node.name, False) in written]
+    if graph.net_output is None:
+        Editor.of(graph).set_outputs([])
     fetched = [graph.nodes[position].outputs[index] for position, index in fetch]
     taps = [_as_it_is_made(graph, state, value) for value in fetched]
     taps += [_as_it_is_left(graph, state, graph.inputs[index].outputs[0]) for index in written_inputs]
     if taps:
         Editor.of(graph).set_outputs([*graph.outputs, *taps])
-    for node, slot, constant in list(constant_writes(graph)):
-        Editor.of(graph).set_input(node, slot, _copy_of(graph, constant, node))
     for member in (graph, *graph.subgraphs()):
-        _keep_snapshots(member, state, member is not graph)
-        for loop, slot, start in list(rebound_loop_values(member, state)):
-            Editor.of(member).set_input(loop, slot, _copy_of(member, start, loop, after=loop.predecessors()))
-        _keep_effects(member, state)
+        guard(member, state, member is not graph)
         member.edited()
     written_variables = {buffer.name: variables[buffer.name] for buffer in written if buffer.is_variable}
     return BoardGraph(graph, written_inputs, _first_reads(graph, state), written_variables)
@@ -84,7 +80,7 @@ def _declare(node: Node, x: TensorType) -> None:
 
 
 def _declare_variables(graph: Graph, state: State, known: Mapping[str, TensorType]) -> dict[str, TensorType]:
-    """A variable of no known type takes that of what is assigned to it."""
+    """Declare every variable's type, and return them. One of no known type takes that of what is assigned to it."""
     types = dict(known)
     for _ in range(len(types) + 1):  # one assignment may depend on another variable's type
         infer_graph(graph, (), types)
@@ -115,7 +111,7 @@ def is_fixed(x: TensorType) -> bool:
 
 
 def _locate_weights(graph: Graph) -> None:
-    """The `.air` lies in a temporary folder, so a weight file's path must not be relative."""
+    """Make each weight file's path absolute, since the `.air` lies in a temporary folder."""
     for node in graph.all_nodes():
         if node.holds_constant and not ("value" in node.attrs and node.attrs["value"].present):
             constant_array(node, graph.folder)  # raises, and says how to get the weights
@@ -126,48 +122,8 @@ def _locate_weights(graph: Graph) -> None:
                     raise GeError(f"{node.label}: can't read {node.attrs[key]}: there is no such file")
 
 
-def _keep_effects(graph: Graph, state: State) -> None:
-    """GE prunes what does not lead to the NetOutput node, also in a graph with no outputs."""
-    if state.effects.isdisjoint(graph.nodes):
-        return
-    editor = Editor.of(graph)
-    if graph.net_output is None:
-        editor.set_outputs([])
-    net_output = graph.net_output
-    assert net_output is not None
-    needed = with_ancestors([net_output])
-    for node in [node for node in graph.nodes if node in state.effects and node not in needed]:
-        editor.run_after(net_output, node)
-
-
-def _keep_snapshots(graph: Graph, state: State, is_subgraph: bool) -> None:
-    """Where GE would delete the node that holds a buffer's earlier value, make a copy that it keeps."""
-    for node, slot, _, writers in list(lost_snapshots(graph, state, is_subgraph)):
-        copy = node
-        if node.op_type == "Identity":
-            node.attrs = node.attrs | KEEP
-        elif (operand := node.inputs[slot]) is not None:
-            copy = _copy_of(graph, operand, node, after=node.control_inputs).node
-            Editor.of(graph).set_input(node, slot, copy.outputs[0])
-        for writer in writers:
-            Editor.of(graph).run_after(writer, copy)
-
-
 def _writers(graph: Graph, state: State, value: Value) -> list[Node]:
     return [node for node in graph.ordered() if state.buffer.get(value) in state.writes.get(node, ())]
-
-
-def _copy_of(graph: Graph, value: Value, before: Node | None = None, after: Sequence[Node] = ()) -> Value:
-    """Add an Identity that GE keeps, at the graph's end or just `before` a node, with control edges from `after`."""
-    editor = Editor.of(graph)
-    with contextlib.nullcontext() if before is None else editor.before(before):
-        copy = editor.node("Identity", value)
-    copy.attrs |= KEEP
-    copy.source = value.node.source
-    editor.rename(copy, f"ge_builder_copy_{len(graph.nodes) - 1}_{value.node.name}")
-    for node in after:
-        editor.run_after(copy, node)
-    return copy.outputs[0]
 
 
 def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
@@ -175,7 +131,7 @@ def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
     if not (writers := _writers(graph, state, value)):
         return value
     order = {node: position for position, node in enumerate(graph.ordered())}
-    copy = _copy_of(graph, value)
+    copy = kept_copy(graph, value, graph.nodes[graph.nodes.index(value.node) + 1])
     for writer in writers:
         if order[writer] > order[value.node]:
             Editor.of(graph).run_after(writer, copy.node)
@@ -184,7 +140,7 @@ def _as_it_is_made(graph: Graph, state: State, value: Value) -> Value:
 
 def _as_it_is_left(graph: Graph, state: State, value: Value) -> Value:
     """The value's buffer after the graph's last write to it."""
-    return _copy_of(graph, value, after=_writers(graph, state, value))
+    return kept_copy(graph, value, after=_writers(graph, state, value))
 
 
 def _first_reads(graph: Graph, state: State) -> dict[str, Node]:
@@ -215,5 +171,5 @@ def assigning(variables: Sequence[tuple[str, TensorType, Format]]) -> BoardGraph
 def reading(name: str, x: TensorType, format: Format) -> BoardGraph:
     """A graph whose output is this variable."""
     editor = Editor(Graph("ge_builder_get_variable"))
-    editor.set_outputs([_copy_of(editor.graph, editor.variable(name, x, format=format))])
+    editor.set_outputs([kept_copy(editor.graph, editor.variable(name, x, format=format))])
     return BoardGraph(editor.graph)

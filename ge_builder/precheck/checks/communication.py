@@ -51,7 +51,7 @@ def schedule(table: RankTable) -> list[list[Pair]]:
 
 
 def _neighbours(count: int) -> list[Pair]:
-    """Every pair of up to 9; beyond that, those that are close on a ring."""
+    """The pairs to measure: all of them among up to 9, and beyond that those that are close on a ring."""
     pairs = ((a, (a + gap) % count) for a in range(count) for gap in range(1, _MOST_NEIGHBOURS + 1))
     return sorted({(min(a, b), max(a, b)) for a, b in pairs if a != b})
 
@@ -161,7 +161,7 @@ def _servers(job: Job, ranks: Sequence[int]) -> list[str]:
 
 
 def _lagging(job: Job, speeds: Mapping[tuple[int, ...], Sequence[float]]) -> dict[tuple[int, ...], float]:
-    """Like is compared with like: by how many hosts it spans. One slow host slows many links, hence the quartile."""
+    """The slow links, among those that span as many hosts. The bar is a quartile, as one slow host slows many."""
     classes: dict[int, dict[tuple[int, ...], Sequence[float]]] = defaultdict(dict)
     for ranks, rounds in speeds.items():
         classes[len(_servers(job, ranks))][ranks] = rounds

@@ -106,7 +106,7 @@ def _job_faults(job: Job) -> Iterator[str]:
 
 
 def _port_notes(local_ranks: int) -> Iterator[Note]:
-    """HCCL takes its host ports from the range if there is one, and else from the base port on."""
+    """Notes on busy ports. HCCL takes its ports from the range if there is one, and else from the base port on."""
     if (listed := os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE", "")).strip(" "):
         if ranges := port_ranges(listed):
             unused = itertools.filterfalse(_is_busy, itertools.chain(*ranges))

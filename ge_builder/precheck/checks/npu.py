@@ -233,7 +233,7 @@ def _check_network(job: Job, devices: dict[Rank, int], tls: dict[str, str], note
 
 
 def _run_matmul(device_id: int, timeout: float) -> Facts:
-    """In a process of its own: on a sick device CANN may hang or crash, and the other checks must go on."""
+    """Run the matmul in a process of its own, since CANN may hang or crash on a sick device."""
     variables = {choice.VARIABLE: choice.ASCEND, "PYTHONPATH": _alias.python_path(os.environ, alias=False)}
     variables |= dict.fromkeys(("DEVICE_ID", "ASCEND_DEVICE_ID"), str(device_id))
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:

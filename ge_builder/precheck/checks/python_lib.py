@@ -65,7 +65,7 @@ class PythonLib(Check):
 
 
 def _check_file(path: Path, installed: Facts, seen: set[tuple[Path, bool]], optional: bool) -> Iterator[Note]:
-    """pip's format. A package of a constraints file is `optional`: it need not be installed."""
+    """Check the packages of a pip requirements file. Those of a constraints file are `optional`."""
     if (path.resolve(), optional) in seen:
         return
     seen.add((path.resolve(), optional))

@@ -5,16 +5,23 @@ import tempfile
 
 from ge.error import GeError
 from ge_builder import formats
+from ge_builder.analysis.state import State
+from ge_builder.ir import Node
 from ge_builder.ir.graph import with_ancestors
+from ge_builder.ops.registry import prototype
+
+_KEEP = {"no_need_constant_folding", "_cannot_be_deleted"}
 
 
 def compiled(graph):
     parsed = _parse(graph)
     _check_ref_operators(parsed)
     _move_variables_into_loops(parsed)
+    _add_inner_identities(parsed)
     for member in (parsed, *parsed.subgraphs()):
         _drop_forwarding_nodes(member, member is not parsed)
         _prune(member)
+        _reorder(member)
         member.edited()
     return parsed
 
@@ -68,6 +75,21 @@ def _move_variables_into_loops(graph):
                 body.net_output.inputs[slot] = body.inputs[slot].outputs[0]
 
 
+def _add_inner_identities(graph):
+    """InnerIdentityAddPass: a write to an ordinary tensor goes to a copy, which the readers that follow it see."""
+    buffers = State(graph).buffer
+    for node in graph.ordered():
+        for value in (value for value in _references(node) if value and value not in buffers):
+            slot = node.inputs.index(value)
+            copy = Node(f"inner_{node.name}_{slot}", prototype("Identity"), [value], dict.fromkeys(_KEEP, True), 1)
+            graph.nodes.insert(graph.nodes.index(node), copy)
+            node.inputs[slot] = copy.outputs[0]
+            written = node.outputs[[port.name for port in node.proto.outputs].index(node.proto.inputs[slot].name)]
+            for other in graph.nodes:
+                if other is not node and node in with_ancestors([other]):
+                    other.inputs = [written if operand is value else operand for operand in other.inputs]
+
+
 def _is_dropped(graph, node, is_subgraph):
     """IdentityPass and RemoveNoUseIdentity; ReshapeRemovePass and DimensionAdjustPass; CastRemovePass"""
     if node.op_type in ("Reshape", "Squeeze", "Unsqueeze", "ExpandDims", "Cast"):
@@ -77,11 +99,9 @@ def _is_dropped(graph, node, is_subgraph):
     if node.op_type not in ("Identity", "IdentityN"):
         return False
     readers = [reader for reader, _ in graph.consumers(node.outputs[0])]
-    if any(node.outputs[0] in _references(reader) for reader in readers):
-        return False  # InnerIdentityAddPass puts a copy in its place
     ends = ("Data", "NetOutput") if is_subgraph else ()
     at_border = any(other.subgraphs or other.op_type in ends for other in (node.inputs[0].node, *readers[:1]))
-    return not (at_border or {"no_need_constant_folding", "_cannot_be_deleted"} <= node.attrs.keys())
+    return not (at_border or node.attrs.keys() >= _KEEP)
 
 
 def _drop_forwarding_nodes(graph, is_subgraph):
@@ -101,3 +121,10 @@ def _prune(graph):
     ends = [node for node in graph.nodes if node.op_type == "NetOutput" or (_references(node) and node not in followed)]
     live = with_ancestors([*ends, *graph.inputs])
     graph.nodes = [node for node in graph.nodes if node in live]
+
+
+def _reorder(graph):
+    """A board may run nodes in any order that the edges allow; this one is far from that of their creation."""
+    graph.nodes.reverse()
+    graph.nodes.sort(key=lambda node: node.op_type == "NetOutput")
+    graph.nodes = graph.ordered()
