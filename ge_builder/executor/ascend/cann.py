@@ -24,7 +24,7 @@ _BUILT_DIRECTLY = (INTEGRAL & _MOVABLE) | {DataType.DT_FLOAT, DataType.DT_FLOAT1
 
 
 def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """CANN reports a failure by an exception of its own or by a status; both become a `GeError`."""
+    """Call a function of CANN. A failure, whether an exception or a status, becomes a `GeError`."""
     # CANN loads these passes when it starts. They run here, and must not run there too.
     hidden = os.environ.pop(PASS_PATH, None) if name.endswith("_initialize") else None
     try:
