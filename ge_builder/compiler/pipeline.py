@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ge_builder._source import Source
 from ge_builder.analysis.hazards import warn_of_hazards
 from ge_builder.analysis.state import State
+from ge_builder.analysis.unspecified import watch_unspecified
 from ge_builder.compiler.passes.expand import expand
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.fuse_collectives import fuse_collectives
@@ -72,6 +73,8 @@ def _warn(graph: Graph) -> None:
         if not node.vetted and node.inputs and (op := op_for(node)).has_function:
             warn_if_unportable(op, input_types(node), node.source or Source(graph.name, 0))
     warn_of_hazards(graph, State(graph))
+    for member in (graph, *graph.subgraphs()):
+        watch_unspecified(member)
 
 
 def _add_outputs(graph: Graph, fetch: Sequence[tuple[int, int]]) -> None:

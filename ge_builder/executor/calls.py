@@ -124,6 +124,7 @@ class CommunicationRunner:
             if is_new:
                 op.place = self._place_in(op.group)
                 op.require_fit(op.place, *op.operands(types))
+                op.warn_in_place(types)
                 self._verdict.passed = counts
                 if counts == [] and _is_one_plain_call(op):
                     self._repeated = op.request(None, op.options(*types))

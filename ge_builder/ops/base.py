@@ -18,6 +18,8 @@ DECLARED: dict[str, type[Op]] = {}
 """Filled as the family modules are imported; read it through `registry`."""
 EXPANDED_FROM = "_expanded_from"
 """An attribute of each node that `expand` makes: the type of the operator that the user called."""
+DEPENDED_ON = "_depended_on"
+"""An attribute of a compiled node with an `unspecified` hook: the output slots that the graph's results depend on."""
 MAY_DIFFER = "runs on the CPU, but a board may give another result"
 
 
@@ -34,6 +36,8 @@ class Op:
     limits: `TensorType`s to one phrase for each limit of the boards that this call breaks.
     guesses: `TensorType`s to one phrase for each point that GE's source leaves open and this call's result depends on.
         A kernel that sees such a point only in the elements calls `warn_of_guess`.
+    unspecified: `TensorType`s to a phrase, by output slot, for elements that a board leaves unwritten. It is asked
+        again with the real arrays. It warns only if a graph's results depend on that output.
     kernel: NumPy arrays to NumPy arrays: the definition, for every dtype and attribute. Narrow floats arrive as
         float32, and each result is rounded to its inferred dtype. `self.results` has the inferred types.
     lower: an `Emitter` and `Operand`s to `Operand`s: the same computation in ONNX, for speed and for export. Every rank
@@ -67,6 +71,8 @@ class Op:
     """The highest rank that the boards take for an operand."""
     moves: ClassVar[Sequence[str]] = ()
     """Inputs whose elements are only moved or stored: they arrive in their own dtype, not widened."""
+    reads_part_of: ClassVar[Sequence[str]] = ()
+    """Inputs of which the results may depend on only some elements, as in a gather or a slice."""
     any_rank: ClassVar[bool] = False
     """Whether `infer` copes with operands of unknown rank. If not, the outputs' shapes are unknown then."""
     any_dtype: ClassVar[bool] = False
@@ -82,6 +88,7 @@ class Op:
     infer: ClassVar[Callable[..., Any]]
     limits: ClassVar[Callable[..., Iterable[str]] | None] = None
     guesses: ClassVar[Callable[..., Iterable[str]] | None] = None
+    unspecified: ClassVar[Callable[..., Mapping[int, str]] | None] = None
     kernel: ClassVar[Callable[..., Any] | None] = None
     lower: ClassVar[Callable[..., Any] | None] = None
     communicate: ClassVar[Callable[..., Any] | None] = None
@@ -147,6 +154,14 @@ class Op:
     def warn_of_guess(self, phrase: str) -> None:
         """Warn, at the call's own line, that the result being computed depends on what GE's source leaves open."""
         warn(f"{self.node.label} {MAY_DIFFER}: {phrase}", PortabilityWarning, self.node.source)
+
+    def warn_of_unspecified(self, types: Sequence[TensorType | None]) -> None:
+        """Warn once if an output that the graph's results depend on has elements that a board leaves unwritten."""
+        if self.unspecified is not None and (slots := self.node.attrs.get(DEPENDED_ON)):
+            found = self.unspecified(*self.operands(types))
+            if phrases := list(dict.fromkeys(found[slot] for slot in slots if found.get(slot))):
+                del self.node.attrs[DEPENDED_ON]
+                self.warn_of_guess(f"a result depends on {' and on '.join(phrases)}, which a board leaves unspecified")
 
     def check_attrs(self) -> None:
         """Raise an `OperatorError` for attributes that no operand could make valid."""

@@ -65,7 +65,7 @@ def test_the_odd_rank_is_singled_out_at_the_first_difference():
         (all_reduce, ops.Identity, "(no call)"),
         (*(lambda x, n=n: all_reduce(x, fusion=2, fusion_id=n) for n in (1, 2)), "fusion_id=2"),
         (*(lambda x, n=n: ops.HcomBroadcast([x], root_rank=n, group=WORLD) for n in (0, 1)), "root 1"),
-        (*(lambda x, n=n: ops.HcomAllGatherV(x, [n], [1, n, 1], group=WORLD) for n in (1, 2)), "[1,2,1]"),
+        (*(lambda x, n=n: ops.HcomAllGatherV(x[:n], [n], [1, n, 1], group=WORLD) for n in (1, 2)), "[1,2,1]"),
     ],
 )
 def test_each_kind_of_difference(usual, odd, shown):

@@ -16,7 +16,7 @@ from ge_builder.error import GeError, OperatorError, PortabilityWarning
 from ge_builder.ge_global import GeApi
 from ge_builder.graph import DumpFormat
 from ge_builder.session import Session
-from tests.support import ge_samples
+from tests.support import fused_collectives, ge_samples
 from tests.support.collectives import all_reduce, assert_identical, cases
 from tests.support.graphs import compute, graph_of
 from tests.support.processes import cli, script
@@ -62,6 +62,17 @@ def test_every_collective_equals_numpy_as_in_simulate(size, earlier_runs):
     body = f"for case in cases(size): run(case.graph(rank), *case.inputs[rank], {earlier_runs=})"
     results = on_ranks(size, body)
     for case, actual in zip(cases(size), zip(*results, strict=True), strict=True):
+        assert_identical(actual, case.expected, case.name)
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_expert_parallelism_and_the_fused_all_to_alls_equal_numpy(size):
+    body = """
+    from tests.support.fused_collectives import cases
+    for case in cases(size):
+        run(case.graph(rank), *case.inputs[rank], earlier_runs=1)
+    """
+    for case, actual in zip(fused_collectives.cases(size), zip(*on_ranks(size, body), strict=True), strict=True):
         assert_identical(actual, case.expected, case.name)
 
 

@@ -25,6 +25,7 @@ from tests.support.graphs import compute, graph_of, run
 X = np.ones((4, 3), np.float32)
 
 
+@pytest.mark.filterwarnings("ignore:.*(a board may give another result|the group.s size is)")
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 def test_results_and_inferred_types_are_numpys(size):
     for case in cases(size):
@@ -38,6 +39,7 @@ def test_results_and_inferred_types_are_numpys(size):
                 assert value.type.shape == y.numpy().shape or (value.type.shape[0] == -1 and "fed" in case.name)
 
 
+@pytest.mark.filterwarnings("ignore:.*(a board may give another result|the group.s size is)")
 def test_a_session_with_no_table_is_a_world_of_one():
     for case in cases(1):
         assert_identical([run(case.graph(0), *case.inputs[0])], case.expected, case.name)
@@ -61,6 +63,57 @@ def test_an_unknown_first_size_stays_unknown():
     x = GraphBuilder().create_input(0, data_type=DataType.DT_FLOAT, shape=[-1, 3])
     assert list(ops.HcomAllGather(x, rank_size=2, group=WORLD).shape) == [-1, 3]
     assert list(ops.HcomReduceScatter(x, reduction="sum", rank_size=2, group=WORLD).shape) == [-1, 3]
+
+
+def test_named_sizes_carry_through_counts():
+    builder = GraphBuilder()
+    x, other = (builder.create_input(k, data_type=DataType.DT_FLOAT, shape=[n, 3]) for k, n in enumerate("ab"))
+    own, theirs = (ops.Shape(y, dtype=DataType.DT_INT64)[:1] for y in (x, other))
+    counts, starts = ops.ConcatV2([own, theirs], 0), ops.ConcatV2([own - own, own], 0)
+    joined = ops.HcomAllGather(x, rank_size=4, group=WORLD)
+    results = {
+        "4*a,3": joined,
+        "2*a,3": ops.HcomReduceScatter(joined, reduction="sum", rank_size=2, group=WORLD),
+        "b+a,3": ops.HcomAllGatherV(x, own, counts, group=WORLD),
+        "b,3": ops.HcomReduceScatterV(joined, theirs, counts, reduction="sum", group=WORLD),
+        "b+a": ops.HcomAllToAllV(x, counts, starts, counts, starts, group=WORLD),
+        "2*b": ops.HcomAllToAllVC(x, ops.Pack([counts, counts]), rank=1, group=WORLD),
+    }
+    assert [str(y._type).replace(" ", "") for y in results.values()] == [f"float32[{sizes}]" for sizes in results]
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_empty_displacements_pack_the_rows(is_fed):
+    def function(rank, x, none):
+        starts = none if is_fed else np.int64([])
+        joined = ops.HcomAllGatherV(x, [rank + 1], [1, 2], starts, group=WORLD)
+        return [joined, ops.HcomReduceScatterV(joined, [2 - rank], [2, 1], starts, reduction="sum", group=WORLD)]
+
+    results = simulated(function, [[np.float32(rows), np.int64([])] for rows in ([[1]], [[2], [3]])])
+    assert [[y.ravel().tolist() for y in own] for own in results] == [[[1, 2, 3], [2, 4]], [[1, 2, 3], [6]]]
+
+
+def reduce(x):
+    return ops.HcomReduce(x, root_rank=0, reduction="sum", group=WORLD)
+
+
+@pytest.mark.parametrize(
+    ("function", "message", "count"),
+    [
+        (lambda x, _: reduce(x) + 1.0, "depends on y on a rank other than root_rank", 1),
+        (lambda x, at: ops.HcomAllToAllV(x, [1, 1], [0, 1], [1, 1], at + 1, group=WORLD), "the gaps between", 2),
+        (lambda x, at: ops.HcomAllGatherV(x, [4], [4, 4], at, group=WORLD), "GE ignores them", 2),
+    ],
+)
+def test_what_a_board_leaves_open_warns_in_the_run_that_depends_on_it(function, message, count):
+    with pytest.warns(PortabilityWarning, match=message) as seen:
+        simulated(lambda rank, *xs: function(*xs), [[X, np.int64([4, 0])]] * 2)
+    assert len(seen) == count
+
+
+def test_a_reduction_that_its_root_broadcasts_gives_no_warning():
+    results = simulated(lambda rank, x: ops.HcomBroadcast([reduce(x)], root_rank=0, group=WORLD), [[X]] * 2)
+    np.testing.assert_array_equal(results[1][0], 2 * X)
 
 
 def gather(x, **attrs):
@@ -118,6 +171,10 @@ def test_fusion_is_not_validated_where_ge_does_not():
         (lambda x: ops.HcomReduceScatterV(x, [4], [4], reduction="prod", group=WORLD), X, 'no "prod"'),
         (lambda x: receive_of(x, [0, 3]), X, "is empty"),
         (gather, np.float32(1), "scalar"),
+        (lambda x: ops.HcomGather(x, root_rank=0, rank_size=2, group=WORLD), X, "has no kernel for it"),
+        (lambda x: ops.HcomAllGatherV(x, [4], [4, 1], [1, 0], group=WORLD), X, "GE ignores them"),
+        (lambda x: ops.HcomAllGatherV(x, [3], [3, 1], group=WORLD), X, "GE sends all"),
+        (lambda x: ops.HcomReduceScatterV(x, [2], [2, 2], [2, 0], reduction="sum", group=WORLD), X, "GE ignores them"),
     ],
 )
 def test_what_a_board_may_refuse_warns(function, x, message):
@@ -139,8 +196,8 @@ def test_scalars_gather_and_empty_tensors_travel():
         (lambda x: ops.HcomReduce(x, root_rank=2, reduction="sum", group=WORLD), "root_rank=2, but"),
         (lambda x: after(x, send(x, 0)), "dest_rank=0 is this rank itself"),
         (lambda x: ops.HcomAllToAll(x[:3], group=WORLD), "9 elements"),
-        (lambda x: ops.HcomAllGatherV(x, [1], [2, 1], group=WORLD), "send_count is 1, but recv_counts [2, 1]"),
-        (lambda x: ops.HcomAllGatherV(x, [1], [1, 1, 1], group=WORLD), "one entry per rank"),
+        (lambda x: ops.HcomAllGatherV(x[:1], [1], [2, 1], group=WORLD), "send_count is 1, but recv_counts [2, 1]"),
+        (lambda x: ops.HcomAllGatherV(x[:1], [1], [1, 1, 1], group=WORLD), "one entry per rank"),
         (lambda x: ops.HcomAllToAllVC(x, [[1, 1], [1, 1]], rank=1, group=WORLD), "rank=1, but this is rank 0"),
         (lambda x: all_reduce(x, group="hccl_world"), 'there is no group "hccl_world"'),
     ],

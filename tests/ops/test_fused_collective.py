@@ -11,6 +11,7 @@ from tests.support.collectives import WORLD, after, all_reduce, loop, simulated
 from tests.support.graphs import compute, graph_of
 
 SIZE, K = 3, 256
+pytestmark = pytest.mark.filterwarnings("ignore:.*the group's size is")
 
 
 def draw(rng, dtype, *shapes):
@@ -98,6 +99,49 @@ def test_without_gather_out_and_behind_a_control_edge():
     assert (y.tolist(), gathered.shape) == ([[K, K]] * 4, (0,))
 
 
+def test_a_size_of_group_that_an_a2_lacks_warns_at_the_call_or_else_in_the_run():
+    with pytest.warns(PortabilityWarning, match="group's size is 3, and the boards take 2, 4, 8"):
+        graph_of(lambda a, b: ops.AllGatherMatmul(a, b, group=WORLD, rank_size=3), A, B)
+    with pytest.warns(PortabilityWarning, match="MatmulAllReduce .* size is 3, and the boards take 1, 2, 4, 8"):
+        simulated(lambda rank, a, b: ops.MatmulAllReduce(a, b, group=WORLD), [[A, B]] * 3)
+
+
+def test_the_scale_and_not_x3_sets_the_dtype_of_the_int8_form():
+    def function(a, x3):
+        return ops.MatmulAllReduce(a, a, None, x3, None, None, np.float32([1]), np.float32([1]), group=WORLD)
+
+    with pytest.warns(PortabilityWarning, match="x3 .* must have the dtype"):
+        (y,) = compute(function, np.int8([[2]]), np.ones((1, 1), ml_dtypes.bfloat16))
+    assert (y.dtype, y.tolist()) == (np.float16, [[5]])
+
+
+def test_a_quantised_transfer_of_batched_tokens(rng):
+    tokens, first, second = np.float32([1, 2, 0.5, 1, 4, 2]), np.float16([1, 2]), np.float16([4, 1])
+    inputs = [[rng.integers(-9, 9, shape, np.int8) for shape in ((2, 3, 8), (8, 2))] for _ in range(2)]
+
+    def function(rank, a, b):
+        return ops.MatmulAllReduce(a, b, None, None, None, None, np.float32([0.5]), tokens, first, second, group=WORLD)
+
+    terms = [np.rint(a @ b / 2 * tokens.reshape(2, 3, 1) / first).clip(-128, 127) for a, b in exact(inputs)]
+    expected = np.rint(sum(terms) * first / second).clip(-128, 127) * second
+    np.testing.assert_array_equal(simulated(function, inputs)[0][0], expected)
+
+
+@pytest.mark.parametrize("rows", [(2, 3), (6,)])
+def test_the_residual_is_added_once_and_then_normalised(rng, rows):
+    inputs = draw(rng, np.float16, (*rows, K), (K, 5), (5,), (2, 3, 5), (5,))
+
+    def function(rank, *operands):
+        return ops.MatmulAllReduceAddRmsNorm(*operands, group=WORLD, epsilon=0.01)
+
+    total = sum(a @ b + bias for a, b, bias, *_ in exact(inputs)).reshape(2, 3, 5)
+    for (y, norm), (*_, residual, gamma) in zip(simulated(function, inputs), exact(inputs), strict=True):
+        assert_close(y, t := total + residual, np.float16)
+        assert_close(norm, t / np.sqrt((t * t).mean(-1, keepdims=True) + 0.01) * gamma, np.float16)
+    report = ge_builder.check([graph_of(lambda *xs: function(0, *xs), *inputs[0])] * SIZE)
+    assert (report.matched, report.findings) == (1, ())
+
+
 def test_y_dtype_sets_the_result():
     (y,) = compute(lambda a, b: ops.MatmulAllReduce(a, b, group=WORLD, y_dtype=DataType.DT_FLOAT), A, B)
     assert (y.dtype, y[0, 0]) == (np.float32, K)
@@ -140,11 +184,11 @@ def test_a_wrong_call_raises_at_once(function, message):
         graph_of(function, A, B)
 
 
-def test_limits_warn_and_quantised_transfers_are_refused():
+def test_limits_warn_and_dynamically_quantised_transfers_are_refused():
     with pytest.warns(PortabilityWarning, match="inner axis has 8 elements"):
         graph_of(lambda a, b: ops.MatmulReduceScatter(a, b, group=WORLD), A[:, :8], B[:8])
-    with pytest.raises(UnsupportedError, match="comm_quant_scale_1 can't run on the CPU"):
-        compute(lambda a, b: ops.MatmulAllReduce(a, b, comm_quant_scale_1=b[0], group=WORLD), A, B)
+    with pytest.raises(UnsupportedError, match="comm_quant_mode can't run on the CPU"):
+        compute(lambda a, b: ops.MatmulAllReduce(a, b, comm_quant_mode=1, group=WORLD), A, B)
 
 
 @pytest.mark.parametrize("shape", [(0, K), (2, 0)])

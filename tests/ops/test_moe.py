@@ -37,7 +37,11 @@ def gating(k, k_group=1, group_count=1, group_select_mode=0, norm_type=0, routed
             groups.sort(key=lambda group: -sum(sorted(merit[group])[::-1][: group_select_mode + 1]))
             experts.append(sorted(np.concatenate(groups[:k_group]), key=lambda expert: -merit[expert])[:k])
         picked = np.take_along_axis(scores, np.array(experts), -1)
-        return picked / (picked.sum(-1, keepdims=True) + eps) * routed_scaling_factor, experts, scores
+        return (
+            picked / (picked.sum(-1, keepdims=True) + eps if norm_type else 1) * routed_scaling_factor,
+            experts,
+            scores,
+        )
 
     return case(ge.MoeGatingTopK, [(9, 16), (16,)], oracle, **attrs)
 
@@ -100,6 +104,16 @@ test_rows = rows(
     ),
     case(ge.MoeGatingTopKSoftmax, [(0, 8)], top_softmax, over=ONE, k=2),
     gating(3),
+    gating(2, norm_type=1, routed_scaling_factor=1.5),
+    case(
+        ge.MoeGatingTopK,
+        [np.log(F32([[0.1, 0.2, 0.3, 0.4]]))],
+        lambda _: [[[0.8, 0.6]]],
+        over=ONE,
+        output="y",
+        k=2,
+        routed_scaling_factor=2.0,
+    ),
     gating(3, k_group=2, group_count=4, norm_type=1, routed_scaling_factor=2.5),
     gating(4, k_group=2, group_count=4, group_select_mode=1, norm_type=1, eps=0.5),
     case(ge.MoeInitRouting, [(5, 6), ROW_IDX, CHOSEN], init_routing, active_num=5),
@@ -110,6 +124,7 @@ test_rows = rows(
         over=ONE,
         active_num=3,
     ),
+    case(ge.MoeInitRouting, [(5, 6), ROW_IDX, CHOSEN], lambda *x: init_routing(*x, 0), over=ONE, active_num=0),
     case(ge.MoeInitRouting, [(0, 6), ROW_IDX[:0], CHOSEN[:0]], init_routing, over=ONE, active_num=0),
     case(
         ge.MoeComputeExpertTokens,
@@ -182,7 +197,7 @@ test_rows = rows(
         per_token_scale=small(6, dtype=F32),
         over=(F32, BF16),
         **JOINED,
-        dtype=DT.DT_FLOAT16,
+        dtype=0,
     ),
     grouped(
         lambda x, w, s, o, _: by_row(x[0], (w[0] + o[0][:, None]) * s[0][:, None]),
@@ -302,6 +317,7 @@ def test_mistakes_raise_at_the_call(call, arrays, error, words):
         (lambda x: ge.MoeGatingTopK(x, k=1, renorm=1), [X], UnsupportedError, "renorm"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
 def test_a_failure_at_run_time_names_the_node(call, arrays, error, words):
     with pytest.raises(error, match=rf"(?s){words}.*_\d at test_moe.py"):
         compute(call, *arrays)

@@ -13,17 +13,7 @@ from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
 from tests.support.graphs import compute, graph_of, run
 from tests.support.operators import BF16, Fixed, case, rows
-from tests.support.quantised import F32, HALVES, ONE, int4, int8, int32, small, wide
-
-
-def dynamic(t, peak=127):
-    t = t.astype(F32)
-    scale = np.abs(t).max(-1, initial=0) / F32(peak)
-    return np.rint(t / np.where(scale == 0, 1, scale)[..., None]), scale
-
-
-def clipped(t, how=np.rint, low=-128, high=127):
-    return np.clip(how(t), low, high)
+from tests.support.quantised import F32, HALVES, ONE, clipped, dynamic, int4, int8, int32, small, wide
 
 
 def T(x):
@@ -129,7 +119,7 @@ test_rows = rows(
     case(
         ge.QuantBatchMatmulV3,
         [int8(5, 24), int8(24, 7), small(7), (7,)],
-        lambda a, b, s, o: clipped(wide(a) @ b * s + o),
+        lambda a, b, s, o: clipped(clipped(wide(a) @ b * s, low=-256, high=255) + np.rint(o)),
         over=ONE,
         dtype=DT.DT_INT8,
     ),
@@ -186,7 +176,7 @@ test_rows = rows(
     case(
         ge.WeightQuantBatchMatmulV2,
         [(5, 24), int8(24, 7), small(7), None, np.array([30], F32), np.array([2], F32)],
-        lambda x, w, s, _, scale, offset: clipped(x @ (w * s) * scale + offset),
+        lambda x, w, s, _, scale, offset: clipped(np.rint(x @ (w * s) * scale) + offset),
         over=HALVES,
     ),
 )
@@ -203,7 +193,8 @@ def test_a_nan_shows_in_its_rows_scale():
 
 def test_an_8_bit_float_is_the_nearest_one_in_range():
     x = np.array([0.3, 1000, -17.2], F32)
-    (y,) = compute(lambda x: ge.AscendQuant(x, scale=1.0, offset=0.0, dst_type=DT.DT_FLOAT8_E4M3FN), x)
+    with pytest.warns(PortabilityWarning, match="an A2 has no float8_e4m3fn"):
+        (y,) = compute(lambda x: ge.AscendQuant(x, scale=1.0, offset=0.0, dst_type=DT.DT_FLOAT8_E4M3FN), x)
     assert y.astype(F32).tolist() == [0.3125, 448, -18]
 
 
@@ -234,18 +225,14 @@ def test_fed_groups_are_checked_when_the_graph_runs():
 @pytest.mark.parametrize(
     ("call", "arrays", "words"),
     [
-        (lambda *x: ge.QuantBatchMatmulV3(*x, dtype=1), [Q, Q, np.uint64([1])], "packed hardware words"),
-        (lambda *x: ge.QuantBatchMatmulV3(*x, dtype=1), [Q, Q, np.int64([1])], "packed hardware words"),
-        (lambda *x: ge.QuantBatchMatmulV3(*x, dtype=3), [Q, Q, F32([2])], "int32 result"),
-        (lambda *x: ge.QuantBatchMatmulV3(*x, dtype=1, group_size=32), [Q, Q, F32([2])], "group_size"),
-        (lambda *x: ge.AscendDequant(*x), [Q.astype(np.int32), np.uint64([1])], "packed hardware words"),
-        (lambda x: ge.DynamicQuant(x, dst_type=DT.DT_FLOAT8_E5M2), [X], "not documented"),
+        (lambda *x: ge.QuantBatchMatmulV3(*x, dtype=1, group_size=32), [Q, Q, np.uint64([2])], "group_size"),
+        (lambda x: ge.DequantSwigluQuant(ge.ConcatV2([x, x], -1), round_mode="floor").y, [X], "round_mode"),
     ],
 )
-def test_what_is_not_documented_builds_with_its_shape_and_is_refused_by_name(call, arrays, words):
+def test_what_the_source_leaves_out_builds_with_its_shape_and_is_refused_by_name(call, arrays, words):
     graph = graph_of(call, *arrays)
     assert graph._graph.outputs[0].type.shape == arrays[0].shape
-    with pytest.raises(UnsupportedError, match=rf"(?s){words}.*_0 at test_quant.py"):
+    with pytest.raises(UnsupportedError, match=rf"(?s){words}.*_\d at test_quant.py"):
         run(graph, *arrays)
 
 

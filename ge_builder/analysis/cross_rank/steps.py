@@ -59,9 +59,9 @@ class Signer:
     def _calls(self, site: Site, place: Place) -> list[Signature]:
         """The signatures of a call. Most calls are the same on every rank, so those are worked out once."""
         op = site.op
-        if op.method in _ALIKE_ON_ALL_RANKS:
+        if op.method in _ALIKE_ON_ALL_RANKS and op.stated_rank is None:
             attrs = [getattr(op, name) for name in op.proto.attr]
-            key = (op.origin, op.method, place.size, *site.operands, *attrs, *_unknown_sizes(site))
+            key = (op.origin, op.method, place.size, *site.operands, repr(attrs), *_unknown_sizes(site))
             return self._signed.get(key) or self._signed.setdefault(key, _signatures(site, place))
         return _signatures(site, place)
 

@@ -21,6 +21,27 @@ __ge_builder_generated__ = True
 _Holders = list[TensorHolder]
 
 
+def ClippedSwiglu(
+    x: TensorLike,
+    group_index: TensorLike | None = None,
+    *,
+    dim: int = -1,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+    clamp_mode: int = 0,
+) -> TensorHolder:
+    """y = a * sigmoid(alpha * a) * (b + bias), where a is at most `limit` and b lies within ±`limit`, as in GPT-OSS.
+
+    The axes from `dim` on count as one row. a and b are its even and odd elements with `interleaved`, or else its
+    halves. With `clamp_mode` 1, y = min(silu(a), limit) * b. Only the first sum(group_index) rows are computed.
+
+    - An A2 ignores `clamp_mode`, and takes at most 8192 groups.
+    """
+    return _cast(TensorHolder, _call(_prototype("ClippedSwiglu"), (x, group_index), {"dim": dim, "alpha": alpha, "limit": limit, "bias": bias, "interleaved": interleaved, "clamp_mode": clamp_mode}))
+
+
 def Elu(x: TensorHolder, *, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> TensorHolder:
     """y = scale * x where x > 0, and scale * alpha * (exp(input_scale * x) - 1) elsewhere.
 

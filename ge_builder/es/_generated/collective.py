@@ -39,8 +39,9 @@ def HcomAllGatherV(
 ) -> TensorHolder:
     """Rank j of `group` gives the first recv_counts[j] rows of its x, which land at row recv_displacements[j] of y.
 
-    `send_count` is this rank's entry of `recv_counts`, and may be 0. Without displacements the rows are packed in
-    rank order. Gaps are zeros here, and unspecified on a board.
+    `send_count` is this rank's entry of `recv_counts`, and may be 0. With no displacements, or an empty vector, the
+    rows are packed in rank order. Any other layout warns, as does an x of more rows: GE honours neither where shapes
+    are dynamic. Gaps are zeros here, and unspecified on a board.
     """
     return _cast(TensorHolder, _call(_prototype("HcomAllGatherV"), (x, send_count, recv_counts, recv_displacements), {"group": group}))
 
@@ -112,7 +113,7 @@ def HcomGather(x: TensorHolder, *, root_rank: int, group: str, rank_size: int) -
 
     The other ranks get zeros of that shape here; on a board their y is unspecified.
 
-    - A scalar x counts as one row, and warns: what a board does with it is not documented.
+    - It always warns: GE's HCCL engine has no kernel for it. Use HcomAllGather on a board.
     """
     return _cast(TensorHolder, _call(_prototype("HcomGather"), (x,), {"root_rank": root_rank, "group": group, "rank_size": rank_size}))
 
@@ -170,7 +171,7 @@ def HcomReduce(
 ) -> TensorHolder:
     """On `root_rank`, y = the element-wise `reduction` of x over the ranks of `group`.
 
-    The other ranks get zeros here; on a board their y is unspecified.
+    The other ranks get zeros here. On a board their y is unspecified, so a result that depends on it warns.
 
     - `prod` on int16 or bfloat16 warns: current chips lack it.
     """
@@ -204,7 +205,8 @@ def HcomReduceScatterV(
 ) -> TensorHolder:
     """Reduce x over the ranks of `group`; rank j keeps the send_counts[j] rows from row send_displacements[j].
 
-    `recv_count` is this rank's entry of `send_counts`. Without displacements the rows are packed in rank order.
+    `recv_count` is this rank's entry of `send_counts`. With no displacements, or an empty vector, the rows are
+    packed in rank order. Any other layout warns: GE ignores it where shapes are dynamic.
 
     - `prod` warns: the boards lack it.
     """

@@ -109,3 +109,26 @@ def MatMulV2(
     - `offset_w` is refused on the CPU: GE reserves it, and defines no meaning.
     """
     return _cast(TensorHolder, _call(_prototype("MatMulV2"), (x1, x2, bias, offset_w), {"transpose_x1": transpose_x1, "transpose_x2": transpose_x2, "offset_x": offset_x}))
+
+
+def TransposeBatchMatMul(
+    x1: TensorLike,
+    x2: TensorLike,
+    bias: TensorLike | None = None,
+    scale: TensorLike | None = None,
+    *,
+    perm_x1: _Ints = [],
+    perm_x2: _Ints = [],
+    perm_y: _Ints = [],
+    enable_hf32: bool = False,
+    batch_split_factor: int = 1,
+) -> TensorHolder:
+    """y = transpose(transpose(x1, perm_x1) @ transpose(x2, perm_x2) + bias, perm_y), of shape [m, b, n].
+
+    An empty `perm_x1` or `perm_x2` is [0, 1, 2], and `perm_y` is [1, 0, 2]. With `batch_split_factor` s above 1, y is
+    [s, m, b / s * n]. With `scale`, which is packed as by `TransQuantParamV2`, y is the int8 round(y * scale) of shape
+    [m, 1, b * n]. `enable_hf32` only trades a board's precision for speed.
+
+    - An A2 needs all three perms, takes no bias, keeps k last in x1, and does not transpose x2.
+    """
+    return _cast(TensorHolder, _call(_prototype("TransposeBatchMatMul"), (x1, x2, bias, scale), {"perm_x1": perm_x1, "perm_x2": perm_x2, "perm_y": perm_y, "enable_hf32": enable_hf32, "batch_split_factor": batch_split_factor}))

@@ -26,6 +26,8 @@ def checked_types(op: Op, arrays: Sequence[Array | None]) -> tuple[list[TensorTy
 def evaluate(op: Op, arrays: Sequence[Array | None]) -> list[Array]:
     """One array per output slot. An aliased output is its input, written in place; every other one is new."""
     types, results = checked_types(op, arrays)
+    if op.unspecified is not None:
+        op.warn_of_unspecified(types)
     try:
         outputs = op.run(arrays) if isinstance(op, Foreign) else run_kernel(op, types, results)
     except (OperatorError, UnsupportedError) as error:

@@ -130,6 +130,7 @@ class SelectV2(_OnEachElement):
     one_dtype = True
     linear = ("then else",)
     on_sizes = staticmethod(lambda condition, then, otherwise: then if condition else otherwise)
+    reads_part_of = ("then", "else")
 
     def infer(self, condition: TensorType, then: TensorType, otherwise: TensorType) -> TensorType:
         return TensorType(then.dtype, broadcast(condition=condition, then=then, **{"else": otherwise}))
@@ -155,6 +156,7 @@ class Select(Op):
         "Warns when x1 and x2 differ in shape or `condition` is larger; they broadcast here.",
         "Warns when a `condition` of several axes fits only the last ones; it is lined up with those here.",
     )
+    reads_part_of = ("x1", "x2")
 
     @staticmethod
     def _added_axes(condition: Shape, shape: Shape) -> tuple[int, ...]:
@@ -231,6 +233,7 @@ class MaskedFill(Op):
     _TYPES = d.FLOATS | d.INDEX | {d.INT8, d.BOOL}
     proto = Proto([Input("x", _TYPES), Input("mask", _BOOL), Input("value", _TYPES)], [Output("y", _TYPES)])
     any_rank = any_dtype = True
+    reads_part_of = ("x",)
 
     def infer(self, x: TensorType, mask: TensorType, value: TensorType) -> TensorType:
         return TensorType(x.dtype, broadcast(x=x, mask=mask, value=value))

@@ -1,4 +1,4 @@
-"""What the communicating operators share."""
+"""The base classes of the operators that communicate."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from ge_builder.error import DTypeError, OperatorError
+from ge_builder._source import warn
+from ge_builder.error import DTypeError, OperatorError, PortabilityWarning
 from ge_builder.exchange.request import Origin, Request
 from ge_builder.ir import Array, Attr, TensorType
 from ge_builder.ir.dtypes import dtype_name
@@ -21,6 +22,9 @@ GROUP, REDUCTION = Attr("group", d.String), Attr("reduction", d.String)
 ROOT_RANK, RANK_SIZE = Attr("root_rank", d.Int), Attr("rank_size", d.Int)
 FUSION, FUSION_ID = Attr("fusion", d.Int, 0), Attr("fusion_id", d.Int, -1)
 REDUCTIONS = ("sum", "prod", "max", "min")
+
+GROUP_SIZE, GROUP_RANK, BOARD_SIZES = "_group_size", "_group_rank", "_board_sizes"
+"""On a collective that `expand` made: the whole operator's `stated_size`, `stated_rank` and `board_sizes`."""
 
 _LONGEST_GROUP_NAME = 127
 _LAST_FUSION_ID = 0x7FFFFFFF
@@ -48,8 +52,25 @@ class Collective(Op):
     also_on_boards = frozenset({d.BF16, d.BOOL})
     any_dtype = True
 
+    size_attr: ClassVar[str] = "rank_size"
+    rank_attr: ClassVar[str] = "rank"
+    """The attributes, if the operator has them, that state the group's size and this rank's place in it."""
+    board_sizes: ClassVar[Sequence[int]] = ()
+    """The sizes of group that the boards take; empty for any."""
+
     place: Place
     """Set during `communicate`."""
+
+    @property
+    def stated_size(self) -> int:
+        """The size of the group that the call was written for, or 0."""
+        own = getattr(self, self.size_attr) if self.size_attr in self.proto.attr else 0
+        return int(own or self.node.attrs.get(GROUP_SIZE, 0))
+
+    @property
+    def stated_rank(self) -> int | None:
+        rank: int | None = self.node.attrs.get(self.rank_attr, self.node.attrs.get(GROUP_RANK))
+        return rank
 
     @property
     def has_effect(self) -> bool:
@@ -67,10 +88,10 @@ class Collective(Op):
         for name in _RANK_ATTRS:
             if name in self.proto.attr and getattr(self, name) < 0:
                 raise OperatorError(f"{name}={getattr(self, name)} is negative; a group's ranks count from 0")
-        if "rank_size" in self.proto.attr:
-            may_be_open = not self.proto.attr["rank_size"].required or EXPANDED_FROM in self.node.attrs
-            if self.rank_size < (0 if may_be_open else 1):
-                raise OperatorError(f"rank_size={self.rank_size} must be the number of ranks in the group")
+        if self.size_attr in self.proto.attr:
+            may_be_open = not self.proto.attr[self.size_attr].required or EXPANDED_FROM in self.node.attrs
+            if (size := getattr(self, self.size_attr)) < (0 if may_be_open else 1):
+                raise OperatorError(f"{self.size_attr}={size} must be the number of ranks in the group")
         if "fusion" in self.proto.attr:
             self.check_fusion()
 
@@ -90,13 +111,39 @@ class Collective(Op):
     def require_fit(self, place: Place, *operands: Any) -> None:
         """Raise an `OperatorError` if the call, with operands of these types, does not suit this place in its group."""
         attrs = self.proto.attr
-        if "rank_size" in attrs and self.rank_size not in (0, place.size):
-            raise OperatorError(f"rank_size={self.rank_size}, but {self.group_of(place)}")
+        if self.stated_size not in (0, place.size):
+            stated = f"{self.size_attr}=" if self.size_attr in attrs else f"{self.origin.operator} states the size "
+            raise OperatorError(f"{stated}{self.stated_size}, but {self.group_of(place)}")
+        if self.stated_rank not in (None, place.rank):
+            stated = f"{self.rank_attr}=" if self.rank_attr in attrs else f"{self.origin.operator} states the rank "
+            raise OperatorError(f'{stated}{self.stated_rank}, but this is rank {place.rank} of group "{self.group}"')
         for name in _RANK_ATTRS:
             if name in attrs and getattr(self, name) >= place.size:
                 raise OperatorError(
                     f"{name}={getattr(self, name)}, but {self.group_of(place)}; it counts within the group, from 0"
                 )
+
+    def size_limits(self, size: int) -> Iterator[str]:
+        taken = self.board_sizes or self.node.attrs.get(BOARD_SIZES, ())
+        if taken and size not in taken:
+            listed = ", ".join(map(str, taken if len(taken) < 6 else (*taken[:2], "...", taken[-1])))
+            yield f"the group's size is {size}, and the boards take {listed}"
+
+    def warn_in_place(self, types: Sequence[TensorType | None]) -> None:
+        """Give the warnings that need `place` or the real operands, each once."""
+        self.warn_of_unspecified(types)
+        for phrase in self.size_limits(self.place.size):
+            self.node.attrs.pop(BOARD_SIZES, None)
+            warn(
+                f"{self.origin.operator} runs on the CPU, but a board may refuse it: {phrase}",
+                PortabilityWarning,
+                self.node.source,
+            )
+
+    def off_root(self, *operands: Any) -> Mapping[int, str]:
+        """The `unspecified` hook of a collective that only its root gets a result from."""
+        is_off_root = hasattr(self, "place") and self.place.rank != self.root_rank
+        return {0: "y on a rank other than root_rank"} if is_off_root else {}
 
     def group_of(self, place: Place) -> str:
         return f'group "{self.group}" has {place.size} rank{"s" * (place.size != 1)}'

@@ -7,7 +7,7 @@ from typing import Any
 
 from ge_builder.error import ShapeError
 from ge_builder.exchange.request import Request
-from ge_builder.ir import Array, Attr, Proto, TensorType
+from ge_builder.ir import Array, Attr, Proto, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, Output
 from ge_builder.ops.families.collective.base import (
@@ -27,7 +27,7 @@ from ge_builder.ops.inference.rules import product
 
 
 def gathered(x: TensorType, rank_size: int) -> TensorType:
-    """`rank_size` is 0 where only the group knows it."""
+    """The type of `x` after an all-gather. `rank_size` is 0 if it is known only at run time."""
     rows, *rest = x.shape or (1,)
     return TensorType(x.dtype, (product([rows, rank_size or -1]), *rest))
 
@@ -36,13 +36,13 @@ def scattered(name: str, x: TensorType, rank_size: int) -> TensorType:
     if not x.shape:
         raise ShapeError(f"{name} {x} is a scalar, so it has no axis 0 to cut")
     rows, *rest = x.shape
-    if rows < 0 or not rank_size:
+    if not rank_size:
         return TensorType(x.dtype, (-1, *rest))
-    if rows % rank_size:
+    if rows > 0 and rows % rank_size:
         raise ShapeError(
             f"axis 0 of {name} {x} does not divide among {rank_size} ranks; pad it, or use HcomReduceScatterV"
         )
-    return TensorType(x.dtype, (rows // rank_size, *rest))
+    return TensorType(x.dtype, (sizes.quotient(rows, rank_size), *rest))
 
 
 class HcomAllReduce(Reducing):
@@ -69,12 +69,13 @@ class HcomAllReduce(Reducing):
 class HcomReduce(Reducing):
     """On `root_rank`, y = the element-wise `reduction` of x over the ranks of `group`.
 
-    The other ranks get zeros here; on a board their y is unspecified.
+    The other ranks get zeros here. On a board their y is unspecified, so a result that depends on it warns.
     """
 
     proto = Proto([Input("x", REDUCIBLE)], [Output("y", REDUCIBLE)], [ROOT_RANK, REDUCTION, GROUP, FUSION, FUSION_ID])
     method = "reduce"
     arguments = {"root": "root_rank", "reduction": "reduction"}
+    unspecified = Collective.off_root
     any_rank = True
 
     def infer(self, x: TensorType) -> TensorType:
@@ -132,6 +133,12 @@ class HcomGather(_Gathering):
     method = "gather"
     arguments = {"root": "root_rank"}
     also_on_boards = frozenset({d.BF16})
+    unspecified = Collective.off_root
+    notes = ("It always warns: GE's HCCL engine has no kernel for it. Use HcomAllGather on a board.",)
+
+    def limits(self, x: TensorType) -> Iterator[str]:
+        yield from super().limits(x)
+        yield "GE's HCCL engine has no kernel for it; use HcomAllGather"
 
 
 class HcomBroadcast(Collective):
@@ -141,6 +148,7 @@ class HcomBroadcast(Collective):
     method = "broadcast"
     arguments = {"root": "root_rank"}
     same_count = ("x", "y")
+    reads_part_of = ("x",)
     any_rank = True
 
     def infer(self, x: Sequence[TensorType]) -> Sequence[TensorType]:
@@ -164,6 +172,7 @@ class HcomAllToAll(Collective):
         return x
 
     def require_fit(self, place: Place, x: TensorType, *others: Any) -> None:
+        super().require_fit(place)
         if x.size > 0 and x.size % place.size:
             raise ShapeError(
                 f"the {x.size} elements of x {x} don't divide evenly, as {self.group_of(place)}; use HcomAllToAllV"

@@ -72,8 +72,13 @@ class Merged(Collective):
         for member, operands in self._calls(slots):
             member.require_fit(place, *operands)
 
+    def warn_in_place(self, types: Sequence[TensorType | None]) -> None:
+        for index, member in enumerate(self.members):
+            member.place = self.place
+            member.warn_in_place(types[index * self._width : (index + 1) * self._width])
+
     def communicate(self, *slots: Array) -> Exchange:
-        """Offer the ranks one transfer. They decline if they merged otherwise, or disagree on a member."""
+        """Try one transfer for all members; if the ranks merged differently or disagree, run them one by one."""
         if self.members[0].method == "all_to_all_vc":
             pieces = yield from self._exchange_by_matrix(slots[::2], slots[1::2])
         else:
@@ -83,7 +88,7 @@ class Merged(Collective):
         return (yield from self._one_by_one(slots))
 
     def bind(self, slots: Sequence[Array]) -> Callable[[], Exchange]:
-        """`communicate` for these very arrays, again and again. Each call may overwrite the results of the last."""
+        """A repeatable `communicate` for these arrays, with a reused buffer: a call may overwrite the last results."""
         first, parts = self.members[0], [x.size for x in slots]
         if first.method not in ("all_reduce", "broadcast", "reduce"):
             return lambda: self.communicate(*slots)

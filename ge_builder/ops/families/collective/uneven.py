@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 from ge_builder.error import OperatorError, OutOfRangeError, ShapeError
 from ge_builder.exchange.request import Request
-from ge_builder.ir import Array, Attr, Proto, TensorType
+from ge_builder.ir import Array, Attr, Proto, Size, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.collective.base import (
@@ -39,27 +40,44 @@ def _counts(name: str, x: TensorType) -> Counts:
     return numbers
 
 
+def _sizes(x: TensorType) -> list[int]:
+    """The counts in `x` as sizes: a number, a `Size`, or -1 for one of which nothing is known."""
+    return [-1 if n is None or (n < 0 and type(n) is not Size) else n for n in x.elements or [None] * bool(x.size)]
+
+
+def _given(displacements: TensorType | None) -> TensorType | None:
+    """torchair passes an empty vector for no displacements."""
+    return None if displacements is None or displacements.size == 0 else displacements
+
+
+def _packed(lengths: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths, sizes.plus)][:-1]
+
+
 def _count(name: str, x: TensorType) -> int:
-    """The one count that `x` holds, or -1."""
+    """The one count that `x` holds, as a size."""
     integer_scalar(name, x)
-    return (_counts(name, x) or [-1])[0]
+    return (_counts(name, x) or _sizes(x))[0]
 
 
 def _blocks(side: str, counts: TensorType, displacements: TensorType | None) -> tuple[Counts, Counts]:
     """The length and the start of each rank's block."""
     lengths = _counts(f"{side}_counts", counts)
     if displacements is None:
-        return lengths, None if lengths is None else [0, *itertools.accumulate(lengths)][:-1]
+        return lengths, None if lengths is None else _packed(lengths)
     if differ(counts.size, displacements.size):
         raise ShapeError(f"{side}_counts {counts} and {side}_displacements {displacements} must be equally long")
     return lengths, _counts(f"{side}_displacements", displacements)
 
 
 def _extent(side: str, counts: TensorType, displacements: TensorType | None) -> int:
-    """Where the last block ends, or -1. Blocks that are received must not overlap."""
+    """Where the last block ends, as a size. Blocks that are received must not overlap."""
     lengths, starts = _blocks(side, counts, displacements)
     if lengths is None or starts is None:
-        return -1
+        lengths = _sizes(counts)
+        if displacements is None or sizes.same_shape(_sizes(displacements), _packed(lengths)):
+            return sizes.total(lengths)
+        return functools.reduce(sizes.greatest, map(sizes.plus, _sizes(displacements), lengths), 0)
     spans = sorted((start, start + length) for start, length in zip(starts, lengths, strict=True))
     filled = [span for span in spans if span[1] > span[0]]
     if side == "recv" and any(after[0] < before[1] for before, after in itertools.pairwise(filled)):
@@ -78,7 +96,15 @@ def _rows(x: TensorType) -> int:
     return x.shape[0]
 
 
+def _gaps(counts: TensorType, displacements: TensorType | None) -> Mapping[int, str]:
+    lengths, starts = _blocks("recv", counts, displacements)
+    has_gaps = lengths is not None and starts is not None and sum(lengths) < _extent("recv", counts, displacements)
+    return {0: "the gaps between the received blocks"} if has_gaps else {}
+
+
 class _Uneven(Collective):
+    reads_part_of = ("x", "send_data")
+
     def require_one_per_rank(self, place: Place, **vectors: TensorType) -> None:
         for name, x in vectors.items():
             if differ(x.size, place.size):
@@ -93,11 +119,38 @@ class _Uneven(Collective):
             )
 
 
-class HcomAllGatherV(_Uneven):
+class _ByRows(_Uneven):
+    """GE's path for dynamic shapes counts rows, packs the blocks whatever the displacements are, and sends all of x."""
+
+    side: ClassVar[str]
+    _warned = False
+
+    def guesses(self, x: TensorType, own: TensorType, counts: TensorType, starts: TensorType | None) -> Iterator[str]:
+        lengths, offsets = _blocks(self.side, counts, _given(starts))
+        if (
+            lengths
+            and offsets
+            and any(n and a != b for n, a, b in zip(lengths, offsets, _packed(lengths), strict=True))
+        ):
+            yield f"{self.side}_displacements {offsets} count rows here, and GE ignores them where shapes are dynamic"
+        if self.side == "recv" and differ(_count("send_count", own), _rows(x)):
+            yield f"only send_count rows of x {x} are sent here, and GE sends all where shapes are dynamic; slice x"
+
+    def warn_in_place(self, types: Sequence[Any]) -> None:
+        super().warn_in_place(types)
+        if not self._warned and (phrases := list(self.guesses(*self.operands(types)))):
+            self._warned = True
+            earlier = [value and value.type for value in self.node.inputs]
+            if not (all(x is None or x.ranked for x in earlier) and any(self.guesses(*self.operands(earlier)))):
+                self.warn_of_guess("; ".join(phrases))
+
+
+class HcomAllGatherV(_ByRows):
     """Rank j of `group` gives the first recv_counts[j] rows of its x, which land at row recv_displacements[j] of y.
 
-    `send_count` is this rank's entry of `recv_counts`, and may be 0. Without displacements the rows are packed in
-    rank order. Gaps are zeros here, and unspecified on a board.
+    `send_count` is this rank's entry of `recv_counts`, and may be 0. With no displacements, or an empty vector, the
+    rows are packed in rank order. Any other layout warns, as does an x of more rows: GE honours neither where shapes
+    are dynamic. Gaps are zeros here, and unspecified on a board.
     """
 
     proto = Proto(
@@ -111,26 +164,28 @@ class HcomAllGatherV(_Uneven):
         [GROUP],
     )
     method = "all_gather_v"
+    side = "recv"
     also_on_boards = frozenset({d.BF16})
 
     def infer(self, x: TensorType, own: TensorType, counts: TensorType, starts: TensorType | None) -> TensorType:
         _require_enough("send_count asks for", _count("send_count", own), "x", x, _rows(x), "rows")
-        return TensorType(x.dtype, (_extent("recv", counts, starts), *x.shape[1:]))
+        return TensorType(x.dtype, (_extent("recv", counts, _given(starts)), *x.shape[1:]))
 
     def require_fit(self, place: Place, x: TensorType, own: TensorType, counts: TensorType, starts: Any) -> None:
         self.require_own_entry(place, "send_count", own, "recv_counts", counts)
 
     def options(self, x: TensorType, own: TensorType, counts: TensorType, starts: TensorType | None) -> dict[str, Any]:
-        return dict(zip(("counts", "displacements"), _blocks("recv", counts, starts), strict=True))
+        return dict(zip(("counts", "displacements"), _blocks("recv", counts, _given(starts)), strict=True))
 
     def requests(self, x: Array, own: Array, counts: Array, starts: Array | None) -> list[Request]:
         return super().requests(x[: own.item()], own, counts, starts)
 
 
-class HcomReduceScatterV(_Uneven, Reducing):
+class HcomReduceScatterV(_ByRows, Reducing):
     """Reduce x over the ranks of `group`; rank j keeps the send_counts[j] rows from row send_displacements[j].
 
-    `recv_count` is this rank's entry of `send_counts`. Without displacements the rows are packed in rank order.
+    `recv_count` is this rank's entry of `send_counts`. With no displacements, or an empty vector, the rows are
+    packed in rank order. Any other layout warns: GE ignores it where shapes are dynamic.
     """
 
     proto = Proto(
@@ -144,11 +199,14 @@ class HcomReduceScatterV(_Uneven, Reducing):
         [REDUCTION, GROUP],
     )
     method = "reduce_scatter_v"
+    side = "send"
     notes = ("`prod` warns: the boards lack it.",)
 
     def infer(self, x: TensorType, own: TensorType, counts: TensorType, starts: TensorType | None) -> TensorType:
         self.require_reducible(x)
-        _require_enough("the blocks of send_counts span", _extent("send", counts, starts), "x", x, _rows(x), "rows")
+        _require_enough(
+            "the blocks of send_counts span", _extent("send", counts, _given(starts)), "x", x, _rows(x), "rows"
+        )
         return TensorType(x.dtype, (_count("recv_count", own), *x.shape[1:]))
 
     def limits(self, *operands: Any) -> Iterator[str]:
@@ -160,7 +218,7 @@ class HcomReduceScatterV(_Uneven, Reducing):
         self.require_own_entry(place, "recv_count", own, "send_counts", counts)
 
     def options(self, x: TensorType, own: TensorType, counts: TensorType, starts: TensorType | None) -> dict[str, Any]:
-        lengths, offsets = _blocks("send", counts, starts)
+        lengths, offsets = _blocks("send", counts, _given(starts))
         return {"counts": lengths, "displacements": offsets, "reduction": self.reduction}
 
 
@@ -190,7 +248,11 @@ class HcomAllToAllV(_Uneven):
         _require_enough("the blocks of send_counts span", sent, "send_data", x, x.size, "elements")
         return TensorType(x.dtype, (_extent("recv", *vectors[2:]),))
 
+    def unspecified(self, x: TensorType, *vectors: TensorType) -> Mapping[int, str]:
+        return _gaps(*vectors[2:])
+
     def require_fit(self, place: Place, x: TensorType, *vectors: TensorType) -> None:
+        super().require_fit(place)
         self.require_one_per_rank(place, **self._named(vectors))
 
     def options(self, x: TensorType, *vectors: TensorType) -> dict[str, Any]:
@@ -221,15 +283,15 @@ class HcomAllToAllVC(_Uneven):
             raise OutOfRangeError(f"rank={self.rank} has no row in send_count_matrix {matrix}")
         rows = self.options(x, matrix)["count_matrix"]
         if rows is None:
-            return TensorType(x.dtype, (-1,))
+            column = _sizes(matrix)[self.rank :: matrix.shape[0]] if matrix.static and matrix.elements else [-1]
+            return TensorType(x.dtype, (sizes.total(column),))
         _require_enough(
             f"row {self.rank} of the matrix sends", sum(rows[self.rank]), "send_data", x, x.size, "elements"
         )
         return TensorType(x.dtype, (sum(row[self.rank] for row in rows),))
 
     def require_fit(self, place: Place, x: TensorType, matrix: TensorType) -> None:
-        if self.rank != place.rank:
-            raise OperatorError(f'rank={self.rank}, but this is rank {place.rank} of group "{self.group}"')
+        super().require_fit(place)
         if differ(matrix.size, place.size**2):
             raise ShapeError(f"send_count_matrix {matrix} must have a row per rank, and {self.group_of(place)}")
 

@@ -45,6 +45,7 @@ class IndexByTensor(Op):
     )
     moves = ("x",)
     any_rank = any_dtype = True
+    reads_part_of = ("x",)
 
     def _axes(self, count: int) -> list[int]:
         mask = self.indices_mask or [1] * count

@@ -102,6 +102,7 @@ class _Reader(Op):
     any_rank = any_dtype = True
     most_axes = 8
     negative_index_support = False
+    reads_part_of = ("x",)
 
     def _rule(self, inputs: dict[str, str], y: str, port: str = "indices") -> IndexRule:
         """The rule of a call whose `port` picks from the factor v, if x has that."""

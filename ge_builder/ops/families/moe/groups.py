@@ -1,8 +1,9 @@
-"""The steps that cut tensors into groups and join them again, on NumPy arrays and on ONNX operands alike."""
+"""Arithmetic that cuts tensors into groups and joins them again, on NumPy arrays and on ONNX operands."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from ge_builder.ir import Array
 from ge_builder.ops import declare as d
 from ge_builder.ops.families.activation import gelu, sigmoid
-from ge_builder.ops.families.quant.arithmetic import Formula, NumPyArithmetic, OnnxArithmetic
+from ge_builder.ops.families.quant.arithmetic import Formula, NumPyArithmetic, OnnxArithmetic, Tensor
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.forms import only_for_export
 
@@ -35,14 +36,27 @@ class NumPyGroups(NumPyArithmetic):
         return x[:, start:end] if axis else x[start:end]
 
     def needed(self, x: Array, weight: Array) -> tuple[Array, Array]:
-        """Factors with the same product, such that an idle expert's weight is not even read."""
+        """`x` and `weight`, both emptied if x has no rows, so that an idle expert's weight is never read."""
         return (x, weight) if x.shape[-2] else (x[..., :0], weight[:0])
+
+    def rows(self, x: Array) -> Array:
+        return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+    def like_rows(self, y: Array, x: Array) -> Array:
+        """The matrix `y` with the leading axes of `x`."""
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    def ranked(self, y: Array, x: Array) -> Array:
+        return y
+
+    def halves(self, x: Array) -> list[Array]:
+        return np.split(x, 2, -1)
 
     def stacked(self, parts: Sequence[Array]) -> Array:
         return np.stack(parts)
 
     def joined(self, parts: Sequence[Array], rows: int | None = None) -> Array:
-        """One after the other, then zeros up to `rows` rows."""
+        """The parts joined on axis 0, and padded with zeros to `rows` rows."""
         missing = 0 if rows is None else rows - sum(map(len, parts))
         return np.concatenate([*parts, np.zeros((missing, parts[0].shape[1]), parts[0].dtype)])
 
@@ -85,6 +99,19 @@ class OnnxGroups(OnnxArithmetic):
     def needed(self, x: Operand, weight: Operand) -> tuple[Operand, Operand]:
         return x, weight
 
+    def rows(self, x: Operand) -> Operand:
+        return dataclasses.replace(self.onnx.Flatten(x, axis=-1), shape=(-1, x.shape[-1]), ge_dtype=x.ge_dtype)
+
+    def like_rows(self, y: Operand, x: Operand) -> Operand:
+        return self.onnx.Reshape(y, self.onnx.Concat(self.onnx.Shape(x, end=-1), self.size(y, 1), axis=0), allowzero=1)
+
+    def ranked(self, y: Operand, x: Operand) -> Operand:
+        """A computed operand, declared to have the leading axes of `x`."""
+        return dataclasses.replace(y, shape=(*x.shape[:-1], -1), ge_dtype=y.dtype)
+
+    def halves(self, x: Operand) -> list[Operand]:
+        return self.onnx.multi("Split", 2, x, axis=-1, num_outputs=2)
+
     def stacked(self, parts: Sequence[Operand]) -> Operand:
         return self.joined([self.onnx.Unsqueeze(part, [0]) for part in parts])
 
@@ -112,7 +139,16 @@ class OnnxGroups(OnnxArithmetic):
         return x / (self.onnx.Exp(x * -_SWISHES[kind]) + 1) if kind in _SWISHES else self.relu(x) if kind == RELU else x
 
 
+def member(on: Any, tensors: Sequence[Tensor], group: int, stacked: bool) -> Tensor | None:
+    """A group's tensor, from a list with one for each group or a `stacked` one for all."""
+    if not tensors:
+        return None
+    return on.item(tensors[0], group) if stacked else tensors[group]
+
+
 class GroupedFormula(Formula):
+    """A `Formula` whose arithmetic also cuts and joins groups."""
+
     def kernel(self, *operands: Any) -> Any:
         return self.compute(NumPyGroups(self.real_dtype), *operands)
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ge_builder.error import OperatorError, OutOfRangeError
-from ge_builder.ir import Array, Attr, Proto, TensorType
+from ge_builder.ir import Array, Attr, Proto, TensorType, sizes
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.families.quant.limits import above
+from ge_builder.ops.indexing.rule import IndexRule
 from ge_builder.ops.inference.rules import (
     merge,
     product,
@@ -28,8 +31,8 @@ _INT32 = {d.INT32}
 class MoeInitRouting(Op):
     """Sort the flat `row_idx` by `expert_idx`, giving p. For x of n rows, expanded_x[i] = x[p[i] % n].
 
-    expanded_row_idx[p[i]] = i, and `expanded_expert_idx` is the sorted list of experts. Our choices: the sort is
-    stable, and with k experts a row, `expanded_x` keeps its first `active_num` * k rows, or all if that is 0.
+    expanded_row_idx[p[i]] = i, and `expanded_expert_idx` is the sorted list of experts. The sort is stable. With k
+    experts a row, `expanded_x` keeps its first `active_num` * k rows.
     """
 
     proto = Proto(
@@ -37,6 +40,15 @@ class MoeInitRouting(Op):
         [Output("expanded_x", d.FLOATS), Output("expanded_row_idx", _INT32), Output("expanded_expert_idx", _INT32)],
         [Attr("active_num", d.Int)],
     )
+
+    notes = ("`active_num` 0 warns: it gives no rows, unlike in the later versions.",)
+
+    def limits(self, x: TensorType, *others: Any) -> Iterator[str]:
+        if not self.active_num and x.shape[0]:
+            yield "active_num=0 leaves no rows in expanded_x; pass the number of rows of x"
+
+    def index_rule(self, *operands: Any) -> IndexRule:
+        return IndexRule({"x": "_ h"}, {"expanded_x": "_ h"})
 
     def check_attrs(self) -> None:
         if self.active_num < 0:
@@ -54,7 +66,7 @@ class MoeInitRouting(Op):
         require_in_range("row_idx", row_idx, 0, count, f"the {count} expanded rows")
         if row_idx.value is not None and len(np.unique(row_idx.value)) < row_idx.size:
             raise OutOfRangeError("row_idx must name each expanded row once, as MoeGatingTopKSoftmax's does")
-        active = product((min(rows, self.active_num or rows), k))
+        active = product((sizes.least(rows, self.active_num), k))
         indices = (TensorType(index.dtype, (count,)) for index in (row_idx, expert_idx))
         return [TensorType(x.dtype, (active, x.shape[1])), *indices]
 
@@ -70,8 +82,7 @@ class MoeInitRouting(Op):
         rows = onnx.Gather(rows, order)
         in_order, inverse = onnx.multi("TopK", 2, rows, count, largest=0)
         onnx.require(onnx.Equal(in_order, onnx.Range(0, onnx.Squeeze(count), 1)))
-        if self.active_num:
-            rows = onnx.Slice(rows, [0], onnx.dim(row_idx, 1) * min(self.active_num, 2**31))
+        rows = onnx.Slice(rows, [0], onnx.dim(row_idx, 1) * min(self.active_num, 2**31))
         return [onnx.Gather(x, onnx.Mod(rows, onnx.dim(x, 0))), inverse, experts]
 
 
@@ -88,6 +99,10 @@ class MoeComputeExpertTokens(Op):
     def check_attrs(self) -> None:
         if self.num_experts < 1:
             raise OperatorError(f"num_experts={self.num_experts} must be at least 1")
+
+    def limits(self, experts: TensorType) -> Iterator[str]:
+        yield from above("num_experts", self.num_experts, 2048)
+        yield from above("the length of sorted_experts", experts.size, 2**24 - 1)
 
     def infer(self, experts: TensorType) -> TensorType:
         require_integer("sorted_experts", experts)
@@ -128,6 +143,12 @@ class MoeFinalizeRouting(Op):
         ],
         [Output("y", d.FLOATS)],
     )
+    reads_part_of = ("expanded_x",)
+
+    def index_rule(self, *operands: Any) -> IndexRule:
+        inputs = {"expanded_x": "_ h", "x1": "t h", "x2": "t h", "bias": "_ h", "scales": "t k"}
+        inputs |= {"expanded_row_idx": "(k t)", "expanded_expert_idx": "t k"}
+        return IndexRule(inputs, {"y": "t h"}, linear=["expanded_x"], added=["x1", "x2", "bias"])
 
     def infer(self, *operands: Any) -> TensorType:
         expanded_x, x1, x2, bias, scales, row_idx, expert_idx = operands

@@ -1,4 +1,4 @@
-"""The steps that quantised operators are made of, on NumPy arrays and on ONNX operands alike.
+"""Arithmetic for quantised operators, implemented twice: on NumPy arrays and on ONNX operands.
 
 An operator states its formula once, in `compute`, and gets both its kernel and its lowering from that.
 """
@@ -11,11 +11,11 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ge_builder.error import UnsupportedError
 from ge_builder.ir import Array, DataType, TensorType
 from ge_builder.ir.dtypes import INTEGRAL, from_numpy, to_numpy
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
+from ge_builder.ops.families.quant import packing
 from ge_builder.ops.inference.rules import require_dtype
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
@@ -23,9 +23,7 @@ Tensor: TypeAlias = Any
 """An array or an `Operand`, to match the `Arithmetic` at hand."""
 
 INT4 = DataType.DT_INT4
-PACKED = "64-bit integer scales are packed hardware words whose layout is unconfirmed"
-PACKED_NOTE = f"{PACKED}; they are refused on the CPU."
-_RANGES = {
+RANGES = {
     INT4: (-8, 7),
     DataType.DT_FLOAT8_E4M3FN: (-448, 448),
     DataType.DT_FLOAT8_E5M2: (-57344, 57344),
@@ -33,7 +31,7 @@ _RANGES = {
     d.UINT8: (0, 255),
     d.INT16: (-32768, 32767),
 }
-QUANTISED = frozenset(_RANGES)
+QUANTISED = frozenset(RANGES)
 WIDE_FLOATS = d.FLOATS | {d.DOUBLE}
 _EXACT_TERMS = 1024  # float32 holds every sum of so many int8 products exactly, so BLAS can do the work
 
@@ -44,6 +42,17 @@ def require_factor(name: str, x: TensorType) -> None:
         require_dtype(name, x, {d.INT8, d.UINT8, INT4}, "an 8-bit or 4-bit integer or a floating-point")
 
 
+def dtype_of(x: Tensor) -> DataType:
+    """The GE dtype of a `TensorType`, an array or an `Operand`."""
+    found: DataType = x.ge_dtype if isinstance(x, Operand) else x.dtype
+    return found if isinstance(found, DataType) else from_numpy(found)
+
+
+def given(x: Tensor | None) -> Tensor | None:
+    """None for an absent input, and for the empty vector that torchair passes in place of one."""
+    return None if x is None or tuple(x.shape) == (0,) else x
+
+
 class NumPyArithmetic:
     def __init__(self, real: DataType) -> None:
         self._real = to_numpy(real)
@@ -52,9 +61,17 @@ class NumPyArithmetic:
         return x.astype(self._real, copy=False)
 
     def scale(self, x: Array) -> Array:
-        if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
-            raise UnsupportedError(f"{PACKED}; pass floating-point scales")
-        return self.real(x)
+        """The numbers that `x` stands for, whether it is packed or not."""
+        return self.real(packing.scales_in(x) if dtype_of(x) in packing.PACKED else x)
+
+    def offset(self, scale: Array, offset: Array | None) -> Array | None:
+        """The offset that goes with `scale`: a packed scale carries its own."""
+        if dtype_of(scale) in packing.PACKED:
+            return self.real(packing.offsets_in(scale))
+        return None if offset is None else self.real(offset)
+
+    def nibbles(self, x: Array) -> Array:
+        return packing.nibbles_in(x)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return x.reshape(shape)
@@ -65,9 +82,16 @@ class NumPyArithmetic:
     def transposed(self, x: Array, wanted: bool) -> Array:
         return x.swapaxes(-1, -2) if wanted else x
 
-    def repeat(self, x: Array, times: int, rows_of: Array) -> Array:
-        """Each row of `x` `times` times, cut to the number of rows of `rows_of`."""
-        return x[np.arange(len(rows_of)) // times]
+    def repeat(self, x: Array, times: int, like: Array, axis: int = -2) -> Array:
+        """Repeat each entry of `axis` up to the size of that axis in `like`: `times` times, or evenly if that is 0."""
+        steps = np.arange(size := like.shape[axis])
+        return x.take(steps // times if times else steps * x.shape[axis] // max(size, 1), axis)
+
+    def row_sums(self, x: Array) -> Array:
+        return np.asarray(x.sum(-1, keepdims=True))
+
+    def nine_bits(self, x: Array) -> Array:
+        return packing.nine_bits(x)
 
     def relu(self, x: Array) -> Array:
         return np.maximum(x, 0)
@@ -89,11 +113,11 @@ class NumPyArithmetic:
 
     def quantised(self, x: Array, dtype: DataType, mode: str = "round") -> Array:
         """`x` rounded and clipped for a quantised `dtype`, with 0 for NaN in integers; else `x` as it is."""
-        if dtype not in _RANGES:
+        if dtype not in RANGES:
             return x
         if dtype in INTEGRAL:
             x = np.where(np.isnan(x), 0, getattr(np, mode)(x))
-        return np.clip(x, *_RANGES[dtype])
+        return np.clip(x, *RANGES[dtype])
 
 
 class OnnxArithmetic:
@@ -105,8 +129,15 @@ class OnnxArithmetic:
 
     def scale(self, x: Operand) -> Operand:
         if x.dtype in (d.INT64, d.UINT64):
-            raise NoOnnxForm(PACKED)
+            raise NoOnnxForm("ONNX can't unpack a 64-bit scale")
         return self.real(x)
+
+    def offset(self, scale: Operand, offset: Operand | None) -> Operand | None:
+        self.scale(scale)
+        return None if offset is None else self.real(offset)
+
+    def nibbles(self, x: Operand) -> Operand:
+        raise NoOnnxForm("ONNX can't unpack 4-bit numbers from int32")
 
     def reshape(self, x: Operand, shape: Sequence[int]) -> Operand:
         return self.onnx.Reshape(x, shape, allowzero=1)
@@ -121,9 +152,16 @@ class OnnxArithmetic:
         shape = tuple(x.shape[axis] for axis in order)
         return dataclasses.replace(self.onnx.Transpose(x, perm=order), shape=shape, ge_dtype=x.ge_dtype)
 
-    def repeat(self, x: Operand, times: int, rows_of: Operand) -> Operand:
-        rows = self.onnx.Range(0, self.onnx.Squeeze(self.onnx.dim(rows_of, 0)), 1)
-        return self.onnx.Gather(x, rows / times)
+    def repeat(self, x: Operand, times: int, like: Operand, axis: int = -2) -> Operand:
+        onnx = self.onnx
+        steps = onnx.Range(0, onnx.Squeeze(size := onnx.dim(like, axis)), 1)
+        return onnx.Gather(x, steps / times if times else steps * onnx.dim(x, axis) / onnx.Max(size, 1), axis=axis)
+
+    def row_sums(self, x: Operand) -> Operand:
+        return self.onnx.ReduceSum(x, [-1])
+
+    def nine_bits(self, x: Operand) -> Operand:
+        return self.onnx.Clip(self.onnx.Round(x), *packing.NINE_BITS)
 
     def relu(self, x: Operand) -> Operand:
         return self.onnx.Where(self.onnx.Less(x, 0), 0, x)
@@ -154,20 +192,25 @@ class OnnxArithmetic:
 
     def quantised(self, x: Operand, dtype: DataType, mode: str = "round") -> Operand:
         onnx = self.onnx
-        if dtype not in _RANGES:
+        if dtype not in RANGES:
             return x
+        if dtype not in INTEGRAL:
+            return onnx.Clip(x, *RANGES[dtype])
         if mode == "trunc":
             x = onnx.Where(onnx.Less(x, 0), onnx.Ceil(x), onnx.Floor(x))
         else:
             x = onnx.multi(mode.title(), 1, x)[0]
-        return onnx.Clip(onnx.Where(onnx.IsNaN(x), 0, x), *_RANGES[dtype])
+        return onnx.Clip(onnx.Where(onnx.IsNaN(x), 0, x), *RANGES[dtype])
 
 
 Arithmetic: TypeAlias = NumPyArithmetic | OnnxArithmetic
 
 
 class Formula(Op):
-    """`compute` takes an `Arithmetic` and the operands. It works in float32, or in double for a double result."""
+    """An operator whose kernel and lowering both come from `compute`, which takes an `Arithmetic` and the operands.
+
+    It works in float32, or in double for a double result.
+    """
 
     compute: ClassVar[Callable[..., Any]]
 
@@ -186,3 +229,9 @@ def dequantised(on: Any, weight: Tensor, scale: Tensor, offset: Tensor | None, s
     """(weight + offset) * scale; `spread` makes a scale or an offset broadcast against the weight."""
     weight = on.real(weight)
     return (weight if offset is None else weight + spread(on.real(offset))) * spread(on.scale(scale))
+
+
+def requantised(on: Any, scaled: Tensor, offset: Tensor | None) -> Tensor:
+    """The int8 output stage of a board's matrix unit, which rounds both terms to 9-bit integers before adding them."""
+    total = on.nine_bits(scaled)
+    return on.quantised(total if offset is None else total + on.nine_bits(offset), d.INT8)

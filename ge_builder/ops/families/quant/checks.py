@@ -1,16 +1,21 @@
-"""What the shape rules of quantised and grouped operators share."""
+"""Checks that the shape rules of quantised and grouped operators share."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 
 from ge_builder.error import OperatorError, OutOfRangeError, ShapeError
 from ge_builder.ir import DataType, Shape, TensorType
-from ge_builder.ir.dtypes import dtype_name
-from ge_builder.ops.base import Op
-from ge_builder.ops.inference.rules import differ, dtype_attr, require_integer, require_rank
+from ge_builder.ops.inference.rules import (
+    differ,
+    dtype_attr,
+    require_in_range,
+    require_integer,
+    require_rank,
+    require_shape,
+)
 
 
 def output_dtype(name: str, number: int, allowed: Collection[DataType]) -> DataType:
@@ -18,13 +23,6 @@ def output_dtype(name: str, number: int, allowed: Collection[DataType]) -> DataT
     if dtype not in allowed:
         raise OperatorError(f"{name} is {dtype.name}; use one of {', '.join(x.name for x in sorted(allowed))}")
     return dtype
-
-
-def unlisted_output(op: Op, dtype: DataType) -> Iterator[str]:
-    port = op.proto.outputs[0]
-    if port.dtypes and dtype not in port.dtypes:
-        listed = ", ".join(map(dtype_name, sorted(port.dtypes)))
-        yield f"{port.name} is {dtype_name(dtype)}, and the prototype lists {listed}"
 
 
 def matrix_shape(name: str, x: TensorType, transposed: bool) -> Shape:
@@ -62,3 +60,21 @@ def group_ends(name: str, listed: TensorType, size: int, *, counts: bool, cover:
     if size >= 0 and (last > size or (cover and last < size)):
         raise OutOfRangeError(f"{shown}: they cover {last} rows, but there are {size}")
     return ends
+
+
+def second_column(name: str, pairs: TensorType, groups: int) -> TensorType:
+    """The counts in a list of (group, count) pairs, whose groups must be below `groups`."""
+    require_shape(name, pairs, (-1, 2), "pairs of a group and its number of rows")
+    if pairs.value is None:
+        return TensorType(pairs.dtype, pairs.shape[:1])
+    require_in_range(name, TensorType.of(pairs.value[:, 0]), 0, groups, "the groups")
+    return TensorType.of(pairs.value[:, 1])
+
+
+def rows_past(name: str, listed: TensorType | None, rows: int, *, counts: bool) -> str:
+    """Words the rows that a known list of groups leaves out; empty if there are none."""
+    if listed is None or listed.value is None:
+        return ""
+    numbers = listed.value[:, 1] if listed.rank == 2 else listed.value
+    covered = int(numbers.sum() if counts else numbers.max(initial=0))
+    return f"the rows from {covered} on (past the last group of {name})" if covered < rows else ""

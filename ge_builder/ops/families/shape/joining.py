@@ -159,6 +159,7 @@ class Pack(_Join):
 
 class _Split(Mover):
     same_count = ("y", "num_split")
+    reads_part_of = ("x",)
 
     def check_attrs(self) -> None:
         if self.num_split < 1:

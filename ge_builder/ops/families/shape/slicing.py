@@ -88,6 +88,7 @@ class Slice(Mover):
 
     _SLICED = _TYPES | d.FLOAT4S | d.dtypes("FLOAT8_E8M0")
     proto = Proto([Input("x", _SLICED), Input("offsets", d.INDEX), Input("size", d.INDEX)], [Output("y", _SLICED)])
+    reads_part_of = ("x",)
 
     def infer(self, x: TensorType, offsets: TensorType, size: TensorType) -> TensorType:
         vectors = _equally_long(offsets=offsets, size=size)
@@ -159,6 +160,7 @@ class StridedSlice(Mover):
         [Output("y", _TYPES)],
         [Attr(name, d.Int, 0) for name in _MASKS],
     )
+    reads_part_of = ("x",)
 
     def _layout(self, entries: int, rank: int) -> list[_Cut | int | None]:
         """In order: a cut, an axis that is kept whole, or None for a new axis."""

@@ -62,6 +62,7 @@ class StridedSliceV2(Mover):
         [Attr(name, d.Int, 0) for name in _MASKS],
     )
     refuses = dict.fromkeys(("ellipsis_mask", "new_axis_mask"), "its meaning beside `axes` is not documented")
+    reads_part_of = ("x",)
 
     def infer(
         self, x: TensorType, begin: TensorType, end: TensorType, axes: TensorType | None, strides: TensorType | None

@@ -41,6 +41,7 @@ class Shape(Mover):
 
     proto = Proto([Input("x", d.ALL)], [Output("y", d.INDEX)], [Attr("dtype", d.Int, int(d.INT32))])
     knows_values = True
+    reads_part_of = ("x",)
 
     def infer(self, x: TensorType) -> TensorType:
         dtype = index_dtype("dtype", self.dtype)

@@ -1,0 +1,1 @@
+"""Operators that both compute and communicate. The compiler expands each into plain collectives and computations."""
