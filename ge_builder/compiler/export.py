@@ -270,7 +270,7 @@ def _add(lowering: Lowering, op: Op) -> None:
         arrays = [_elements(x) for x in results]
     elif all(x is None or x.value is not None or (x.static and not x.size) for x in types):
         arrays = evaluate(op, [None if x is None else _elements(x) for x in types])
-    elif op.family in _ONLY_MOVING:
+    elif op.family in _ONLY_MOVING or (op.has_unused_outputs and not empty):
         return lowering.add(op)
     else:
         raise NoOnnxForm("ONNX Runtime may be wrong on its empty tensors")

@@ -18,6 +18,7 @@ from ge_builder.graph import Graph
 from ge_builder.graph import Tensor
 from ge_builder.es import _packages
 from ge_builder.es._generated.activation import (
+    ClippedSwiglu,
     Elu,
     FastGelu,
     GLU,
@@ -91,6 +92,7 @@ from ge_builder.es._generated.matmul import (
     GEMM,
     MatMul,
     MatMulV2,
+    TransposeBatchMatMul,
 )
 from ge_builder.es._generated.norm import (
     AddRmsNorm,
@@ -121,12 +123,19 @@ from ge_builder.es._generated.norm import (
 )
 from ge_builder.es._generated.quant import (
     AscendAntiQuant,
+    AscendAntiQuantV2,
     AscendDequant,
     AscendQuant,
     AscendQuantV2,
+    DequantSwigluQuant,
+    DequantSwigluQuantOutput,
     DynamicQuant,
     DynamicQuantOutput,
+    DynamicQuantV2,
+    DynamicQuantV2Output,
     QuantBatchMatmulV3,
+    Quantize,
+    TransQuantParamV2,
     WeightQuantBatchMatmulV2,
 )
 from ge_builder.es._generated.reduction import (
@@ -151,6 +160,7 @@ __all__ = [
     "Format",
     "Graph",
     "Tensor",
+    "ClippedSwiglu",
     "Elu",
     "FastGelu",
     "GLU",
@@ -210,6 +220,7 @@ __all__ = [
     "GEMM",
     "MatMul",
     "MatMulV2",
+    "TransposeBatchMatMul",
     "AddRmsNorm",
     "AddRmsNormOutput",
     "AddRmsNormCast",
@@ -236,12 +247,19 @@ __all__ = [
     "RmsNorm",
     "RmsNormOutput",
     "AscendAntiQuant",
+    "AscendAntiQuantV2",
     "AscendDequant",
     "AscendQuant",
     "AscendQuantV2",
+    "DequantSwigluQuant",
+    "DequantSwigluQuantOutput",
     "DynamicQuant",
     "DynamicQuantOutput",
+    "DynamicQuantV2",
+    "DynamicQuantV2Output",
     "QuantBatchMatmulV3",
+    "Quantize",
+    "TransQuantParamV2",
     "WeightQuantBatchMatmulV2",
     "LpNormV2",
     "TopK",

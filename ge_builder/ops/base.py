@@ -73,6 +73,8 @@ class Op:
     """Inputs whose elements are only moved or stored: they arrive in their own dtype, not widened."""
     reads_part_of: ClassVar[Sequence[str]] = ()
     """Inputs of which the results may depend on only some elements, as in a gather or a slice."""
+    has_unused_outputs: ClassVar[bool] = False
+    """Whether outputs that were not asked for are empty vectors, which `lower` gives as constants."""
     any_rank: ClassVar[bool] = False
     """Whether `infer` copes with operands of unknown rank. If not, the outputs' shapes are unknown then."""
     any_dtype: ClassVar[bool] = False

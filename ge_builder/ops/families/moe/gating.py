@@ -134,6 +134,7 @@ class MoeGatingTopKSoftmaxV2(_TopKSoftmax):
         [Attr("k", d.Int), Attr("renorm", d.Int, 0), Attr("output_softmax_result_flag", d.Bool, False)],
     )
     choices = {"renorm": (0, 1)}
+    has_unused_outputs = True
 
     @property
     def _gives_scores(self) -> bool:

@@ -111,6 +111,7 @@ class MoeInitRoutingV2(_InitRouting):
         ],
     )
     choices = {"drop_pad_mode": (0, 1), "expert_tokens_count_or_cumsum_flag": range(3)}
+    has_unused_outputs = True
     notes = ("An A2 needs `expert_capacity` to be at most the number of rows of x.",)
 
     def check_attrs(self) -> None:
