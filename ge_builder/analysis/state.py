@@ -32,7 +32,8 @@ def aliased_slots(op: Op) -> dict[int, int]:
     if not op.aliases:
         return {}
     slots = op.operands(range(len(op.node.inputs)))
-    return {output: slots[port] for output, port in op.aliases.items() if isinstance(slots[port], int)}
+    found = {output: slots[port] for output, port in op.aliases.items() if slots[port] is not None}
+    return {output: slot if isinstance(slot, int) else slot[output] for output, slot in found.items()}
 
 
 def _checked_index(graph: Graph, node: Node, count: int) -> int:

@@ -39,6 +39,42 @@ def large(rng, dtype):
     return (random(rng, (3, 64), np.float64) + 1025).astype(dtype)
 
 
+def rounded(x):
+    return np.clip(np.rint(x), -128, 127)
+
+
+def quantised_twice(a, b, gamma, scales1, scales2, zeros1, zeros2, beta):
+    y = rms_norm(a + b, gamma)[0].numpy() + beta
+    return rounded(y / scales1 + zeros1), rounded(y / scales2), a + b
+
+
+def quantised_by_row(used, peak=127):
+    def oracle(a, b, gamma, first=None, second=None, beta=0):
+        y = rms_norm(a + b, gamma)[0].numpy() + beta
+        both = [y if smooth is None else y * smooth for smooth in (first, second)]
+        scales = [np.abs(t).max(-1) / peak if k in used else np.zeros(1) for k, t in enumerate(both)]
+        ys = [np.rint(t / scales[k][..., None]) if k in used else np.zeros(1) for k, t in enumerate(both)]
+        return *ys, a + b, *scales
+
+    return oracle
+
+
+ROWS, SCALES = [(2, 3, 8), (2, 3, 8), (8,)], np.linspace(0.01, 0.1, 8, dtype=np.float32)
+test_quantised = rows(
+    case(ge.AddRmsNormQuant, [*ROWS, SCALES, SCALES[:1], np.arange(8, dtype=np.int32), None, (8,)], quantised_twice),
+    case(
+        ge.AddRmsNormQuant,
+        [*ROWS, 1 / SCALES],
+        lambda a, b, g, scales: (rounded(rms_norm(a + b, g)[0].numpy() * scales), np.zeros(1), a + b),
+        div_mode=False,
+    ),
+    case(ge.AddRmsNormDynamicQuant, ROWS, quantised_by_row([0])),
+    case(ge.AddRmsNormDynamicQuant, [*ROWS, (8,), (8,), (8,)], quantised_by_row([0, 1])),
+    case(
+        ge.AddRmsNormDynamicQuant, [*ROWS, None, (8,)], quantised_by_row([1], 7), output_mask=[False, True], dst_type=29
+    ),
+)
+
 test_rows = rows(
     case(ge.RmsNorm, [(2, 5, 64), (64,)], rms_norm),
     case(ge.RmsNorm, [(2, 5, 6), (5, 6)], lambda x, g: rms_norm(x, g, 0.5), epsilon=0.5),

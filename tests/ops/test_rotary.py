@@ -26,7 +26,24 @@ def both(mode):
     return lambda q, k, cos, sin: (rotary(q, cos, sin, mode), rotary(k, cos, sin, mode))
 
 
+def looked_up(sections, mode):
+    """Heads of 12, of which the first 8 are rotated."""
+
+    def oracle(positions, query, key, cache):
+        rows = [positions] * 4 if positions.ndim == 1 else [positions[k] for k in range(3) for _ in range(sections[k])]
+        pair = [0, 1, 2, 3, 0, 1, 2, 3] if mode == 0 else [0, 0, 1, 1, 2, 2, 3, 3]
+        cos, sin = (np.stack([cache[rows[k], first + k] for k in pair], -1)[:, None] for first in (0, 4))
+        heads = [x.reshape(3, -1, 12) for x in (query, key)]
+        return [np.concatenate([rotary(x[..., :8], cos, sin, mode), x[..., 8:]], -1).reshape(3, -1) for x in heads]
+
+    positions = np.array([[4, 0, 2], [1, 1, 3], [0, 5, 4]])
+    inputs = [positions if any(sections) else positions[0], (3, 48), (3, 24), (6, 8)]
+    attrs = {"numQHeads": 4, "numKHeads": 2, "headSize": 12, "mropeSection": sections, "isNeoxStyle": mode == 0}
+    return case(ge.RopeWithSinCosCache, inputs, oracle, **attrs)
+
+
 test_rows = rows(
+    *(looked_up(sections, mode) for sections in ([0, 0, 0], [1, 2, 1]) for mode in (0, 1)),
     case(ge.RotaryMul, [X, TABLE, TABLE], rotary),
     case(ge.RotaryMul, [(2, 4, 3, 8), (2, 1, 3, 8), (2, 1, 3, 8)], rotary),
     case(ge.RotaryMul, [(3, 8), (8,), (3, 8)], rotary, over=(np.float64,)),

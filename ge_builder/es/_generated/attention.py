@@ -22,6 +22,32 @@ _Holders = list[TensorHolder]
 
 
 @_several_outputs
+class AttentionUpdateOutput(_NamedTuple):
+    """The outputs of `AttentionUpdate`."""
+
+    output: TensorHolder
+    lse_m: TensorHolder
+
+
+def AttentionUpdate(
+    lse: _Sequence[TensorLike],
+    go: _Sequence[TensorLike],
+    *,
+    update_type: int,
+    sp: int | None = None,
+) -> AttentionUpdateOutput:
+    """Merge `sp` attentions over parts of the keys: output = sum(go[i] * exp(lse[i] - lse_m)).
+
+    There lse_m = log(sum(exp(lse[i]))), which a board returns only if `update_type` is 1. Each lse is [T] and each go
+    [T, D]. An lse of inf marks a part with no key, as FusedInferAttentionScore writes it, and counts as -inf. A row
+    that no part has a key for gives NaN, as the formula does.
+
+    - Warns of more than 16 parts, of a D that is no multiple of 8 up to 512, and of a go without two axes.
+    """
+    return AttentionUpdateOutput(*_call(_prototype("AttentionUpdate"), (lse, go), {"update_type": update_type, "sp": sp}))
+
+
+@_several_outputs
 class FlashAttentionScoreOutput(_NamedTuple):
     """The outputs of `FlashAttentionScore`."""
 
@@ -231,6 +257,172 @@ def IncreFlashAttention(
     return _cast(TensorHolder, _call(_prototype("IncreFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, dequant_scale1, quant_scale1, dequant_scale2, quant_scale2, quant_offset2, antiquant_scale, antiquant_offset, block_table, kv_padding_size), {"num_heads": num_heads, "scale_value": scale_value, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "block_size": block_size, "inner_precise": inner_precise}))
 
 
+@_several_outputs
+class MlaPrologOutput(_NamedTuple):
+    """The outputs of `MlaProlog`."""
+
+    query: TensorHolder
+    query_rope: TensorHolder
+    ref_kv_cache: TensorHolder
+    ref_kr_cache: TensorHolder
+
+
+def MlaProlog(
+    token_x: TensorLike,
+    weight_dq: TensorLike,
+    weight_uq_qr: TensorLike,
+    weight_uk: TensorLike,
+    weight_dkv_kr: TensorLike,
+    rmsnorm_gamma_cq: TensorLike,
+    rmsnorm_gamma_ckv: TensorLike,
+    rope_sin: TensorLike,
+    rope_cos: TensorLike,
+    cache_index: TensorLike,
+    kv_cache: TensorLike,
+    kr_cache: TensorLike,
+    dequant_scale_x: TensorLike | None = None,
+    dequant_scale_w_dq: TensorLike | None = None,
+    dequant_scale_w_uq_qr: TensorLike | None = None,
+    dequant_scale_w_dkv_kr: TensorLike | None = None,
+    quant_scale_ckv: TensorLike | None = None,
+    quant_scale_ckr: TensorLike | None = None,
+    smooth_scales_cq: TensorLike | None = None,
+    *,
+    rmsnorm_epsilon_cq: float = 1e-05,
+    rmsnorm_epsilon_ckv: float = 1e-05,
+    cache_mode: str = "PA_BSND",
+) -> MlaPrologOutput:
+    """The query of DeepSeek's latent attention, and the write of its two paged caches in place.
+
+    token_x is [T, He] or [B, S, He]. With c = RmsNorm(token_x @ weight_dq), each of the N heads of c @ weight_uq_qr has
+    D and then Dr elements. `query` is the first D times that head's [D, Hckv] of weight_uk, and `query_rope` is
+    InterleaveRope of the others. token_x @ weight_dkv_kr has Hckv and then Dr elements: the RmsNorm of the first goes
+    into `kv_cache`, and InterleaveRope of the others into `kr_cache`, at the slots `cache_index`. A negative slot is
+    skipped. The caches are [blocks, block_size, 1, Hckv or Dr]; with `cache_mode` "PA_NZ" each block's memory is
+    [Hckv/w, block_size, w], where w elements are 32 bytes.
+
+    An int8 token_x has a scale for each token, and an int8 weight one for each column. Before an int8 weight_uq_qr, c
+    goes through DynamicQuant with `smooth_scales_cq`. An int8 cache stores round(x * scale). The steps stay in float32
+    here, and a board rounds to bfloat16 between them.
+
+    - Warns of sizes other than DeepSeek's: He of 7168, 7680 or 6144, Hcq 1536, Hckv 512, D 128, Dr 64, N a power of
+      two up to 128, S up to 16, and blocks of 16 or 128.
+    """
+    return MlaPrologOutput(*_call(_prototype("MlaProlog"), (token_x, weight_dq, weight_uq_qr, weight_uk, weight_dkv_kr, rmsnorm_gamma_cq, rmsnorm_gamma_ckv, rope_sin, rope_cos, cache_index, kv_cache, kr_cache, dequant_scale_x, dequant_scale_w_dq, dequant_scale_w_uq_qr, dequant_scale_w_dkv_kr, quant_scale_ckv, quant_scale_ckr, smooth_scales_cq), {"rmsnorm_epsilon_cq": rmsnorm_epsilon_cq, "rmsnorm_epsilon_ckv": rmsnorm_epsilon_ckv, "cache_mode": cache_mode}))
+
+
+@_several_outputs
+class MlaPrologV2Output(_NamedTuple):
+    """The outputs of `MlaPrologV2`."""
+
+    query: TensorHolder
+    query_rope: TensorHolder
+    ref_kv_cache: TensorHolder
+    ref_kr_cache: TensorHolder
+    dequant_scale_q_nope: TensorHolder
+
+
+def MlaPrologV2(
+    token_x: TensorLike,
+    weight_dq: TensorLike,
+    weight_uq_qr: TensorLike,
+    weight_uk: TensorLike,
+    weight_dkv_kr: TensorLike,
+    rmsnorm_gamma_cq: TensorLike,
+    rmsnorm_gamma_ckv: TensorLike,
+    rope_sin: TensorLike,
+    rope_cos: TensorLike,
+    cache_index: TensorLike,
+    kv_cache: TensorLike,
+    kr_cache: TensorLike,
+    dequant_scale_x: TensorLike | None = None,
+    dequant_scale_w_dq: TensorLike | None = None,
+    dequant_scale_w_uq_qr: TensorLike | None = None,
+    dequant_scale_w_dkv_kr: TensorLike | None = None,
+    quant_scale_ckv: TensorLike | None = None,
+    quant_scale_ckr: TensorLike | None = None,
+    smooth_scales_cq: TensorLike | None = None,
+    *,
+    rmsnorm_epsilon_cq: float = 1e-05,
+    rmsnorm_epsilon_ckv: float = 1e-05,
+    cache_mode: str = "PA_BSND",
+) -> MlaPrologV2Output:
+    """MlaProlog that also quantises the query, if token_x and `kv_cache` are int8.
+
+    The cache then has one scale, the first of `quant_scale_ckv`. `query` and `dequant_scale_q_nope`, which is
+    [T, N, 1], are DynamicQuant of each head, and `query_rope` is multiplied by quant_scale_ckv / dequant_scale_q_nope.
+    Otherwise `dequant_scale_q_nope` holds one 0.
+
+    - Warns of sizes other than DeepSeek's: He of 7168, 7680 or 6144, Hcq 1536, Hckv 512, D 128, Dr 64, N a power of
+      two up to 128, S up to 16, and blocks of 16 or 128.
+    """
+    return MlaPrologV2Output(*_call(_prototype("MlaPrologV2"), (token_x, weight_dq, weight_uq_qr, weight_uk, weight_dkv_kr, rmsnorm_gamma_cq, rmsnorm_gamma_ckv, rope_sin, rope_cos, cache_index, kv_cache, kr_cache, dequant_scale_x, dequant_scale_w_dq, dequant_scale_w_uq_qr, dequant_scale_w_dkv_kr, quant_scale_ckv, quant_scale_ckr, smooth_scales_cq), {"rmsnorm_epsilon_cq": rmsnorm_epsilon_cq, "rmsnorm_epsilon_ckv": rmsnorm_epsilon_ckv, "cache_mode": cache_mode}))
+
+
+@_several_outputs
+class MlaPrologV3Output(_NamedTuple):
+    """The outputs of `MlaPrologV3`."""
+
+    query: TensorHolder
+    query_rope: TensorHolder
+    ref_kv_cache: TensorHolder
+    ref_kr_cache: TensorHolder
+    dequant_scale_q_nope: TensorHolder
+    query_norm: TensorHolder
+    dequant_scale_q_norm: TensorHolder
+
+
+def MlaPrologV3(
+    token_x: TensorLike,
+    weight_dq: TensorLike,
+    weight_uq_qr: TensorLike,
+    weight_uk: TensorLike,
+    weight_dkv_kr: TensorLike,
+    rmsnorm_gamma_cq: TensorLike,
+    rmsnorm_gamma_ckv: TensorLike,
+    rope_sin: TensorLike,
+    rope_cos: TensorLike,
+    kv_cache: TensorLike,
+    kr_cache: TensorLike,
+    cache_index: TensorLike | None = None,
+    dequant_scale_x: TensorLike | None = None,
+    dequant_scale_w_dq: TensorLike | None = None,
+    dequant_scale_w_uq_qr: TensorLike | None = None,
+    dequant_scale_w_dkv_kr: TensorLike | None = None,
+    quant_scale_ckv: TensorLike | None = None,
+    quant_scale_ckr: TensorLike | None = None,
+    smooth_scales_cq: TensorLike | None = None,
+    actual_seq_len: TensorLike | None = None,
+    k_nope_clip_alpha: TensorLike | None = None,
+    *,
+    rmsnorm_epsilon_cq: float = 1e-05,
+    rmsnorm_epsilon_ckv: float = 1e-05,
+    cache_mode: str = "PA_BSND",
+    query_norm_flag: bool = False,
+    weight_quant_mode: int = 0,
+    kv_cache_quant_mode: int = 0,
+    query_quant_mode: int = 0,
+    ckvkr_repo_mode: int = 0,
+    quant_scale_repo_mode: int = 0,
+    tile_size: int = 128,
+    qc_qr_scale: float = 1.0,
+    kc_scale: float = 1.0,
+) -> MlaPrologV3Output:
+    """MlaPrologV2 in which c is multiplied by `qc_qr_scale`, and what goes into `kv_cache` by `kc_scale`.
+
+    The operands' dtypes decide what is quantised; the three `_quant_mode` attributes only restate that. With
+    `query_norm_flag`, `query_norm` is c, and `dequant_scale_q_norm` its scales of [T, 1] if it is quantised; otherwise
+    they hold one 0. With `cache_mode` "BSND" or "TND" the caches have a row for each token, and need no `cache_index`.
+
+    - Warns of sizes other than DeepSeek's: He of 7168, 7680 or 6144, Hcq 1536, Hckv 512, D 128, Dr 64, N a power of
+      two up to 128, S up to 16, and blocks of 16 or 128.
+    - Refuses `kv_cache_quant_mode` 3, which quantises by tile, and the PA_BLK cache modes.
+    - `k_nope_clip_alpha`, `ckvkr_repo_mode`, `quant_scale_repo_mode` are refused on the CPU: quantising by tile is
+      not implemented.
+    """
+    return MlaPrologV3Output(*_call(_prototype("MlaPrologV3"), (token_x, weight_dq, weight_uq_qr, weight_uk, weight_dkv_kr, rmsnorm_gamma_cq, rmsnorm_gamma_ckv, rope_sin, rope_cos, kv_cache, kr_cache, cache_index, dequant_scale_x, dequant_scale_w_dq, dequant_scale_w_uq_qr, dequant_scale_w_dkv_kr, quant_scale_ckv, quant_scale_ckr, smooth_scales_cq, actual_seq_len, k_nope_clip_alpha), {"rmsnorm_epsilon_cq": rmsnorm_epsilon_cq, "rmsnorm_epsilon_ckv": rmsnorm_epsilon_ckv, "cache_mode": cache_mode, "query_norm_flag": query_norm_flag, "weight_quant_mode": weight_quant_mode, "kv_cache_quant_mode": kv_cache_quant_mode, "query_quant_mode": query_quant_mode, "ckvkr_repo_mode": ckvkr_repo_mode, "quant_scale_repo_mode": quant_scale_repo_mode, "tile_size": tile_size, "qc_qr_scale": qc_qr_scale, "kc_scale": kc_scale}))
+
+
 def PromptFlashAttention(
     query: TensorLike,
     key: TensorLike,
@@ -289,3 +481,37 @@ def PromptFlashAttention(
       softmax's weights tile by tile, so its tiling sets the result.
     """
     return _cast(TensorHolder, _call(_prototype("PromptFlashAttention"), (query, key, value, pse_shift, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2), {"num_heads": num_heads, "scale_value": scale_value, "pre_tokens": pre_tokens, "next_tokens": next_tokens, "input_layout": input_layout, "num_key_value_heads": num_key_value_heads, "sparse_mode": sparse_mode, "inner_precise": inner_precise}))
+
+
+@_several_outputs
+class RecurrentGatedDeltaRuleOutput(_NamedTuple):
+    """The outputs of `RecurrentGatedDeltaRule`."""
+
+    out: TensorHolder
+    ref_state: TensorHolder
+
+
+def RecurrentGatedDeltaRule(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    beta: TensorLike,
+    state: TensorLike,
+    actual_seq_lengths: TensorLike,
+    ssm_state_indices: TensorLike,
+    g: TensorLike | None = None,
+    gk: TensorLike | None = None,
+    num_accepted_tokens: TensorLike | None = None,
+    *,
+    scale_value: float = 1.0,
+) -> RecurrentGatedDeltaRuleOutput:
+    """For each token and value head: S = S * exp(g) * exp(gk); S += beta * outer(v - S @ k, k); out = S @ q * scale.
+
+    query and key are [T, Nk, Dk], value [T, Nv, Dv], beta and g [T, Nv] and gk [T, Nv, Dk]. Value head n reads key head
+    n // (Nv / Nk). The sequences lie end to end, with the lengths `actual_seq_lengths`. `state` is [slots, Nv, Dv, Dk]
+    and is written in place: S after token t goes to the slot ssm_state_indices[t]. A sequence starts from the slot of
+    its first token, or of the last of its `num_accepted_tokens`. Tokens past the last sequence give 0 (a guess).
+
+    - Warns of more than 256 heads, of heads larger than 256 and of a sequence of more than 8 tokens.
+    """
+    return RecurrentGatedDeltaRuleOutput(*_call(_prototype("RecurrentGatedDeltaRule"), (query, key, value, beta, state, actual_seq_lengths, ssm_state_indices, g, gk, num_accepted_tokens), {"scale_value": scale_value}))

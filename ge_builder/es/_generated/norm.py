@@ -35,7 +35,7 @@ def AddRmsNorm(x1: TensorLike, x2: TensorLike, gamma: TensorLike, *, epsilon: fl
 
     Half-precision values stay in float32 until the end. A2 and A3 chips round in between, and differ by a few ulps.
 
-    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of a gamma that has not the dtype of the rows.
     - Operands of two dtypes promote as in Add (a guess), with a warning.
     - Warns of more than 8 axes.
     """
@@ -61,11 +61,82 @@ def AddRmsNormCast(
 ) -> AddRmsNormCastOutput:
     """AddRmsNorm, whose y is `y2`; `y1` is y2 converted to float32, as on an A2.
 
-    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of a gamma that has not the dtype of the rows.
     - Operands of two dtypes promote as in Add (a guess), with a warning.
     - Warns of more than 8 axes.
     """
     return AddRmsNormCastOutput(*_call(_prototype("AddRmsNormCast"), (x1, x2, gamma), {"epsilon": epsilon}))
+
+
+@_several_outputs
+class AddRmsNormDynamicQuantOutput(_NamedTuple):
+    """The outputs of `AddRmsNormDynamicQuant`."""
+
+    y1: TensorHolder
+    y2: TensorHolder
+    x: TensorHolder
+    scale1: TensorHolder
+    scale2: TensorHolder
+
+
+def AddRmsNormDynamicQuant(
+    x1: TensorLike,
+    x2: TensorLike,
+    gamma: TensorLike,
+    smooth_scale1: TensorLike | None = None,
+    smooth_scale2: TensorLike | None = None,
+    beta: TensorLike | None = None,
+    *,
+    epsilon: float = 1e-06,
+    output_mask: _Sequence[bool] = [],
+    dst_type: int = 2,
+) -> AddRmsNormDynamicQuantOutput:
+    """x = x1 + x2; t = RmsNorm(x, gamma) + beta; y1 and scale1 are DynamicQuant(t, smooth_scale1), and y2 likewise.
+
+    `output_mask` says which of the two are computed. Without it the first is, and the second if it has a smooth scale.
+    The outputs of the other hold one 0.
+
+    - Warns of float32 rows, of a float8 `dst_type`, which an A2 lacks, and of a gamma of another dtype.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    - Warns of more than 8 axes.
+    """
+    return AddRmsNormDynamicQuantOutput(*_call(_prototype("AddRmsNormDynamicQuant"), (x1, x2, gamma, smooth_scale1, smooth_scale2, beta), {"epsilon": epsilon, "output_mask": output_mask, "dst_type": dst_type}))
+
+
+@_several_outputs
+class AddRmsNormQuantOutput(_NamedTuple):
+    """The outputs of `AddRmsNormQuant`."""
+
+    y1: TensorHolder
+    y2: TensorHolder
+    x: TensorHolder
+
+
+def AddRmsNormQuant(
+    x1: TensorLike,
+    x2: TensorLike,
+    gamma: TensorLike,
+    scales1: TensorLike,
+    scales2: TensorLike | None = None,
+    zero_points1: TensorLike | None = None,
+    zero_points2: TensorLike | None = None,
+    beta: TensorLike | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-06,
+    div_mode: bool = True,
+    dst_type: int = 2,
+) -> AddRmsNormQuantOutput:
+    """x = x1 + x2; t = RmsNorm(x, gamma) + beta; y1 = round(t / scales1 + zero_points1), and y2 likewise.
+
+    Without `div_mode` the scales multiply. They and the zero points broadcast to gamma's shape, and `axis` has no
+    effect. Integers are rounded half to even and clipped. Without `scales2`, y2 holds one 0.
+
+    - Warns of float32 rows, of a float8 `dst_type`, which an A2 lacks, and of a gamma of another dtype.
+    - Operands of two dtypes promote as in Add (a guess), with a warning.
+    - Warns of more than 8 axes.
+    """
+    return AddRmsNormQuantOutput(*_call(_prototype("AddRmsNormQuant"), (x1, x2, gamma, scales1, scales2, zero_points1, zero_points2, beta), {"axis": axis, "epsilon": epsilon, "div_mode": div_mode, "dst_type": dst_type}))
 
 
 def BNInfer(
@@ -168,7 +239,7 @@ class GemmaRmsNormOutput(_NamedTuple):
 def GemmaRmsNorm(x: TensorLike, gamma: TensorLike, *, epsilon: float = 1e-06) -> GemmaRmsNormOutput:
     """RmsNorm with 1 + gamma in place of gamma.
 
-    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of a gamma that has not the dtype of the rows.
     - Warns of more than 8 axes.
     """
     return GemmaRmsNormOutput(*_call(_prototype("GemmaRmsNorm"), (x, gamma), {"epsilon": epsilon}))
@@ -274,7 +345,7 @@ def InplaceAddRmsNorm(
 ) -> InplaceAddRmsNormOutput:
     """AddRmsNorm in place: x2 becomes the sum, and x1 its norm.
 
-    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of a gamma that has not the dtype of the rows.
     - Warns of more than 8 axes.
     """
     return InplaceAddRmsNormOutput(*_call(_prototype("InplaceAddRmsNorm"), (x1, x2, gamma), {"epsilon": epsilon}))
@@ -346,7 +417,7 @@ def RmsNorm(x: TensorLike, gamma: TensorLike, *, epsilon: float = 1e-06) -> RmsN
 
     `rstd` is float32 and keeps those axes with size 1.
 
-    - Warns of a gamma whose dtype is neither x's nor float32.
+    - Warns of a gamma that has neither the dtype of x nor float32.
     - Warns of more than 8 axes.
     """
     return RmsNormOutput(*_call(_prototype("RmsNorm"), (x, gamma), {"epsilon": epsilon}))

@@ -58,6 +58,41 @@ def InterleaveRope(x: TensorLike, cos: TensorLike, sin: TensorLike) -> TensorHol
     return _cast(TensorHolder, _call(_prototype("InterleaveRope"), (x, cos, sin), {}))
 
 
+@_several_outputs
+class RopeWithSinCosCacheOutput(_NamedTuple):
+    """The outputs of `RopeWithSinCosCache`."""
+
+    queryOut: TensorHolder
+    keyOut: TensorHolder
+
+
+def RopeWithSinCosCache(
+    positions: TensorLike,
+    queryIn: TensorLike,
+    keyIn: TensorLike,
+    cosSinCache: TensorLike,
+    *,
+    numQHeads: int,
+    numKHeads: int,
+    headSize: int,
+    mropeSection: _Ints = [0, 0, 0],
+    qStride: int = 0,
+    kStride: int = 0,
+    isNeoxStyle: bool = True,
+) -> RopeWithSinCosCacheOutput:
+    """Rotate the first R elements of each head of queryIn and keyIn, which are [T, heads * headSize], as vLLM does.
+
+    Row positions[t] of `cosSinCache` holds token t's R / 2 cosines and then as many sines. With `isNeoxStyle` the
+    halves of those elements are paired, and otherwise neighbours. With `mropeSection`, positions is [3, T], and each
+    of its rows picks that many of the angles in turn. `qStride` and `kStride` are the lengths of a token's row; 0 is
+    taken as that length (a guess).
+
+    - Warns of a headSize or an R above 128 or that is no multiple of 64 bytes, and of a stride of 0.
+    - Refuses any other stride, which reads memory outside the operand.
+    """
+    return RopeWithSinCosCacheOutput(*_call(_prototype("RopeWithSinCosCache"), (positions, queryIn, keyIn, cosSinCache), {"numQHeads": numQHeads, "numKHeads": numKHeads, "headSize": headSize, "mropeSection": mropeSection, "qStride": qStride, "kStride": kStride, "isNeoxStyle": isNeoxStyle}))
+
+
 def RotaryMul(x: TensorLike, r1: TensorLike, r2: TensorLike) -> TensorHolder:
     """y = x * r1 + concat(-b, a) * r2, where a and b are the halves of x's last axis.
 

@@ -66,7 +66,7 @@ def settle_counts(proto: Proto, operands: Sequence[Any], attrs: dict[str, Any], 
     """The number of tensors in each dynamic output. Counts that are None or `Derived` are derived, in `attrs` too."""
     outputs = dict(zip((port.name for port in proto.outputs if port.kind is Kind.DYNAMIC), counts, strict=True))
     linked = operators()[proto.name].same_count if proto.name in operators() else ()
-    stated = ((_lengths(proto, operands) | outputs | attrs).get(name) for name in linked)
+    stated = (given.get(name) for name in linked for given in (attrs, outputs, _lengths(proto, operands)))
     count = next((n for n in stated if n is not None and not isinstance(n, Derived)), None)
     if linked and count is None:
         count = operators()[proto.name].implied_count([x.type for x in _flat(proto, operands) if x], attrs)

@@ -58,7 +58,7 @@ class Attention(Op):
         return () if refusal_of(self) else limits.open_points(self.args(operands))
 
     def spelt_out(self, parts: Expansion, operands: Sequence[Any]) -> SpeltOut | None:
-        types = [value and value.type for value in self.node.inputs]
+        types = [None if value is None else value.type for value in self.node.inputs]
         if refusal_of(self) or not all(x is None or (x.ranked and x.typed) for x in types):
             return None
         return spell_out(parts, self.args(self.operands(types)), self.args(operands))

@@ -188,7 +188,7 @@ class AttentionArgs(Generic[T]):
     def mask_shape(self) -> Shape:
         """The shape of the full mask as [B or 1, N or 1, rows, columns]."""
         assert self.mask is not None
-        shape = self.mask.shape
+        shape: Shape = self.mask.shape
         if len(shape) == 2:
             return (shape[0], 1, 1, shape[1]) if self.decodes else (1, 1, *shape)
         return (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape

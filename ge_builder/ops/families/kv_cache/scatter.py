@@ -1,34 +1,37 @@
-"""Writes into a key or value cache."""
+"""Writes at given positions of a cache that has a row for each batch."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 
-from ge_builder.error import DTypeError, OperatorError, OutOfRangeError, ShapeError
-from ge_builder.ir import Array, Attr, DataType, Proto, TensorType
+from ge_builder.error import OperatorError, OutOfRangeError, ShapeError
+from ge_builder.ir import Array, Attr, DataType, Node, Proto, TensorType
+from ge_builder.ir.dtypes import COMPUTABLE
 from ge_builder.ir.sizes import same
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
-from ge_builder.ops.declare import Input, OptionalInput, Output
+from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, OptionalInput, Output
+from ge_builder.ops.families.kv_cache.slots import quantised, require_same_dtype, require_scale, strip_width
 from ge_builder.ops.indexing.rule import IndexRule, axes
 from ge_builder.ops.inference.rules import (
     axis_of,
     differ,
     may_equal,
-    product,
-    require_in_range,
+    require_float,
     require_integer,
     require_rank,
     require_shape,
+    with_size,
 )
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 
 _CACHED = d.FLOATS | d.FLOAT8S | {d.INT32, d.INT8, d.UINT8}
-
-
-def _require_same_dtype(name: str, x: TensorType, cache_name: str, cache: TensorType) -> None:
-    if x.dtype is not cache.dtype:
-        raise DTypeError(f"{name} {x} must have the dtype of {cache_name} {cache}; convert it with Cast")
+_QUANTISED = d.FLOAT8S | {d.INT8}
+_LISTED = d.FLOATS | d.INTEGER
 
 
 def _targets(indices: Array) -> list[tuple[int, int]]:
@@ -37,24 +40,16 @@ def _targets(indices: Array) -> list[tuple[int, int]]:
     return targets
 
 
-class Scatter(Op):
-    """Write a KV cache in place: updates[b] goes into var[b] along `axis`, from position indices[b] on.
+def _unaligned_rows(var: TensorType) -> Iterator[str]:
+    if var.dtype in COMPUTABLE and var.shape[-1] > 0 and var.shape[-1] % (width := strip_width(var)):
+        yield f"the last axis of var is {var.shape[-1]}, and a board takes a multiple of {width}"
 
-    With indices of shape [n, 2], each row is (batch, position). `axis` is -2 for a BNSD cache and 1 for BSH or BSND.
-    `reduce` is "update" or "none"; both overwrite. For PyTorch's scatter, see ScatterElements.
-    """
 
-    proto = Proto(
-        [Input("var", _CACHED), Input("indices", d.INDEX), Input("updates", _CACHED)],
-        [Output("var", _CACHED)],
-        [Attr("reduce", d.String), Attr("axis", d.Int, -1)],
-    )
-    choices = {"reduce": ("update", "none")}
-    moves = ("var", "updates")
+class _AtPositions(Op):
+    most_axes = 8
 
-    def infer(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+    def checked(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         require_integer("indices", indices)
-        _require_same_dtype("updates", updates, "var", var)
         whole, part = var.shape, updates.shape
         axis = axis_of(self.axis, len(whole))
         if axis == 0:
@@ -82,13 +77,12 @@ class Scatter(Op):
                     )
         return var
 
-    def index_rule(self, var: TensorType, indices: TensorType, updates: TensorType) -> IndexRule:
+    def placed_axes(self, var: TensorType, indices: TensorType, updates: TensorType) -> dict[str, str]:
         by_batch = indices.rank == 1 and same(var.shape[0], updates.shape[0])
         cache = axes(var.rank, {0: "b" if by_batch else "_", self.axis: "_"})
-        inputs = {"var": cache, "updates": cache} | ({"indices": "b"} if by_batch else {})
-        return IndexRule(inputs, {"var": cache}, linear=["var updates"])
+        return {"var": cache, "updates": cache} | ({"indices": "b"} if by_batch else {})
 
-    def kernel(self, var: Array, indices: Array, updates: Array) -> Array:
+    def write(self, var: Array, indices: Array, updates: Array) -> Array:
         axis = self.axis % var.ndim
         between, length = (slice(None),) * (axis - 1), updates.shape[axis]
         if len(updates) > 1 and np.may_share_memory(var, updates):
@@ -96,6 +90,39 @@ class Scatter(Op):
         for row, (batch, start) in enumerate(_targets(indices)):
             var[(batch, *between, slice(start, start + length))] = updates[row]
         return var
+
+
+class Scatter(_AtPositions):
+    """Write a KV cache in place: updates[b] goes into var[b] along `axis`, from position indices[b] on.
+
+    With indices of shape [n, 2], each row is (batch, position). `axis` is -2 for a BNSD cache and 1 for BSH or BSND.
+    `reduce` is "update" or "none"; both overwrite. For PyTorch's scatter, see ScatterElements.
+    """
+
+    proto = Proto(
+        [Input("var", _CACHED), Input("indices", d.INDEX), Input("updates", _CACHED)],
+        [Output("var", _CACHED)],
+        [Attr("reduce", d.String), Attr("axis", d.Int, -1)],
+    )
+    choices = {"reduce": ("update", "none")}
+    moves = ("var", "updates")
+    notes = ("Warns of an `axis` below -2, and of positions on a last axis that is no multiple of 32 bytes.",)
+
+    def infer(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        require_same_dtype("updates", updates, "var", var)
+        return self.checked(var, indices, updates)
+
+    def limits(self, var: TensorType, *_: object) -> Iterator[str]:
+        if self.axis < -2:
+            yield f"axis is {self.axis}, and a board counts only -1 and -2 from the end"
+        if self.axis in (-1, var.rank - 1):
+            yield from _unaligned_rows(var)
+
+    def index_rule(self, var: TensorType, indices: TensorType, updates: TensorType) -> IndexRule:
+        inputs = self.placed_axes(var, indices, updates)
+        return IndexRule(inputs, {"var": inputs["var"]}, linear=["var updates"])
+
+    kernel = _AtPositions.write
 
     def lower(self, onnx: Emitter, var: Operand, indices: Operand, updates: Operand) -> Operand:
         axis = self.axis % var.rank
@@ -115,82 +142,130 @@ class Scatter(Op):
         return onnx.Transpose(written, perm=swap)
 
 
-class ScatterPaKvCache(Op):
-    """Write a paged KV cache in place: token t of key and of value goes to the slot slot_mapping[t] of its cache.
+class QuantUpdateScatter(_AtPositions):
+    """Scatter of round(updates / quant_scales + quant_zero_points) into a quantised cache.
 
-    key and value are [tokens, N, D] and the caches [blocks, block_size, N, D]. A slot is block * block_size + row;
-    the slots must be distinct.
+    There is a scale and a zero point for each element of the last axis. With `reciprocal_scale` the scales multiply.
+    Integers are rounded half to even and clipped.
     """
 
     proto = Proto(
         [
-            Input("key", d.ALL),
-            Input("key_cache", d.ALL),
-            Input("slot_mapping", d.INDEX),
-            Input("value", d.ALL),
-            Input("value_cache", d.ALL),
-            OptionalInput("compress_lens", d.INDEX),
-            OptionalInput("compress_seq_offset", d.INDEX),
-            OptionalInput("seq_lens", d.INDEX),
+            Input("var", _QUANTISED),
+            Input("indices", d.INDEX),
+            Input("updates", d.HALVES),
+            Input("quant_scales", {d.BF16, d.FLOAT}),
+            OptionalInput("quant_zero_points", {d.BF16, d.INT32}),
         ],
-        [Output("key_cache", d.ALL), Output("value_cache", d.ALL)],
+        [Output("var", _QUANTISED)],
         [
-            Attr("cache_mode", d.String, "Norm"),
-            Attr("scatter_mode", d.String, "None"),
-            Attr("strides", d.ListInt, [1, 1]),
-            Attr("offsets", d.ListInt, [0, 0]),
+            Attr("reduce", d.String),
+            Attr("axis", d.Int, -2),
+            Attr("quant_axis", d.Int, -1),
+            Attr("reciprocal_scale", d.Bool, False),
+            Attr("round_mode", d.String, "rint"),
         ],
     )
-    refuses = dict.fromkeys(
-        ("compress_lens", "compress_seq_offset", "seq_lens", "cache_mode", "scatter_mode", "strides", "offsets"),
-        "only the plain mode is documented",
-    )
-    moves = ("key", "key_cache", "value", "value_cache")
-
-    def result_dtypes(self, *operands: TensorType) -> list[DataType]:
-        return [operands[1].dtype, operands[4].dtype]
+    choices = {"reduce": ("update",), "round_mode": ("rint", "round", "hybrid")}
+    refuses = {"round_mode": "the other modes are for hifloat8"}
+    notes = ("Warns of a float8 cache, and of a last axis that is no multiple of 32 bytes, which an A2 refuses.",)
+    moves = ("var",)
 
     def infer(
-        self,
-        key: TensorType,
-        key_cache: TensorType,
-        slots: TensorType,
-        value: TensorType,
-        value_cache: TensorType,
-        *compression: TensorType | None,
-    ) -> tuple[TensorType, TensorType]:
-        if any(compression) or (self.cache_mode, self.scatter_mode) != ("Norm", "None"):
-            return key_cache, value_cache  # the other modes have other shapes, and are refused when run
-        require_integer("slot_mapping", slots)
-        require_rank("slot_mapping", slots, 1)
-        for name, x, cache in (("key", key, key_cache), ("value", value, value_cache)):
-            require_rank(f"{name}_cache", cache, 4)
-            require_shape(name, x, slots.shape + cache.shape[2:], f"a token of {name}_cache {cache} for each slot")
-            _require_same_dtype(name, x, f"{name}_cache", cache)
-        if any(map(differ, key_cache.shape[:2], value_cache.shape[:2])):
-            raise ShapeError(f"key_cache {key_cache} and value_cache {value_cache} must have the same blocks")
-        require_in_range("slot_mapping", slots, 0, product(key_cache.shape[:2]), f"the slots of key_cache {key_cache}")
-        if slots.value is not None and slots.size > 1:
-            ordered = np.sort(slots.value)
-            if (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
-                raise OperatorError(f"slot_mapping holds {repeated[0]} twice; each token needs a slot of its own")
-        return key_cache, value_cache
+        self, var: TensorType, indices: TensorType, updates: TensorType, scales: TensorType, zeros: TensorType | None
+    ) -> TensorType:
+        require_float("updates", updates)
+        self.checked(var, indices, updates)
+        if axis_of(self.quant_axis, var.rank, "quant_axis") != var.rank - 1 or self.axis % var.rank == var.rank - 1:
+            raise OperatorError(f"quant_axis={self.quant_axis} must be the last axis of var {var}, and axis another")
+        require_scale("var", var, ("quant_scales", scales), ("quant_zero_points", zeros), channels=var.shape[-1])
+        return var
 
-    def index_rule(self, *_: object) -> IndexRule:
-        caches = {"key_cache": "_ _ n d", "value_cache": "_ _ n e"}
-        return IndexRule({"key": "_ n d", "value": "_ n e"} | caches, caches)
+    def limits(self, var: TensorType, *_: object) -> Iterator[str]:
+        if var.dtype in d.FLOAT8S:
+            yield "an A2 has no float8 cache"
+        yield from _unaligned_rows(var)
 
-    def kernel(
-        self, key: Array, key_cache: Array, slots: Array, value: Array, value_cache: Array, *_: None
-    ) -> tuple[Array, Array]:
-        places = np.divmod(slots.astype(np.int64), key_cache.shape[1])
-        key_cache[places], value_cache[places] = key, value
-        return key_cache, value_cache
+    def index_rule(
+        self, var: TensorType, indices: TensorType, updates: TensorType, *factors: TensorType | None
+    ) -> IndexRule:
+        inputs, last = self.placed_axes(var, indices, updates), f"a{var.rank - 1}"
+        is_last = [x is None or (x.rank > 0 and same(x.size, x.shape[-1])) for x in factors]
+        if all(is_last):
+            named = zip(("quant_scales", "quant_zero_points"), factors, strict=True)
+            inputs |= {name: "1 " * (x.rank - 1) + last for name, x in named if x is not None}
+        return IndexRule(inputs, {"var": inputs["var"]}, whole="" if all(is_last) else last)
 
-    def lower(
-        self, onnx: Emitter, key: Operand, keys: Operand, slots: Operand, value: Operand, values: Operand, *_: None
-    ) -> tuple[Operand, Operand]:
-        slots, block_size = onnx.Unsqueeze(onnx.cast(slots, d.INT64), [1]), onnx.dim(keys, 1)
-        onnx.require(onnx.GreaterOrEqual(slots, 0))
-        places = onnx.Concat(slots / block_size, onnx.Mod(slots, block_size), axis=1)
-        return onnx.ScatterND(keys, places, key), onnx.ScatterND(values, places, value)
+    def kernel(self, var: Array, indices: Array, updates: Array, scales: Array, zeros: Array | None) -> Array:
+        rows = updates.reshape(math.prod(updates.shape[:-1]), updates.shape[-1])
+        stored = quantised(var, rows, scales, zeros, divides=not self.reciprocal_scale)
+        return self.write(var, indices, stored.reshape(updates.shape))
+
+
+class ScatterList(Op):
+    """Scatter into a list of caches, one for each batch: updates[b] goes into var[b] from position indice[b] on.
+
+    `axis` is an axis of updates. With indice of shape [n, 2], each row is (position, length), and only the first so
+    many of that batch's updates are written. A batch whose `mask` is 0 is skipped.
+    """
+
+    proto = Proto(
+        [
+            DynamicInput("var", _LISTED),
+            Input("indice", d.INDEX),
+            Input("updates", _LISTED),
+            OptionalInput("mask", {d.UINT8}),
+        ],
+        [DynamicOutput("var", _LISTED)],
+        [Attr("reduce", d.String, "update"), Attr("axis", d.Int, -2)],
+    )
+    choices = {"reduce": ("update",)}
+    same_count = ("var",)
+    moves = ("var", "updates")
+    most_axes = 8
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.__dict__["aliases"] = dict.fromkeys(range(len(node.outputs)), 0)
+
+    def result_dtypes(self, *operands: Any) -> list[DataType]:
+        return [operands[2].dtype]
+
+    def _spans(self, indice: Array, length: int, mask: Array | None) -> Iterator[tuple[int, int, int]]:
+        """The batch, the first position and the length of each write."""
+        for batch, row in enumerate(indice.tolist()):
+            if mask is None or mask[batch]:
+                yield (batch, row[0], row[1]) if indice.ndim == 2 else (batch, row, length)
+
+    def infer(
+        self, var: Sequence[TensorType], indice: TensorType, updates: TensorType, mask: TensorType | None
+    ) -> list[TensorType]:
+        require_integer("indice", indice)
+        require_rank("indice", indice, 1, 2)
+        require_shape("indice", indice, (len(var), 2)[: indice.rank], "one entry for each tensor of var")
+        if mask is not None:
+            require_shape("mask", mask, (len(var),), "one entry for each tensor of var")
+        if (axis := axis_of(self.axis, updates.rank)) == 0 or differ(updates.shape[0], len(var)):
+            raise ShapeError(f"updates {updates} must have the {len(var)} batches on axis 0, and positions on another")
+        for x in var:
+            require_same_dtype("updates", updates, "var", x)
+            require_shape("var", x, with_size(updates.shape, axis, -1)[1:], f"a batch of updates {updates}")
+        if indice.value is not None and (mask is None or mask.value is not None) and (most := updates.shape[axis]) >= 0:
+            for batch, start, length in self._spans(indice.value, most, None if mask is None else mask.value):
+                if start < 0 or not 0 <= length <= most or start + length > var[batch].shape[axis - 1] >= 0:
+                    raise OutOfRangeError(
+                        f"indice puts {length} of updates {updates} at position {start}, out of range for var[{batch}] "
+                        f"{var[batch]}"
+                    )
+        return list(var)
+
+    def index_rule(self, var: Sequence[TensorType], _: object, updates: TensorType, __: object) -> IndexRule:
+        cache = axes(updates.rank, {0: "", self.axis: "_"})
+        return IndexRule({"var": cache, "updates": f"_ {cache}"}, {"var": cache}, linear=["var updates"])
+
+    def kernel(self, var: Sequence[Array], indice: Array, updates: Array, mask: Array | None) -> list[Array]:
+        axis = self.axis % updates.ndim
+        before = (slice(None),) * (axis - 1)
+        for batch, start, length in self._spans(indice, updates.shape[axis], mask):
+            var[batch][(*before, slice(start, start + length))] = updates[(batch, *before, slice(length))]
+        return list(var)

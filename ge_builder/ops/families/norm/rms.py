@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -43,7 +43,9 @@ class RmsBase(Op):
     """A norm whose outputs have the shape of x, or one element for each row."""
 
     most_axes = 8
-    notes = ("Warns of a gamma whose dtype is neither x's nor float32.",)
+    notes = ("Warns of a gamma that has not the dtype of the rows.",)
+    other_gammas: ClassVar[Collection[DataType]] = ()
+    """The dtypes that a board takes for gamma beside that of the rows."""
 
     def normalised_types(self, name: str, x: TensorType, gamma: TensorType) -> tuple[TensorType, TensorType]:
         require_float(name, x)
@@ -61,7 +63,7 @@ class RmsBase(Op):
         return operands[1 if self.proto.inputs[0].name == "x" else 2]
 
     def limits(self, *operands: Any) -> Iterator[str]:
-        if (dtype := self._gamma(operands).dtype) not in (operands[0].dtype, d.FLOAT):
+        if (dtype := self._gamma(operands).dtype) not in (operands[0].dtype, *self.other_gammas):
             yield f"gamma is {dtype_name(dtype)}, and a board takes {dtype_name(operands[0].dtype)}, as the rows are"
 
     def index_rule(self, *operands: Any) -> IndexRule:
@@ -94,6 +96,8 @@ class RmsNorm(RmsBase):
     """
 
     proto = Proto([Input("x", d.FLOATS), Input("gamma", d.FLOATS)], [Output("y", d.FLOATS), _RSTD], [EPSILON])
+    notes = ("Warns of a gamma that has neither the dtype of x nor float32.",)
+    other_gammas: ClassVar[Collection[DataType]] = (d.FLOAT,)
 
     def infer(self, x: TensorType, gamma: TensorType) -> tuple[TensorType, TensorType]:
         return self.normalised_types("x", x, gamma)
@@ -112,6 +116,7 @@ class GemmaRmsNorm(RmsNorm):
     """RmsNorm with 1 + gamma in place of gamma."""
 
     proto = RmsNorm.proto
+    notes, other_gammas = RmsBase.notes, ()
 
     def decompose(self, parts: Expansion, x: Value, gamma: Value) -> list[Value] | None:
         if not are_known(x, gamma):
@@ -136,7 +141,7 @@ class AddRmsNorm(RmsBase):
         [Output("y", d.FLOATS), _RSTD, Output("x", d.FLOATS)],
         [EPSILON],
     )
-    promotes = ("x1", "x2")
+    promotes: ClassVar[Sequence[str]] = ("x1", "x2")
     one_dtype = True
 
     def result_dtypes(self, *operands: Any) -> list[DataType]:
