@@ -144,7 +144,28 @@ def test_an_expert_that_does_not_exist_is_an_error(wrong):
         simulated(lambda rank, *xs: dispatch(*xs, rank), [[X, IDS], [X, IDS * wrong]])
 
 
-@pytest.mark.parametrize("name", ["tp_world_size", "shared_expert_rank_num"])
-def test_what_only_an_a3_takes_is_refused_by_name(name):
-    with pytest.raises(UnsupportedError, match=name):
-        simulated(lambda rank, *xs: dispatch(*xs, rank, 3, **{name: 2}), [[X, IDS]] * 3)
+def test_a_tensor_parallel_group_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="tp_world_size"):
+        simulated(lambda rank, *xs: dispatch(*xs, rank, tp_world_size=2), [[X, IDS]] * 2)
+
+
+def test_ranks_for_shared_experts(rng):
+    """Ranks 0 and 1 hold the first shared expert, 2 and 3 the second, and the other two the routed ones."""
+    shared, routed = whole(rng, 2, 1, H, H), whole(rng, 2, LOCAL, H, H)
+    mask, smooth = np.array([True, True, False]), rng.random((2 + 2 * LOCAL, H), np.float32)
+    inputs = [[*tokens_of(rng, 3, 2 * LOCAL), w] for w in (*shared.repeat(2, 0), *routed)]
+
+    def function(rank, x, ids, *others):
+        attrs = layout(rank, 6, moe_expert_num=2 * LOCAL, shared_expert_num=2, shared_expert_rank_num=4)
+        y, sent = layer(x, ids, *others, "V2", attrs, mask)
+        return [y, sent.expand_x, ops.MoeDistributeDispatchV2(x, ids, smooth, quant_mode=2, **attrs).dynamic_scales]
+
+    results = simulated(function, inputs)
+    for (y, *_), (x, ids, weights, _) in zip(results, inputs, strict=True):
+        total = np.einsum("tk,th,tkhn->tn", weights, x, np.concatenate(routed)[ids]) + x @ shared.sum((0, 1))
+        np.testing.assert_array_equal(y, total * mask[:, None])
+    arrived = [x for x, *_ in inputs[1::2]]
+    np.testing.assert_array_equal(results[3][1], np.vstack([*(x[:2] for x in arrived), np.zeros((3, H))]))
+    np.testing.assert_array_equal(results[3][2], dynamic(np.vstack(arrived) * smooth[1])[1])
+    graphs = [graph_of(lambda *xs, r=r: function(r, *xs)[0], *own) for r, own in enumerate(inputs)]
+    assert ge_builder.check(graphs).findings == ()

@@ -39,9 +39,11 @@ def silu(x):
     return F.silu(T(x)).numpy()
 
 
-def torch_quantised(dtype, axis):
+def torch_quantised(low, high, axis):
     def oracle(x, scales, zero_points):
-        return torch.quantize_per_channel(T(x).float(), T(scales), T(zero_points), axis, dtype).int_repr().numpy()
+        scales = T(scales).float()
+        real = torch.fake_quantize_per_channel_affine(T(x).float(), scales, T(zero_points), axis, low, high)
+        return ((real.movedim(axis, -1) / scales).round() + T(zero_points)).movedim(-1, axis).numpy()
 
     return oracle
 
@@ -141,14 +143,14 @@ test_rows = rows(
     case(
         ge.Quantize,
         [(3, 8, 2), SCALE.astype(F32), OFFSET.astype(np.int32)],
-        torch_quantised(torch.qint8, 1),
+        torch_quantised(-128, 127, 1),
         over=ONE,
         dtype="torch.qint8",
     ),
     case(
         ge.Quantize,
         [(8, 3), SCALE.astype(F32) * 8, abs(OFFSET).astype(np.int32)],
-        torch_quantised(torch.quint8, 0),
+        torch_quantised(0, 255, 0),
         over=ONE,
         dtype="torch.quint8",
         axis=0,

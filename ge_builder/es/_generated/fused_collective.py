@@ -350,10 +350,11 @@ def MoeDistributeCombine(
     - An A2 takes 16 to 256 ranks in eights, 512 experts with 24 on a rank, 256 tokens of at most 7168 elements in
       multiples of 32, and k up to 16. No other operator may use the group.
     - A `tp_world_size` above 1 is refused on the CPU: only an A3 takes it.
-    - `shared_expert_rank_num`, `expert_shard_type` are refused on the CPU: only an A3 takes it.
+    - `expert_shard_type` is refused on the CPU: the boards take only 0.
     - `activation_scale`, `weight_scale`, `group_list`, `out_dtype`, `group_list_type` are refused on the CPU: it is
       reserved.
     - `comm_quant_mode` is refused on the CPU: how the transfer is quantised differs by chip and algorithm.
+    - `shared_expert_rank_num` is refused on the CPU: only an A3 takes it; use the second version.
     """
     return _cast(TensorHolder, _call(_prototype("MoeDistributeCombine"), (expand_x, expert_ids, expand_idx, ep_send_counts, expert_scales, tp_send_counts, x_active_mask, activation_scale, weight_scale, group_list, expand_scales), {"group_ep": group_ep, "ep_world_size": ep_world_size, "ep_rank_id": ep_rank_id, "moe_expert_num": moe_expert_num, "group_tp": group_tp, "tp_world_size": tp_world_size, "tp_rank_id": tp_rank_id, "expert_shard_type": expert_shard_type, "shared_expert_num": shared_expert_num, "shared_expert_rank_num": shared_expert_rank_num, "global_bs": global_bs, "out_dtype": out_dtype, "comm_quant_mode": comm_quant_mode, "group_list_type": group_list_type}))
 
@@ -396,18 +397,19 @@ def MoeDistributeCombineV2(
     copy_expert_num: int = 0,
     const_expert_num: int = 0,
 ) -> TensorHolder:
-    """`MoeDistributeCombine` for `MoeDistributeDispatchV2`. `shared_expert_x` is added to the result.
+    """`MoeDistributeCombine` for `MoeDistributeDispatchV2`. Shared experts add their results with weight 1.
 
-    A zero expert gives 0, a copy expert gives the token of `ori_x`, and constant expert c gives const_expert_alpha_1[c]
-    * ori_x + const_expert_alpha_2[c] * const_expert_v[c].
+    These come from their ranks, or as `shared_expert_x`. A zero expert gives 0, a copy expert gives the token of
+    `ori_x`, and constant expert c gives const_expert_alpha_1[c] * ori_x + const_expert_alpha_2[c] * const_expert_v[c].
 
     - An A2 takes 16 to 256 ranks in eights, 512 experts with 24 on a rank, 256 tokens of at most 7168 elements in
       multiples of 32, and k up to 16. No other operator may use the group.
     - A `tp_world_size` above 1 is refused on the CPU: only an A3 takes it.
-    - `shared_expert_rank_num`, `expert_shard_type`, `elastic_info` are refused on the CPU: only an A3 takes it.
+    - `expert_shard_type` is refused on the CPU: the boards take only 0.
     - `activation_scale`, `weight_scale`, `group_list`, `out_dtype`, `group_list_type` are refused on the CPU: it is
       reserved.
     - `comm_quant_mode` is refused on the CPU: how the transfer is quantised differs by chip and algorithm.
+    - `elastic_info` is refused on the CPU: only an A3 takes it.
     """
     return _cast(TensorHolder, _call(_prototype("MoeDistributeCombineV2"), (expand_x, expert_ids, assist_info_for_combine, ep_send_counts, expert_scales, tp_send_counts, x_active_mask, activation_scale, weight_scale, group_list, expand_scales, shared_expert_x, elastic_info, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v), {"group_ep": group_ep, "ep_world_size": ep_world_size, "ep_rank_id": ep_rank_id, "moe_expert_num": moe_expert_num, "group_tp": group_tp, "tp_world_size": tp_world_size, "tp_rank_id": tp_rank_id, "expert_shard_type": expert_shard_type, "shared_expert_num": shared_expert_num, "shared_expert_rank_num": shared_expert_rank_num, "global_bs": global_bs, "out_dtype": out_dtype, "comm_quant_mode": comm_quant_mode, "group_list_type": group_list_type, "comm_alg": comm_alg, "zero_expert_num": zero_expert_num, "copy_expert_num": copy_expert_num, "const_expert_num": const_expert_num}))
 
@@ -457,7 +459,8 @@ def MoeDistributeDispatch(
     - An A2 takes 16 to 256 ranks in eights, 512 experts with 24 on a rank, 256 tokens of at most 7168 elements in
       multiples of 32, and k up to 16. No other operator may use the group.
     - A `tp_world_size` above 1 is refused on the CPU: only an A3 takes it.
-    - `shared_expert_rank_num`, `expert_shard_type` are refused on the CPU: only an A3 takes it.
+    - `expert_shard_type` is refused on the CPU: the boards take only 0.
+    - `shared_expert_rank_num` is refused on the CPU: only an A3 takes it; use the second version.
     """
     return MoeDistributeDispatchOutput(*_call(_prototype("MoeDistributeDispatch"), (x, expert_ids, scales, x_active_mask, expert_scales), {"group_ep": group_ep, "ep_world_size": ep_world_size, "ep_rank_id": ep_rank_id, "moe_expert_num": moe_expert_num, "group_tp": group_tp, "tp_world_size": tp_world_size, "tp_rank_id": tp_rank_id, "expert_shard_type": expert_shard_type, "shared_expert_num": shared_expert_num, "shared_expert_rank_num": shared_expert_rank_num, "quant_mode": quant_mode, "global_bs": global_bs, "expert_token_nums_type": expert_token_nums_type}))
 
@@ -504,11 +507,13 @@ def MoeDistributeDispatchV2(
     """`MoeDistributeDispatch` for `MoeDistributeCombineV2`, with `assist_info_for_combine` in place of `expand_idx`.
 
     The ids from `moe_expert_num` on name the zero, copy and constant experts, in that order, whose tokens stay here.
-    `comm_alg` chooses only a board's route.
+    The first `shared_expert_rank_num` ranks hold equally many copies of each of `shared_expert_num` shared experts,
+    which get every token; the other ranks hold the routed experts. `comm_alg` chooses only a board's route.
 
     - An A2 takes 16 to 256 ranks in eights, 512 experts with 24 on a rank, 256 tokens of at most 7168 elements in
       multiples of 32, and k up to 16. No other operator may use the group.
     - A `tp_world_size` above 1 is refused on the CPU: only an A3 takes it.
-    - `shared_expert_rank_num`, `expert_shard_type`, `elastic_info` are refused on the CPU: only an A3 takes it.
+    - `expert_shard_type` is refused on the CPU: the boards take only 0.
+    - `elastic_info` is refused on the CPU: only an A3 takes it.
     """
     return MoeDistributeDispatchV2Output(*_call(_prototype("MoeDistributeDispatchV2"), (x, expert_ids, scales, x_active_mask, expert_scales, elastic_info), {"group_ep": group_ep, "ep_world_size": ep_world_size, "ep_rank_id": ep_rank_id, "moe_expert_num": moe_expert_num, "group_tp": group_tp, "tp_world_size": tp_world_size, "tp_rank_id": tp_rank_id, "expert_shard_type": expert_shard_type, "shared_expert_num": shared_expert_num, "shared_expert_rank_num": shared_expert_rank_num, "quant_mode": quant_mode, "global_bs": global_bs, "expert_token_nums_type": expert_token_nums_type, "comm_alg": comm_alg, "zero_expert_num": zero_expert_num, "copy_expert_num": copy_expert_num, "const_expert_num": const_expert_num}))

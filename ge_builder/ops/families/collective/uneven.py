@@ -140,7 +140,7 @@ class _ByRows(_Uneven):
         super().warn_in_place(types)
         if not self._warned and (phrases := list(self.guesses(*self.operands(types)))):
             self._warned = True
-            earlier = [value and value.type for value in self.node.inputs]
+            earlier = [None if value is None else value.type for value in self.node.inputs]
             if not (all(x is None or x.ranked for x in earlier) and any(self.guesses(*self.operands(earlier)))):
                 self.warn_of_guess("; ".join(phrases))
 

@@ -22,7 +22,7 @@ class Fused(Collective):
     """
 
     communicate = None  # type: ignore[assignment]
-    also_on_boards: Any = frozenset()
+    also_on_boards = frozenset()
     any_dtype = False
 
     def infer(self, *operands: Any) -> list[TensorType]:

@@ -15,6 +15,7 @@ from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.fused_collective.base import arithmetic, reshaped, size_of, vector
 from ge_builder.ops.families.fused_collective.distribute import (
     ELASTIC,
+    FIRST_VERSION,
     GLOBAL_BS,
     LATER,
     LAYOUT,
@@ -42,7 +43,7 @@ class _Combine(Distribute):
         require_float("expand_x", x)
         require_rank("expand_x", x, 2)
         ids = named["expert_ids"]
-        for name, least in ((self.index_port, ids.size), ("ep_send_counts", self.moe_expert_num)):
+        for name, least in ((self.index_port, ids.size), ("ep_send_counts", self.ep_world_size * self.local_experts)):
             require_integer(name, named[name])
             if named[name].rank != 1 or 0 <= named[name].size < least:
                 raise ShapeError(f"{name} {named[name]} must be the dispatch's output: a vector of {least} or more")
@@ -63,7 +64,7 @@ class _Combine(Distribute):
     def expand(
         self, parts: Expansion, x: Value, ids: Value, index: Value, ends: Value, weights: Value, *rest: Any
     ) -> Any:
-        named, experts = self.named((x, ids, index, ends, weights, *rest)), self.moe_expert_num
+        named, experts = self.named((x, ids, index, ends, weights, *rest)), self.ep_world_size * self.local_experts
         tokens, k, width = size_of(parts, ids, 0), size_of(parts, ids, 1), size_of(parts, x, 1)
         ends = cast(parts, parts.call("Slice", ends, [0], [experts]), d.INT64)
         starts = parts.call("Slice", parts.call("Pad", ends, [[1, 0]]), [0], [experts])
@@ -71,6 +72,9 @@ class _Combine(Distribute):
         used = parts.call("Slice", x, [0, 0], vector(parts, parts.call("Gather", ends, experts - 1), width))
         by_rank, _, _, leaving = parts.call("MoeReRouting", used, counts)
         returned = self.exchange(parts, by_rank, leaving, self.collective(parts, "HcomAllToAll", leaving))
+        if columns := len(self.shared_ranks):
+            k = arithmetic(parts, "Add", k, columns)
+            weights = parts.call("PadV3", cast(parts, weights), [0, 0, 0, columns], np.float32(1))
         shared = named.get("shared_expert_x")
         return parts.call(
             "MoeFinalizeRoutingV2",
@@ -144,14 +148,14 @@ class MoeDistributeCombine(_Combine):
 
     index_port = "expand_idx"
     proto = _combine(index_port)
-    refuses = _NOT_COMBINED
+    refuses = _NOT_COMBINED | FIRST_VERSION
 
 
 class MoeDistributeCombineV2(_Combine):
-    """`MoeDistributeCombine` for `MoeDistributeDispatchV2`. `shared_expert_x` is added to the result.
+    """`MoeDistributeCombine` for `MoeDistributeDispatchV2`. Shared experts add their results with weight 1.
 
-    A zero expert gives 0, a copy expert gives the token of `ori_x`, and constant expert c gives const_expert_alpha_1[c]
-    * ori_x + const_expert_alpha_2[c] * const_expert_v[c].
+    These come from their ranks, or as `shared_expert_x`. A zero expert gives 0, a copy expert gives the token of
+    `ori_x`, and constant expert c gives const_expert_alpha_1[c] * ori_x + const_expert_alpha_2[c] * const_expert_v[c].
     """
 
     index_port = "assist_info_for_combine"

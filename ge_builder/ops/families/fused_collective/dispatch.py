@@ -15,6 +15,7 @@ from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.fused_collective.base import arithmetic, nothing, reshaped, size_of, vector
 from ge_builder.ops.families.fused_collective.distribute import (
     ELASTIC,
+    FIRST_VERSION,
     GLOBAL_BS,
     LATER,
     LAYOUT,
@@ -53,8 +54,12 @@ class _Dispatch(Distribute):
         ranks, is_first = self.ep_world_size, self.index_port == "expand_idx"
         everyone = self.global_bs or step("Mul", tokens, ranks)
         rows = step("Mul", everyone, step("Minimum", k, self.local_experts))
+        if self.is_shared:
+            senders = -(-ranks // self.shared_ranks.step)
+            rows = step("Mul", self.global_bs // ranks or tokens, senders)
+        listed = ranks * self.local_experts
         spare = step("FloorDiv", step("Mul", step("Mul", everyone, k), 2 * ranks), _RANKS_PER_SERVER)
-        counts = step("Add", spare, self.moe_expert_num) if is_first or has_scales else self.moe_expert_num
+        counts = step("Add", spare, listed) if is_first or has_scales else listed
         return rows, step("Mul", tokens, k) if is_first else step("Mul", rows, _ASSIST_WIDTH), counts
 
     def infer(self, x: TensorType, *others: Any) -> list[TensorType]:
@@ -65,33 +70,38 @@ class _Dispatch(Distribute):
         if named["scales"] is not None:
             if not self.quant_mode:
                 raise OperatorError("scales smooth the tokens before they are quantised, so they need quant_mode=2")
-            require_shape("scales", named["scales"], (self.moe_expert_num, x.shape[1]), "a row for each expert")
+            experts = len(self.shared_ranks) + self.moe_expert_num
+            require_shape(
+                "scales", named["scales"], (experts, x.shape[1]), "a row for each expert, the shared ones first"
+            )
         steps = {"Add": sizes.plus, "Mul": sizes.times, "Minimum": sizes.least, "FloorDiv": sizes.floor_quotient}
         has_scales = named["expert_scales"] is not None
-        rows, index, counts = self.lengths(lambda name, a, b: steps[name](a, b), *named["expert_ids"].shape, has_scales)
+        tokens, k = named["expert_ids"].shape
+        rows, index, counts = self.lengths(lambda name, a, b: steps[name](a, b), tokens, k, has_scales)
         vectors = rows, index, self.local_experts, counts, self.tp_world_size, rows if has_scales else 0
         shapes = (rows, x.shape[1]), *((length,) for length in vectors)
         return [TensorType(*pair) for pair in zip(self.result_dtypes(x), shapes, strict=True)]
 
     def expand(self, parts: Expansion, x: Value, ids: Value, scales: Any, mask: Any, weights: Any, *others: Any) -> Any:
-        experts, ranks = self.moe_expert_num, self.ep_world_size
+        ranks, slots = self.ep_world_size, self.ep_world_size * self.per_rank
         shape = size_of(parts, ids, 0), size_of(parts, ids, 1)
         rows, index_length, counts_length = self.lengths(
             lambda *step: arithmetic(parts, *step), *shape, weights is not None
         )
-        # The gather refuses an id that is out of range, and marks the copies that stay here as finished.
-        marks = np.minimum(np.arange(self.all_experts + (mask is not None), dtype=np.int32), experts)
-        routing = {"expert_num": experts, "active_expert_range": [0, experts], "expert_tokens_num_type": 1}
+        if scales is not None and self.shared_ranks:
+            shared = np.arange(self.shared_expert_rank_num).repeat(self.per_rank) // self.shared_ranks.step
+            scales = parts.call("Gather", scales, np.append(shared, np.arange(self.moe_expert_num) + shared[-1] + 1))
+        routing = {"expert_num": slots, "active_expert_range": [0, slots], "expert_tokens_num_type": 1}
         tokens, index, counts, token_scales = parts.call(
             "MoeInitRoutingV3",
             x,
-            parts.call("Gather", marks, self.active_ids(parts, ids, mask)),
+            self._slots(parts, ids, mask),
             scales,
             expert_tokens_num_flag=True,
             quant_mode=1 if self.quant_mode else -1,
             **routing,
         )
-        counts = reshaped(parts, counts, ranks, self.local_experts)
+        counts = reshaped(parts, counts, ranks, self.per_rank)
         # A spare column for each token makes this call differ between ranks that disagree on the most tokens.
         spare = reshaped(parts, vector(parts, 0, 0, 0, self.global_bs // ranks or shape[0]), 2, 2)
         arriving = self.collective(parts, "HcomAllToAll", parts.call("Pad", counts, spare))
@@ -102,7 +112,9 @@ class _Dispatch(Distribute):
         tokens, token_scales, _, totals = parts.call(
             "MoeReRouting", tokens, arriving, token_scales, expert_token_num_type=self.expert_token_nums_type
         )
-        ends = parts.call("Cumsum", reshaped(parts, parts.call("Transpose", arriving, [1, 0]), experts), 0)
+        ends = parts.call(
+            "Cumsum", reshaped(parts, parts.call("Transpose", arriving, [1, 0]), ranks * self.local_experts), 0
+        )
         return [
             _padded(parts, tokens, rows),
             _padded(parts, token_scales, rows),
@@ -112,6 +124,23 @@ class _Dispatch(Distribute):
             parts.const(np.zeros(self.tp_world_size, np.int32)),
             nothing(parts, d.FLOAT) if weights is None else parts.call("Fill", vector(parts, rows), np.float32(0)),
         ]
+
+    def _slots(self, parts: Expansion, ids: Value, mask: Value | None) -> Any:
+        """Each copy's destination, as rank * `per_rank` + expert, with a further column for each shared expert.
+
+        A copy that stays here gets the mark of a finished row. The gather refuses an id that is out of range.
+        """
+        first, stays = self.shared_expert_rank_num * self.per_rank, self.ep_world_size * self.per_rank
+        table = np.minimum(np.arange(self.all_experts + (mask is not None), dtype=np.int32) + first, stays)
+        slots = parts.call("Gather", table, self.active_ids(parts, ids, mask))
+        if not self.shared_ranks:
+            return slots
+        shape = vector(parts, size_of(parts, ids, 0), len(self.shared_ranks))
+        shared = parts.call("BroadcastTo", np.array(self.shared_ranks, np.int32) * self.per_rank, shape)
+        if mask is not None:
+            flags = parts.call("Unsqueeze", mask, axes=[1]) if mask.type.rank == 1 else mask
+            shared = parts.call("SelectV2", parts.call("ReduceAny", flags, [1], keep_dims=True), shared, stays)
+        return parts.call("ConcatV2", [slots, shared], 1)
 
 
 def _dispatch(index_port: str, inputs: Sequence[Any] = (), attrs: Sequence[Attr] = ()) -> Proto:
@@ -149,14 +178,15 @@ class MoeDistributeDispatch(_Dispatch):
 
     index_port = "expand_idx"
     proto = _dispatch(index_port)
-    refuses = ONLY_A3
+    refuses = FIRST_VERSION
 
 
 class MoeDistributeDispatchV2(_Dispatch):
     """`MoeDistributeDispatch` for `MoeDistributeCombineV2`, with `assist_info_for_combine` in place of `expand_idx`.
 
     The ids from `moe_expert_num` on name the zero, copy and constant experts, in that order, whose tokens stay here.
-    `comm_alg` chooses only a board's route.
+    The first `shared_expert_rank_num` ranks hold equally many copies of each of `shared_expert_num` shared experts,
+    which get every token; the other ranks hold the routed experts. `comm_alg` chooses only a board's route.
     """
 
     index_port = "assist_info_for_combine"

@@ -30,7 +30,8 @@ LAYOUT = [
 GLOBAL_BS = Attr("global_bs", d.Int, 0)
 _SPECIAL = ("zero_expert_num", "copy_expert_num", "const_expert_num")
 LATER = [Attr("comm_alg", d.String, ""), *(Attr(name, d.Int, 0) for name in _SPECIAL)]
-ONLY_A3 = dict.fromkeys(("shared_expert_rank_num", "expert_shard_type"), "only an A3 takes it")
+ONLY_A3 = {"expert_shard_type": "the boards take only 0"}
+FIRST_VERSION = ONLY_A3 | {"shared_expert_rank_num": "only an A3 takes it; use the second version"}
 
 
 class Distribute(Fused):
@@ -53,8 +54,26 @@ class Distribute(Fused):
         return str(self.group_ep)
 
     @property
-    def local_experts(self) -> int:
+    def per_rank(self) -> int:
+        """The number of experts on a rank that holds routed ones."""
         return int(self.moe_expert_num // (self.ep_world_size - self.shared_expert_rank_num))
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether this rank holds a shared expert. Those ranks come first."""
+        return bool(self.ep_rank_id < self.shared_expert_rank_num)
+
+    @property
+    def local_experts(self) -> int:
+        return 1 if self.is_shared else self.per_rank
+
+    @property
+    def shared_ranks(self) -> range:
+        """The rank that this rank's tokens go to for each shared expert."""
+        if not self.shared_expert_rank_num:
+            return range(0)
+        copies = self.shared_expert_rank_num // self.shared_expert_num
+        return range(self.ep_rank_id % copies, self.shared_expert_rank_num, copies)
 
     @property
     def all_experts(self) -> int:
@@ -73,6 +92,10 @@ class Distribute(Fused):
             raise OperatorError(
                 f"moe_expert_num={self.moe_expert_num} must divide among the {ranks} ranks with experts"
             )
+        if (shared := self.shared_expert_rank_num) and (
+            min(shared, self.shared_expert_num) < 1 or shared % self.shared_expert_num
+        ):
+            raise OperatorError(f"shared_expert_rank_num={shared} must be a multiple of shared_expert_num")
         if self.global_bs < 0 or self.global_bs % self.ep_world_size:
             raise OperatorError(
                 f"global_bs={self.global_bs} must be 0, or the most tokens of a rank times ep_world_size"
@@ -91,12 +114,14 @@ class Distribute(Fused):
         yield from above("the length of a token", x.shape[-1], 10240 if is_layered else 7168)
         if x.shape[-1] > 0 and x.shape[-1] % 32:
             yield f"the length of a token is {x.shape[-1]}, and an A2 needs a multiple of 32"
+        if self.shared_expert_rank_num:
+            yield "an A2 has no ranks for shared experts"
         if self.comm_alg not in ("", "fullmesh", "hierarchy"):
             yield f'an A2 has no comm_alg="{self.comm_alg}"'
 
     def check_tokens(self, named: Mapping[str, Any]) -> None:
-        if self.tp_world_size > 1 or self.shared_expert_rank_num:
-            raise UnsupportedError("tp_world_size above 1 and shared_expert_rank_num can't run on the CPU")
+        if self.tp_world_size > 1:
+            raise UnsupportedError("a tp_world_size above 1 can't run on the CPU")
         ids, mask = named["expert_ids"], named["x_active_mask"]
         require_integer("expert_ids", ids)
         require_rank("expert_ids", ids, 2)
@@ -113,12 +138,8 @@ class Distribute(Fused):
         """What all ranks must agree on: the experts, the most tokens of a rank, k, and the length of a token."""
         if not (x.ranked and expert_ids.ranked):
             return [TensorType(x.dtype, UNKNOWN_RANK)]
-        tokens = self.global_bs // self.ep_world_size or expert_ids.shape[0]
-        return [
-            TensorType(
-                self.node.outputs[0].type.dtype, (self.moe_expert_num, tokens, expert_ids.shape[-1], x.shape[-1])
-            )
-        ]
+        tokens, slots = self.global_bs // self.ep_world_size or expert_ids.shape[0], self.ep_world_size * self.per_rank
+        return [TensorType(self.node.outputs[0].type.dtype, (slots, tokens, expert_ids.shape[-1], x.shape[-1]))]
 
     def active_ids(self, parts: Expansion, ids: Value, mask: Value | None) -> Value:
         """`expert_ids`, with `all_experts` for each copy that is masked out."""

@@ -297,7 +297,7 @@ class GroupedMatmulSwigluQuantV2(GroupedFormula):
         if smooth is not None:
             return None
         attrs = {name: getattr(self, name) for name in ("transpose_weight", "group_list_type")}
-        operands = [x], weights, assists, scales, [], [], [], group_list, x_scale
+        operands: list[Any] = [[x], weights, assists, scales, [], [], [], group_list, x_scale]
         (product,) = parts.call("GroupedMatmul", *operands, y_num=1, split_item=3, group_type=0, dtype=3, **attrs)
         return parts.call("DynamicQuant", parts.call("SwiGlu", product), dst_type=int(self.result_dtypes()[0]))
 

@@ -61,6 +61,7 @@ class MoeFinalizeRoutingV2(Op):
     )
     choices = {"drop_pad_mode": range(4)}
     reads_part_of = ("expanded_x",)
+    _warned = False
     notes = (
         "With `drop_pad_mode` 0 or 2, an A2 needs a row of `expanded_x` for each index, and an index of -1 warns.",
     )
@@ -104,14 +105,15 @@ class MoeFinalizeRoutingV2(Op):
         return IndexRule(inputs, {"y": "t h"}, linear=linear, added=["x1", "x2", "bias"])
 
     def kernel(self, expanded_x: Array, row_idx: Array, *optional: Any) -> Array:
-        x1, x2, bias, scales, expert_idx = map(given, optional)
+        x1, x2, bias, scales = map(given, optional[:4])
         (n, width), k = self.results[0].shape, 1 if scales is None else scales.shape[1]
-        if expanded_x.ndim == 2 and row_idx.min(initial=0) < 0:
+        if expanded_x.ndim == 2 and not self._warned and row_idx.min(initial=0) < 0:
+            self._warned = True
             self.warn_of_guess("an index of -1 gives zeros here; an A2 promises that only with drop_pad_mode 1 or 3")
         table = expanded_x.reshape(sizes.product(expanded_x.shape[:-1]), width)
         y = sum((skip for skip in (x1, x2) if skip is not None), np.zeros((n, width), table.dtype))
         for j, index in enumerate(row_idx.reshape(n, k).T if self.drop_pad_mode > 1 else row_idx.reshape(k, n)):
-            rows = _rows_at(table, index) if bias is None else _rows_at(table, index) + bias[expert_idx[:, j]]
+            rows = _rows_at(table, index) if bias is None else _rows_at(table, index) + bias[optional[4][:, j]]
             y = y + (rows if scales is None else scales[:, j, None] * rows)
         return np.asarray(y)
 

@@ -369,6 +369,7 @@ class WeightQuantBatchMatmulV2(Formula):
             return None
         if size and (min(shape) < 1 or shape[flipped] % size):
             return None
+        laid: Shape
         if not size:
             w, laid = steps.cast(parts, weight), (-1, 1) if flipped else (-1,)
         elif flipped:

@@ -37,11 +37,11 @@ def lower_packed(onnx: Emitter, scales: Operand, offsets: Operand | None, *, rou
     steps = size / onnx.Gather(onnx.constant(powers / 1024), exponent)
     steps = onnx.Where(onnx.Less(size, powers[0]), 0, onnx.Round(steps)) if rounds else onnx.Floor(steps)
     sign = onnx.cast(onnx.Less(1 / scales, 0), d.INT64)
-    words = (sign * 2**18 + exponent * 1024 + onnx.cast(steps, d.INT64)) * 2**13 + _MARK
+    words: Operand = (sign * 2**18 + exponent * 1024 + onnx.cast(steps, d.INT64)) * 2**13 + _MARK
     if offsets is None:
         return words
     field = onnx.cast(onnx.Clip(onnx.Round(onnx.Reshape(offsets, [-1])), *NINE_BITS), d.INT64)
-    return words + onnx.Mod(field, 512) * 2**_OFFSET_AT
+    return onnx.Add(words, onnx.Mod(field, 512) * 2**_OFFSET_AT)
 
 
 def scales_in(words: Array) -> Array:

@@ -113,7 +113,7 @@ class ClippedSwiglu(Op):
         else:
             a, b = onnx.multi("Split", 2, x, axis=axis, num_outputs=2)
         a = onnx.Min(a, self.limit)
-        return a / (onnx.Exp(a * -self.alpha) + 1) * (onnx.Clip(b, -self.limit, self.limit) + self.bias)
+        return onnx.Mul(a / (onnx.Exp(a * -self.alpha) + 1), onnx.Clip(b, -self.limit, self.limit) + self.bias)
 
 
 class DequantSwigluQuant(Op):
