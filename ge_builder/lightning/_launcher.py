@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import subprocess
@@ -24,6 +25,13 @@ _ScriptLauncher: Any = in_each("strategies.launchers._SubprocessScriptLauncher")
 class Launcher(_ScriptLauncher):  # type: ignore[misc]
     """Lightning's launcher, which runs the script again for each rank. The first rank's exit status is the job's."""
 
+    _children: _Children | None = None
+
+    def kill(self, signum: int) -> None:
+        if self._children:
+            self._children.are_signalled = True
+        super().kill(signum)
+
     def launch(self, function: Callable[..., Any], *arguments: Any, trainer: Any = None, **options: Any) -> Any:
         environment = self.cluster_environment
         environment.validate_settings(self.num_processes, self.num_nodes)
@@ -34,7 +42,7 @@ class Launcher(_ScriptLauncher):  # type: ignore[misc]
                 self._call_children_scripts()
             finally:
                 del os.environ[_PARENT]
-                _Children(self.procs, environment.global_rank() + 1)
+                self._children = _Children(self.procs, environment.global_rank() + 1)
         if "OMP_NUM_THREADS" not in os.environ:
             in_each("strategies.launchers.subprocess_script._set_num_threads_if_needed")[0](self.num_processes)
         return function(*arguments, **options)
@@ -48,25 +56,31 @@ class _Children:
 
     def __init__(self, processes: list[subprocess.Popen[bytes]], first_rank: int) -> None:
         self._processes, self._first_rank, self._pid = processes, first_rank, os.getpid()
+        self.are_signalled = False
         self._exiting = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="ge_builder ranks", daemon=True)
         self._watcher.start()
         atexit.register(self._at_exit)
 
+    def _is_ending_the_job(self) -> bool:
+        """Whether this process has failed or been told to stop, so that the others' ends are no news."""
+        return self.are_signalled or hasattr(sys, "last_value")
+
     def _watch(self) -> None:
         while None in (statuses := [process.poll() for process in self._processes]) and not any(statuses):
             time.sleep(_TICK)
         for rank, status in enumerate(statuses, self._first_rank):
-            if status:
+            if status and not self._is_ending_the_job():
+                deadline = time.monotonic() + _GRACE
                 self._exiting.wait(_GRACE)
-                self._end_all()
+                self._end_all(deadline)
                 how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                print(f"ge_builder: rank {rank} {how}, so the job ends", file=sys.stderr, flush=True)
-                sys.stdout.flush()
+                with contextlib.suppress(OSError, ValueError):
+                    print(f"ge_builder: rank {rank} {how}, so the job ends", file=sys.stderr, flush=True)
+                    sys.stdout.flush()
                 os._exit(128 - status if status < 0 else status)
 
-    def _end_all(self) -> None:
-        deadline = time.monotonic() + _GRACE
+    def _end_all(self, deadline: float) -> None:
         while time.monotonic() < deadline and any(process.poll() is None for process in self._processes):
             time.sleep(_TICK)
         for process in self._processes:
@@ -75,10 +89,9 @@ class _Children:
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
             self._exiting.set()
-            if hasattr(sys, "last_value"):
-                self._end_all()
-            else:
-                self._watcher.join()
+            if self._is_ending_the_job():
+                self._end_all(time.monotonic() + _GRACE)
+            self._watcher.join()
 
 
 @functools.cache

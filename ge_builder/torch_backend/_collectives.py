@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed import ReduceOp
 
 from ge_builder._arrays import Array
 from ge_builder.comm.calls import Caller
@@ -215,4 +214,4 @@ def _counts(buffers: Sequence[Buffer]) -> tuple[int, ...]:
 
 
 def _name_of(op: Any) -> str:
-    return str((op.op if isinstance(op, ReduceOp) else op).name)
+    return str(getattr(op, "op", op).name)

@@ -14,7 +14,6 @@ from typing import Any
 import torch.distributed as dist
 
 from ge_builder.cluster import Rank, RankTable
-from ge_builder.comm.framework_communicator import FrameworkCommunicator
 from ge_builder.comm.joining import join_for_framework, known_job
 from ge_builder.comm.timeouts import Timeout, connect_timeout
 from ge_builder.error import CommTimeout, UnsupportedError
@@ -46,11 +45,8 @@ def new_process_group(request: Any, options: object) -> ProcessGroup:
     world = join_for_framework(*job)
     atexit.unregister(QUEUE.finish_at_exit)
     atexit.register(QUEUE.finish_at_exit)  # last, so that it runs before the rank leaves its job
-    return ProcessGroup(world, _group_of(world, request.group_id, is_default, ranks), request.store, timeout)
-
-
-def _group_of(world: FrameworkCommunicator, name: str, is_default: bool, ranks: Any) -> FrameworkCommunicator:
-    return world.group("default_pg" if is_default else f"pg {name}", ranks)
+    name = "default_pg" if is_default else f"pg {request.group_id}"
+    return ProcessGroup(world, world.group(name, ranks), request.store, timeout)
 
 
 def _meet(
@@ -96,9 +92,9 @@ def _host() -> str:
 def _table_of_hosts(members: list[Rank], store: Any) -> RankTable:
     from ge_builder.comm.hosts import addresses, gloo
 
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, gloo.distributed.PrefixStore):
         store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
+    if not isinstance(store, gloo.distributed.TCPStore):
         return RankTable(members)  # the hosts meet at MASTER_ADDR
     table = addresses.TableAtStore(members)
     table.master = addresses.Master(store.host, store.port)

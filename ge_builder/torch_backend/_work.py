@@ -97,29 +97,21 @@ class CollectiveWork(_Work):
         with QUEUE.changed:
             if self._future is None:
                 # An error that is set on a future is only a value to torch's C++ code, unlike one that `then` meets.
-                self._signal = signal = torch.futures.Future()
-                outcome = _Outcome(self)
-                self._future = signal.then(outcome)
+                self._signal = torch.futures.Future()
+                self._future = self._signal.then(self._outcome)
                 if self._run is None:
-                    signal.set_result(None)
+                    self._signal.set_result(None)
         if torch._C._current_graph_task_id() == -1:
             self.is_awaited = True
         else:
             # DDP waits at the end of the backward pass. Just before that, an error keeps its class and Ctrl-C works.
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
         return self._future
 
-
-class _Outcome:
-    """A future's callback. torch drops it once it has run, which ends the cycle through the work."""
-
-    def __init__(self, work: CollectiveWork) -> None:
-        self._work = work
-
-    def __call__(self, signal: object) -> list[torch.Tensor]:
-        if (error := self._work.exception()) is not None:
-            raise error
-        return self._work._tensors
+    def _outcome(self, signal: object) -> list[torch.Tensor]:
+        if self._error is not None:
+            raise self._error
+        return self._tensors
 
 
 class TransferWork(_Work):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ge_builder._arrays import Array
 from ge_builder.comm.health.monitor import HealthMonitor
-from ge_builder.comm.shm.channel import Channel
+from ge_builder.comm.shm.channel import Channel, DigestMismatch
 from ge_builder.comm.shm.collectives import LocalCollectives
 from ge_builder.comm.timeouts import SLICE, Pending, Waiter
 from ge_builder.exchange.matching import find_transfer_mismatch
@@ -85,6 +85,8 @@ class Lane:
             while True:
                 had_news = self._meet(self._next_offers(pause))
                 pause = 0.0 if had_news else min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        except DigestMismatch:
+            return  # the peer has left in the middle of a round; a wait for a transfer finds out why
         except Exception as error:
             with self._owner.changed:
                 self.failure = error
