@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import os
-import re
 import shlex
 import sys
 import webbrowser
@@ -13,9 +12,8 @@ from pathlib import Path
 import click
 
 from ge_builder import formats
+from ge_builder.cli._netron import LOOPBACK, server
 from ge_builder.formats.naming import newest_dump
-
-_LOOPBACK = "127.0.0.1"
 
 
 @click.command()
@@ -27,37 +25,28 @@ def command(file: Path | None, port: int | None, no_browser: bool) -> None:
 
     FILE is an .air, ge_proto or ge_onnx file; by default the newest one here. It is served on loopback until Ctrl-C.
     """
-    import netron
-
     from ge_builder.formats.drawing import drawing
 
     file = file or newest_dump()
-    content = bytearray(drawing(formats.load(file)))
-    logging.getLogger("netron").setLevel(logging.WARNING)
+    content = drawing(formats.load(file))
     try:
-        _, bound = netron.serve(_name_for_netron(file), content, address=(_LOOPBACK, port))
+        serving = server(content, click.format_filename(file), port)
     except OSError as error:
         raise click.ClickException(f"can't serve on port {port}: {error.strerror}; pass another --port") from None
-    address = f"http://{_LOOPBACK}:{bound}"
+    bound = serving.server_address[1]
+    address = f"http://{LOOPBACK}:{bound}"
     click.echo(f"Serving {click.format_filename(file)} at {address} (Ctrl-C stops)")
     if any(os.environ.get(name) for name in ("SSH_CONNECTION", "SSH_CLIENT", "SSH_TTY")):
         click.echo(f"On your own machine, run this and open that address:\n  {_tunnel_command(bound)}")
     elif not no_browser and (sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         webbrowser.open(address)
-    netron.wait()
-
-
-def _name_for_netron(file: Path) -> str:
-    """Netron puts this name into its page unescaped, and serves every file beside it: so it is in no real folder."""
-    folder = re.sub(r"[^\w./-]", "_", os.path.abspath(file))
-    while os.path.isdir(folder):
-        folder += "_"
-    return f"{folder}/graph.onnx"
+    with serving, contextlib.suppress(KeyboardInterrupt):
+        serving.serve_forever()
 
 
 def _tunnel_command(port: int) -> str:
     connection = os.environ.get("SSH_CONNECTION", "").split()
     host, ssh_port = connection[2:] if len(connection) == 4 else (os.uname().nodename, "22")
     user = os.environ.get("USER") or os.environ.get("LOGNAME")
-    words = ["ssh", "-N", "-L", f"{port}:{_LOOPBACK}:{port}", *(["-p", ssh_port] if ssh_port != "22" else [])]
+    words = ["ssh", "-N", "-L", f"{port}:{LOOPBACK}:{port}", *(["-p", ssh_port] if ssh_port != "22" else [])]
     return shlex.join([*words, f"{user}@{host}" if user else host])

@@ -1,4 +1,4 @@
-"""The parent of a job's ranks on one host, which sees to it that no descendant outlives the job.
+"""The keeper: the parent process of a job's ranks on one host. It makes sure that no descendant outlives the job.
 
 It is a program of its own, in its own session, so that it survives the launcher's death. As a subreaper it inherits
 every orphan, so a process can't escape by `setsid` or a double fork. It imports only the standard library, to start
@@ -36,6 +36,7 @@ _NEVER = float("inf")
 
 
 def descendants(root: int) -> list[int]:
+    """The pids of a process's children, their children, and so on."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
@@ -148,6 +149,7 @@ def _main(folder: str, launcher: socket.socket) -> None:
     launcher.set_inheritable(False)
     try:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # were it stopped when the launcher died, nobody would wake it
         wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):

@@ -23,11 +23,15 @@ from ge_builder.cluster.job_folder import UNTAGGED
 _GRACE = 2.0
 """Seconds that the other ranks get after a failure, to print their own error."""
 _VICTIM_GRACE = 6.0
-"""The same while only victims have ended: the rank that failed first is still on its way out."""
+"""The same while only ranks that lost a peer have ended, since the rank that failed first has yet to exit."""
+_KEEPER_TIME = _keeper.KILL_AFTER + _keeper.GIVE_UP_AFTER + _GRACE
+"""Seconds in which a keeper that runs has ended a job."""
 _TICK = 0.05
 
 
 class Supervisor:
+    """The launcher's side of a job: it starts the keeper, relays output, and decides when to stop the ranks."""
+
     def __init__(self, folder: Path, ranks: Sequence[RankProcess]) -> None:
         self.signal: int | None = None
         """The signal that interrupted the launcher."""
@@ -37,6 +41,7 @@ class Supervisor:
         self._ranks = {process.rank: process for process in ranks}
         self._streams = [s for process in ranks for s in (process.stdout, process.stderr) if s is not None]
         self._stopping = False
+        self._keeper_due = float("inf")
         self._socket, self._keepers_socket = socket.socketpair()
         self.relay = Relay(self._streams, folder / UNTAGGED, on_error=self._stop)
 
@@ -46,10 +51,10 @@ class Supervisor:
             keeper = self._start_keeper()
             self.relay.start()
             try:
-                self._watch()
+                self._watch(keeper)
             finally:
                 self._socket.shutdown(socket.SHUT_WR)
-                keeper.wait()  # it has a deadline of its own
+                self._await(keeper)
             if self.survivors is None:
                 self._kill_process_groups()
             self._drain()
@@ -81,7 +86,7 @@ class Supervisor:
             for writer in writers:
                 os.close(writer)
 
-    def _watch(self) -> None:
+    def _watch(self, keeper: subprocess.Popen[bytes]) -> None:
         unread = b""
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
@@ -91,9 +96,33 @@ class Supervisor:
                         return
                     *lines, unread = (unread + received).split(b"\n")
                     for event, rank, number in map(bytes.split, lines):
-                        self._note(event, int(rank), int(number))
-                elif not self._stopping and time.monotonic() > self._deadline():
+                        self._record(event, int(rank), int(number))
+                    continue
+                if not self._stopping and time.monotonic() > self._deadline():
                     self._stop()
+                if not self._tend(keeper):
+                    return
+
+    def _await(self, keeper: subprocess.Popen[bytes]) -> None:
+        self._keeper_due = min(self._keeper_due, time.monotonic() + _KEEPER_TIME)
+        while keeper.returncode is None and self._tend(keeper):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                keeper.wait(_TICK)
+
+    def _tend(self, keeper: subprocess.Popen[bytes]) -> bool:
+        """Wake the keeper if it was stopped. If it is overdue even so, as under a debugger, kill all and give False."""
+        if time.monotonic() < self._keeper_due:
+            with contextlib.suppress(ChildProcessError):
+                if os.waitid(os.P_PID, keeper.pid, os.WSTOPPED | os.WNOHANG):
+                    keeper.send_signal(signal.SIGCONT)
+            return True
+        for pid in _keeper.descendants(keeper.pid) if keeper.poll() is None else ():
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        keeper.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            keeper.wait(_GRACE / 2)
+        return False
 
     def _receive(self) -> bytes:
         try:
@@ -101,7 +130,7 @@ class Supervisor:
         except ConnectionError:
             return b""
 
-    def _note(self, event: bytes, rank: int, number: int) -> None:
+    def _record(self, event: bytes, rank: int, number: int) -> None:
         if event == b"done":
             self.survivors = number
         elif event == b"started":
@@ -117,6 +146,8 @@ class Supervisor:
 
     def _stop(self, number: int = signal.SIGTERM) -> None:
         self._stopping = True
+        allowed = _GRACE if number == signal.SIGKILL else _KEEPER_TIME
+        self._keeper_due = min(self._keeper_due, time.monotonic() + allowed)
         for process in self._ranks.values():
             process.stopped = process.stopped or process.status is None
         self._signal_all(number)
@@ -132,7 +163,7 @@ class Supervisor:
                     os.killpg(process.pid, signal.SIGKILL)
 
     def _drain(self) -> None:
-        """Wait for whoever reads our output, as any program does, until we are told to end."""
+        """Wait until the output has been written, however slow its reader is, unless a signal ends the launcher."""
         self.relay.finish()
         while self.relay.is_alive() and self.signal is None:
             self.relay.join(_TICK)
@@ -146,7 +177,9 @@ class Supervisor:
     def _suspend(self, number: int, frame: object) -> None:
         # The ranks have sessions of their own, so the terminal's Ctrl-Z reaches only the launcher.
         self._signal_all(signal.SIGSTOP)
+        suspended_at = time.monotonic()
         os.kill(os.getpid(), signal.SIGSTOP)
+        self._keeper_due += time.monotonic() - suspended_at
         self._signal_all(signal.SIGCONT)
 
     @contextlib.contextmanager

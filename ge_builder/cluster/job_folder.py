@@ -20,6 +20,9 @@ from ge_builder.error import GeError, InvalidValueError
 
 JOB_DIR = "GE_BUILDER_JOB_DIR"
 UNTAGGED = "untagged"
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_SPARE_DESCRIPTORS = 2
+"""Held while a job's folder exists, so that there are enough to remove it."""
 _LONGEST_TEMP_DIR = 32
 """Ranks keep sockets in the folder, and a socket's path stops at 107 bytes."""
 
@@ -33,22 +36,48 @@ def untag_stdout() -> None:
     folder, rank = os.environ.get(JOB_DIR), os.environ.get("RANK")
     if folder and rank:
         sys.stdout.flush()
-        with Path(folder, UNTAGGED).open("a", encoding="ascii") as file:
-            file.write(f"{rank}\n")
+        try:
+            with Path(folder, UNTAGGED).open("a", encoding="ascii") as file:
+                file.write(f"{rank}\n")
+        except OSError as error:
+            if text := shortage(error, folder):
+                raise GeError(text) from None
+            raise
 
 
 @contextlib.contextmanager
 def new_job_folder() -> Iterator[Path]:
+    """A folder that is removed after the block. A lack of space or descriptors there is raised as a `GeError`."""
     choices = (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")
     usable = (path for path in choices if len(os.fsencode(path)) <= _LONGEST_TEMP_DIR and os.access(path, os.W_OK))
     if (parent := next(usable, None)) is None:
         raise InvalidValueError(f"set TMPDIR to a writable folder whose path has at most {_LONGEST_TEMP_DIR} bytes")
-    folder = tempfile.mkdtemp(prefix="ge-job-", dir=parent)
+    folder = parent
     try:
-        yield Path(folder)
+        with contextlib.ExitStack() as cleanup:
+            folder = tempfile.mkdtemp(prefix="ge-job-", dir=parent)
+            cleanup.callback(_remove, folder)
+            for _ in range(_SPARE_DESCRIPTORS):
+                cleanup.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            yield Path(folder)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not str(error.filename or folder).startswith(folder):
+        is_elsewhere = error.errno in NO_SPACE and not str(error.filename or folder).startswith(folder)
+        if is_elsewhere or not (text := shortage(error, parent)):
             raise
-        raise GeError(f"can't write in {parent}: {error.strerror}; free some space there, or set TMPDIR") from None
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)  # the keeper has done it, unless it never ran or was killed
+        raise GeError(text) from None
+
+
+def shortage(error: OSError, folder: str | Path) -> str:
+    """What to tell the user if `error` is a lack of descriptors, or of space in `folder`; otherwise nothing."""
+    if error.errno in NO_SPACE:
+        return f"can't write in {folder}: {error.strerror}; free some space there, or set TMPDIR"
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return f"too many open files, of which a process may have {os.sysconf('SC_OPEN_MAX')}; raise `ulimit -n`"
+    return ""
+
+
+def _remove(folder: str) -> None:
+    """The keeper has done this, unless it never ran or was killed."""
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)  # this needs no descriptor
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Start one process for each of this host's ranks, and see the job to its end."""
+"""Start one process for each of this host's ranks, and supervise the job until it ends."""
 
 from __future__ import annotations
 
@@ -18,15 +18,20 @@ from ge_builder.cluster.devices import logical_device_id, rank_environment, requ
 from ge_builder.cluster.job_folder import JOB_DIR, UNTAGGED, new_job_folder
 from ge_builder.cluster.placement import Placement
 from ge_builder.cluster.table import Rank
-from ge_builder.error import InvalidValueError
+from ge_builder.error import GeError, InvalidValueError
 
 __all__ = ["Outcome", "launch", "rank_command"]
+
+_OWN_DESCRIPTORS = 8
+"""How many files a launch opens besides each rank's two pipes and its log."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended on this host."""
+
     status: int
-    """That of the first failure, 128 plus the number for a signal, or 0."""
+    """The exit status: the first failure's, 128 plus the number of a signal, or 0."""
     summary: str
     """What to tell the user; empty if there is nothing."""
     interrupted: bool = False
@@ -53,6 +58,7 @@ def launch(
     require_visible(table, ranks)
     commands = {rank.rank_id: rank_command(command, rank.rank_id, logical_device_id(rank.device_id)) for rank in ranks}
     _prepare_standard_streams()
+    _allow_descriptors((4 + (log_dir is not None)) * len(ranks) + _OWN_DESCRIPTORS)
     with new_job_folder() as folder, contextlib.ExitStack() as logs:
         table_file = table.path
         if table_file is None or not table_file.is_file():
@@ -96,8 +102,20 @@ def rank_command(command: Sequence[str], rank_id: int, device_id: int) -> list[s
     )
 
 
+def _allow_descriptors(count: int) -> None:
+    """Make sure that this process may open `count` more files, by raising its soft limit if need be."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(os.listdir("/proc/self/fd")) + count
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise GeError(f"this launch needs {needed} open files, and a process may have {hard}; raise `ulimit -n`")
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
 def _prepare_standard_streams() -> None:
-    """One that is closed, as under some daemons, would give its number to one of our pipes."""
+    """Open any standard stream that is closed, as under some daemons, or one of our pipes would get its number."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= STDERR:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -217,37 +217,44 @@ class Communicator:
         request: Request | None = None,
     ) -> Array:
         """Run a call on arrays, or a graph's `request`, for which `arguments` is only a key in the cache of calls."""
-        if self._is_shut or self._lease.released:
-            raise self._closed_error(method)
-        key = (method, arguments) if data is None else (method, arguments, data.dtype, data.shape)
         try:
-            call = self._group.ready[key]
-        except (KeyError, TypeError):
-            if request is None:
-                options = dict(zip(_PARAMETERS.get(method, ()), arguments, strict=True))
-                request = Request(method, self.name, Origin(method, ""), data, options)
-            call = self._prepare(request, key)
-        if data is None:
-            data = np.empty(0, call.dtype)
-        if out is not None:
-            if not (type(out) is ndarray and out.dtype is call.dtype and out.shape == call.shape and out.flags.carray):
-                _vet_out(out, call)
-            elif call.is_staged:
-                self._endpoint.run(call, data, out)
-                return out
-            is_plain = type(out) is ndarray and out.flags.c_contiguous
-            if is_plain and ((out is data and method == "all_reduce") or not np.may_share_memory(data, out)):
-                if call.route.has_gaps:
-                    out.fill(0)
-                self._endpoint.run(call, data, out)
-                return out
-        result = (np.zeros if call.route.has_gaps else np.empty)(call.shape, call.dtype)
-        if not self._endpoint.run(call, data, result):
-            return NO_DATA
-        if out is None:
-            return result
-        out[...] = result
-        return out
+            if self._is_shut or self._lease.released:
+                raise self._closed_error(method)
+            key = (method, arguments) if data is None else (method, arguments, data.dtype, data.shape)
+            try:
+                call = self._group.ready[key]
+            except (KeyError, TypeError):
+                call = self._prepare(request or self._request(method, data, arguments), key)
+            if data is None:
+                data = np.empty(0, call.dtype)
+            if out is not None:
+                is_plain = type(out) is ndarray and out.flags.carray
+                if not (is_plain and out.dtype is call.dtype and out.shape == call.shape):
+                    _vet_out(out, call)
+                elif call.is_staged:
+                    self._endpoint.run(call, data, out)
+                    return out
+                if is_plain and ((out is data and method == "all_reduce") or not np.may_share_memory(data, out)):
+                    if call.route.has_gaps:
+                        out.fill(0)
+                    self._endpoint.run(call, data, out)
+                    return out
+            result = (np.zeros if call.route.has_gaps else np.empty)(call.shape, call.dtype)
+            if not self._endpoint.run(call, data, result):
+                return NO_DATA
+            if out is None:
+                return result
+            out[...] = result
+            return out
+        except (KeyboardInterrupt, SystemExit) as error:
+            # If the program catches it and goes on, its next call would pair with the one that the others are in.
+            if request is None and self.size > 1:
+                self._endpoint.interrupted(method, self.name, error)
+            raise
+
+    def _request(self, method: str, data: Array | None, arguments: tuple[Any, ...]) -> Request:
+        options = dict(zip(_PARAMETERS.get(method, ()), arguments, strict=True))
+        return Request(method, self.name, Origin(method, ""), data, options)
 
     def _prepare(self, request: Request, key: Hashable) -> PreparedCall:
         for option, value in request.options.items():

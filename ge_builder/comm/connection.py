@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ge_builder._arrays import Array
+from ge_builder._source import user_source
 from ge_builder.cluster import RankTable
 from ge_builder.comm.calls import CallReport, PreparedCall, find_fault
 from ge_builder.comm.endpoint import Endpoint
@@ -22,6 +23,7 @@ from ge_builder.comm.shm.collectives import LocalCollectives
 from ge_builder.comm.timeouts import SLICE, Pending
 from ge_builder.comm.transfers.posting import Transfers
 from ge_builder.error import CollectiveMismatch, CommError
+from ge_builder.exchange.request import Origin
 from ge_builder.exchange.signature import Signature
 
 if TYPE_CHECKING:
@@ -91,7 +93,9 @@ class Connection(Endpoint):
                 if self._watchdog and self._watchdog.is_announced:
                     self.monitor.end_wait()
             except BaseException as error:
-                self._fail(call, error)
+                self._fail(call, fault := self.monitor.rendezvous.explained(error))
+                if fault is not error:
+                    raise fault from None
                 if isinstance(error, CommError):
                     error.with_traceback(None)  # where in the wait it was found says nothing, on every rank
                 raise
@@ -212,16 +216,21 @@ class Connection(Endpoint):
             self._watchdog = Watchdog(self.monitor, call.name, call.members, call.located(), call.caller)
         self._watchdog.poll(pending, since)
 
+    def interrupted(self, method: str, group: str, error: BaseException) -> None:
+        self.fail("", (), Signature(method, group, *Origin(method, str(user_source()))), error)
+
     def _fail(self, call: PreparedCall, error: BaseException) -> None:
         self.fail(call.name, call.members, call.located(), error)
 
     def fail(self, name: str, members: Collection[int], call: Signature, error: BaseException) -> None:
         """Tell the other ranks of the first error after which this one is out of step, and refuse further calls."""
         if self.refusal is None:
+            kind, state = type(error) if isinstance(error, CommError) else CommError, self.monitor.state
+            # Set first, in case a second interrupt ends the announcement.
+            self.refusal = lambda: kind(
+                f"rank {state.rank} can't communicate after an earlier failure: {''.join(state.fault[1:])}"
+            )
             self.monitor.announce_fault(name, members, call, error)
-            kind = type(error) if isinstance(error, CommError) else CommError
-            text = f"rank {self.rank} can't communicate after an earlier failure: {self.monitor.state.fault[1]}"
-            self.refusal = lambda: kind(text)
 
     def abandon(self, reason: str, run: int) -> None:
         if self.refusal is None:

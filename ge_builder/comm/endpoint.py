@@ -43,7 +43,11 @@ class Endpoint:
         group.sequence += call.advance
         return True
 
+    def interrupted(self, method: str, group: str, error: BaseException) -> None:
+        """Take note that an interrupt ended a call on arrays, perhaps before it began. Alone, a rank can go on."""
+
     def abandon(self, reason: str, run: int) -> None:
+        """Give up the run of a graph with this number. Later calls match only those of ranks that did the same."""
         self.abandoned = run
         self.forget_calls()
 

@@ -1,4 +1,4 @@
-"""How a process comes to be a rank. It is one rank of one job at a time, however many parts of it communicate."""
+"""Join and leave a job. A process is one rank of one job at a time, and all its communicators share that."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def _connect(table: RankTable, rank: int) -> Endpoint:
 
 
 def _leave_with_worker() -> None:
-    """`multiprocessing` hides its workers' errors from exit handlers, or runs none: every end would seem a crash."""
+    """Leave at the end of a `multiprocessing` worker, where exit handlers don't run or can't see its error."""
     import multiprocessing.util
 
     def leave() -> None:

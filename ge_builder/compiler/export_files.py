@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from ge_builder._files import atomic_writer
+from ge_builder._onnxruntime import new_session
 from ge_builder.ir import Array
 from ge_builder.ir.dtypes import from_numpy
 from ge_builder.ops.lowering.emitter import ONNX_DTYPES
@@ -24,7 +25,6 @@ _PAGE = 4096  # a runtime can map only what starts on a page
 def runtime_complaint(model: ModelProto, weights: Mapping[str, Array]) -> str:
     """Why ONNX Runtime would not load the model, or an empty string. Weights stand as inputs, so none is copied."""
     import onnx
-    import onnxruntime as ort
 
     trial = onnx.ModelProto()
     trial.CopyFrom(model)
@@ -32,13 +32,8 @@ def runtime_complaint(model: ModelProto, weights: Mapping[str, Array]) -> str:
         trial.graph.input.append(
             onnx.helper.make_tensor_value_info(name, ONNX_DTYPES[from_numpy(array.dtype)], array.shape)
         )
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        ort.InferenceSession(
-            trial.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
+        new_session(trial.SerializeToString())
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         return str(error)
     return ""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ge_builder._arrays import Array
+from ge_builder._onnxruntime import new_session
 from ge_builder.error import DTypeError, InvalidValueError
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -124,7 +125,6 @@ def _fold(ufunc: np.ufunc, parts: Sequence[Array], out: Array) -> None:
 
 @functools.lru_cache(maxsize=32)
 def _float16_session(reduction: str, count: int, given: np.dtype[Any], wanted: np.dtype[Any]) -> Any:
-    import onnxruntime as ort
     from onnx import TensorProto, helper
 
     given_type, wanted_type = map(helper.np_dtype_to_tensor_dtype, (given, wanted))
@@ -137,9 +137,4 @@ def _float16_session(reduction: str, count: int, given: np.dtype[Any], wanted: n
     inputs = [helper.make_tensor_value_info(f"x{index}", given_type, ["n"]) for index in range(count)]
     graph = helper.make_graph(nodes, reduction, inputs, [helper.make_tensor_value_info("y", wanted_type, ["n"])])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.enable_mem_pattern = False
-    options.log_severity_level = 4
-    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return new_session(model.SerializeToString())

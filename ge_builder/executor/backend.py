@@ -18,8 +18,8 @@ class Engine(Protocol):
     def run_graph(
         self, graph_id: int, feeds: Sequence[Array] | Mapping[str, Array], fetch: Sequence[str | Value]
     ) -> list[Array]: ...
-    def skip_run(self, graph_id: int | None, error: Exception) -> None:
-        """The caller refused a `run_graph` with this error. The id is None if it named no graph."""
+    def communicates(self, graph_id: int) -> bool:
+        """Whether the other ranks may count on a run under this id. They may if it is unknown here."""
 
     def get_variable(self, name: str) -> Array: ...
     def set_variable(self, name: str, value: Array) -> None: ...
@@ -28,9 +28,12 @@ class Engine(Protocol):
 class Job(Protocol):
     """What lives between `ge_initialize` and `ge_finalize`."""
 
+    runs: int
+    """How many runs of graphs that communicate this rank has begun or skipped."""
+
     def open_session(self, options: Mapping[str, str]) -> Engine: ...
-    def skip_run(self, error: Exception) -> None:
-        """A session that has ended refused a `run_graph` with this error."""
+    def skip_run(self, number: int, error: BaseException) -> None:
+        """Tell the other ranks that `error` ended run `number`, at whatever point. Telling it again does nothing."""
 
     def close(self) -> None: ...
 
@@ -63,6 +66,11 @@ def finalize() -> None:
     job, _job = _job, None
     if job is not None:
         job.close()
+
+
+def next_run() -> int:
+    """The number that the next run of a graph that communicates will have."""
+    return 1 if _job is None else _job.runs + 1
 
 
 def job_options() -> dict[str, str]:

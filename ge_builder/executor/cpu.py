@@ -27,6 +27,8 @@ from ge_builder.ops.registry import operators
 
 
 class CpuJob:
+    """The CPU back end's `Job`: this rank's identity, its groups, and the driver that answers plans' requests."""
+
     def __init__(self, options: Mapping[str, str]) -> None:
         vet_options(options)
         self.options = dict(options)
@@ -42,7 +44,7 @@ class CpuJob:
         self.threads = thread_count(len(table.ranks_on(own.server_id)))
         self._members = dict(members_of(None, self.size))
         self._groups: dict[str, tuple[GraphCommunicator, Place]] = {}
-        self._runs = 0
+        self.runs = self._skipped = 0
         self._add_groups(options)
         self._world = join(table, self.rank)
         self.recorder = Recorder.if_asked(self.rank, lambda: self._world.waited_ns)
@@ -105,22 +107,21 @@ class CpuJob:
 
     def run_with_peers(self, program: Running[list[Array]]) -> list[Array]:
         """Run a graph that communicates. If it fails, the ranks that count on the rest of it are told."""
-        self._runs += 1
+        number = self.runs = self.runs + 1
         try:
             return self.run(program)
         except CommError:
             raise
         except BaseException as error:
-            self._abandon(error)
+            self.skip_run(number, error)
             raise
 
-    def skip_run(self, error: Exception) -> None:
-        """Count a run that never began, or this rank's next one would pair with the one that the others are in."""
-        self._runs += 1
-        self._abandon(error)
-
-    def _abandon(self, error: BaseException) -> None:
-        self._world.abandon(f"{type(error).__name__}: {error}", self._runs)
+    def skip_run(self, number: int, error: BaseException) -> None:
+        """A run that never began is counted too, or this rank's next one would pair with the one the others are in."""
+        self.runs = max(self.runs, number)
+        if self._skipped < number:
+            self._world.abandon(f"{type(error).__name__}: {error}".removesuffix(": "), number)
+            self._skipped = number
 
     def run(self, program: Running[list[Array]]) -> list[Array]:
         try:
@@ -139,6 +140,8 @@ class CpuJob:
 
 
 class CpuEngine:
+    """The CPU back end's `Engine`: a `Runtime` behind a lock."""
+
     def __init__(self, job: CpuJob, options: Mapping[str, str]) -> None:
         self._job = job
         self._options = job.options | dict(options)
@@ -166,11 +169,8 @@ class CpuEngine:
             run = self._job.run_with_peers if self._communicates[graph_id] else self._job.run
             return run(self._runtime.run_graph(graph_id, feeds, fetch))
 
-    def skip_run(self, graph_id: int | None, error: Exception) -> None:
-        with self._lock:
-            # Under an id that is unknown here, the other ranks may have a graph that communicates.
-            if graph_id is None or self._communicates.get(graph_id, True):
-                self._job.skip_run(error)
+    def communicates(self, graph_id: int) -> bool:
+        return self._communicates.get(graph_id, True)
 
     def get_variable(self, name: str) -> Array:
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -49,9 +50,10 @@ class Interpreter:
         self._communications: dict[plan.Step, CommunicationRunner] = {}
         self._kernels: dict[plan.Step, KernelRunner] = {}
         verdicts: dict[Hashable, Verdict] = {}
+        repeats = Counter(step.model for step in _all_steps(compiled.steps) if isinstance(step, plan.Segment))
         for step in _all_steps(compiled.steps):
             if isinstance(step, plan.Segment):
-                self._segments[step] = SegmentRunner(step, rank.threads)
+                self._segments[step] = SegmentRunner(step, rank.threads, repeats[step.model])
             elif isinstance(step, plan.Communicate):
                 self._communications[step] = CommunicationRunner(step, rank.place_in, rank.bind_request)
             elif isinstance(step, plan.Call):
@@ -59,6 +61,10 @@ class Interpreter:
         self._buffers = None if checks else lay_out(compiled)
         self._bound: BoundPlan | None = None
         self._bound_at = -1
+
+    @property
+    def constants(self) -> Sequence[Array | None]:
+        return self._plan.initial
 
     def run(self, feeds: Sequence[Array], empty: frozenset[str]) -> Running[list[Array]]:
         """`empty` names the nodes that meet an empty tensor; several ONNX Runtime kernels are wrong on those."""

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ge_builder._arrays import Array, aligned, aligned_empty
+from ge_builder._onnxruntime import onnxruntime
 from ge_builder.compiler.plan import Segment
 from ge_builder.error import InvalidValueError
+from ge_builder.executor.ort_sessions import Branch, session_for
 from ge_builder.ir import DataType
 from ge_builder.ir.dtypes import from_numpy, to_numpy
 from ge_builder.ops.lowering.emitter import ONNX_DTYPES
 
-_sessions: weakref.WeakValueDictionary[tuple[bytes, int, int], Any] = weakref.WeakValueDictionary()
+_SMALL = 16384
+"""The elements of a tensor up to which waking other threads costs more than they save."""
 
 
 def thread_count(local_ranks: int) -> int:
@@ -32,38 +33,17 @@ def thread_count(local_ranks: int) -> int:
     return max(1, cores // local_ranks)
 
 
-@functools.cache
-def _onnxruntime() -> Any:
-    import onnxruntime as ort
-
-    # Sessions that each keep an arena take many times the memory of ones that share it.
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    with contextlib.suppress(RuntimeError):  # the program registered one itself
-        ort.create_and_register_allocator(memory, None)
-    return ort
-
-
-def _session(model: bytes, threads: int) -> Any:
-    key = (model, threads, os.getpid())  # a forked child has none of its parent's threads
-    session = _sessions.get(key)
-    if session is None:
-        ort = _onnxruntime()
-        options = ort.SessionOptions()
-        # Lowerings are already what should run; rewrites would move roundings and make `fetch` change results.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = threads
-        options.enable_mem_pattern = False
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        session = _sessions[key] = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        session.disable_fallback()
-    return session
-
-
 class SegmentRunner:
-    def __init__(self, segment: Segment, threads: int) -> None:
-        self._session = _session(segment.model, threads)
+    """Runs one segment: on the rank's threads if its tensors are large, and else on the calling thread."""
+
+    def __init__(self, segment: Segment, threads: int, repeats: int) -> None:
+        """`repeats` is the number of the plan's segments that have this one's model."""
+        values = (value for node in segment.nodes for value in (*node.inputs, *node.outputs) if value is not None)
+        types = [value.type for value in values] if threads > 1 else []
+        is_large, is_static = any(x.static and x.size > _SMALL for x in types), all(x.static for x in types)
+        self._model, self._threads = segment.model, threads
+        self._session = session_for(segment.model, threads if is_large else 1, is_hot=is_static and repeats > 2)
+        self._may_grow = threads > 1 and not is_large and not is_static
         self._inputs = [(name, segment.slots[value]) for name, value in segment.inputs.items()]
         self._names = list(segment.outputs)
         self._slots = [segment.slots[value] for value in segment.outputs.values()]
@@ -71,20 +51,27 @@ class SegmentRunner:
         self._bfloat16 = [name for name, value in segment.inputs.items() if value.type.dtype is DataType.DT_BF16]
         self._gives_bfloat16 = any(value.type.dtype is DataType.DT_BF16 for value in segment.outputs.values())
 
-    def run(self, slots: list[Any]) -> None:
+    def run(self, slots: list[Any] | dict[int, Any]) -> None:
         feeds = {name: slots[slot] for name, slot in self._inputs}
         for name in self._aligned:
             feeds[name] = aligned(feeds[name])
+        session = self._session
+        if self._may_grow and any(array.size > _SMALL for array in feeds.values()):
+            session = self._threaded_session
         if self._bfloat16 or self._gives_bfloat16:
-            results = self._run_with_bfloat16(feeds)
+            results = self._run_with_bfloat16(session, feeds)
         else:
-            results = self._session.run(self._names, feeds)
+            results = session.run(self._names, feeds)
         for slot, result in zip(self._slots, results, strict=True):
             slots[slot] = result
 
-    def _run_with_bfloat16(self, feeds: dict[str, Array]) -> list[Array]:
+    @functools.cached_property
+    def _threaded_session(self) -> Any:
+        return session_for(self._model, self._threads)
+
+    def _run_with_bfloat16(self, session: Any, feeds: dict[str, Array]) -> list[Array]:
         """ONNX Runtime does not convert bfloat16 to or from NumPy, so its bits are handed over."""
-        wrap = _onnxruntime().OrtValue
+        wrap = onnxruntime().OrtValue
         arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
         values = {
             name: wrap.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), ONNX_DTYPES[DataType.DT_BF16])
@@ -93,7 +80,7 @@ class SegmentRunner:
             for name, array in arrays.items()
         }
         results = []
-        for value in self._session.run_with_ort_values(self._names, values):
+        for value in session.run_with_ort_values(self._names, values):
             if value.element_type() == ONNX_DTYPES[DataType.DT_BF16]:
                 results.append(aligned_empty(tuple(value.shape()), to_numpy(DataType.DT_BF16)))
                 if results[-1].size:
@@ -103,6 +90,8 @@ class SegmentRunner:
         return results
 
     def bind(self, slots: Sequence[Any]) -> Callable[[], None]:
+        if isinstance(self._session, Branch):
+            return functools.partial(self._run_into, slots)
         binding = self._session.io_binding()
         # Only a constant or a variable that nothing has written to can need a copy here.
         arrays = {name: np.asarray(slots[slot], order="C") for name, slot in self._inputs}
@@ -113,6 +102,12 @@ class SegmentRunner:
             _bind(binding.bind_output, name, slots[slot])
         binding.arrays = arrays  # it holds only their addresses
         return functools.partial(self._session.run_with_iobinding, binding)
+
+    def _run_into(self, slots: Sequence[Any]) -> None:
+        results = {slot: slots[slot] for _, slot in self._inputs}
+        self.run(results)
+        for slot in self._slots:
+            slots[slot][...] = results[slot]
 
 
 def _bind(bind: Callable[..., None], name: str, array: Array) -> None:

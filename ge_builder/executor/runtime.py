@@ -24,6 +24,7 @@ from ge_builder.executor.feeds import (
 )
 from ge_builder.executor.interpreter import Interpreter, Rank, Running
 from ge_builder.executor.numerics import checks_numerics, require_finite
+from ge_builder.executor.release import bytes_held, released
 from ge_builder.executor.trace import PREPARE, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, Graph, Node, TensorType, Value
@@ -36,6 +37,8 @@ _MOST_PLANS, _MOST_SHAPES = 32, 4096
 
 
 class Runtime:
+    """The graphs and the variables of one session on one rank. Real ranks and `simulate` both drive it."""
+
     def __init__(
         self,
         rank: int,
@@ -65,16 +68,24 @@ class Runtime:
 
 
 class _AddedGraph:
+    """A graph of a session, with its plans for the types that it was fed."""
+
     def __init__(self, rank: Rank, graph: Graph, inputs: Sequence[Node], variable_names: Sequence[str]) -> None:
-        self.graph, self._rewritten = graph, Rewritten(graph, rank.number)
+        self.graph = graph
+        self._plans: dict[Hashable, Interpreter] = {}
+        self._rewritten = Rewritten(graph, rank.number)
         self._rank, self._inputs, self._variable_names = rank, inputs, variable_names
         self._written = [index for index, node in enumerate(inputs) if node.is_written_input]
         self._variable_types: dict[str, TensorType] = {}
         self._version = -1
         self._warned = False
-        self._plans: dict[Hashable, Interpreter] = {}
         self._by_shapes: dict[Hashable, tuple[Hashable, frozenset[str]]] = {}
         """For the exact types that were fed: the plan's key, and what `_check_sizes` gave."""
+
+    def __del__(self) -> None:
+        size = bytes_held(self.graph, (array for plan in self._plans.values() for array in plan.constants))
+        vars(self).clear()
+        released(size)
 
     def run(self, fed: Sequence[Array] | Mapping[str, Array], fetch: tuple[str | Value, ...]) -> Running[list[Array]]:
         require_complete(self.graph)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from ge_builder import ir
 from ge_builder.allocator import Allocator
-from ge_builder.error import GeError, InvalidValueError, UnsupportedError
+from ge_builder.error import CommError, GeError, InvalidValueError, UnsupportedError
 from ge_builder.executor import backend
 from ge_builder.graph import Graph, Tensor
 from ge_builder.graph._arguments import ApiCall, NotCopyable, expect, expect_int, expect_options, wrong_type
@@ -20,6 +21,30 @@ from ge_builder.session._feeds import Feed, Fetch, feed_array, feed_arrays, fetc
 from ge_builder.session._snapshot import snapshot_of
 
 __all__ = ["GeError", "Session"]
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _telling_peers(run: _Method) -> _Method:
+    """Wrap `run_graph` so that the other ranks learn of any run that it does not finish.
+
+    An interrupt can come at any instruction, even before a function's first, so no `try` inside the method would do.
+    """
+
+    @functools.wraps(run)
+    def guarded(self: Session, *arguments: Any, **options: Any) -> Any:
+        number = backend.next_run()
+        try:
+            return run(self, *arguments, **options)
+        except CommError:  # the other ranks have it too
+            raise
+        except BaseException as error:
+            if self._communicates(arguments[0] if arguments else options.get("graph_id")):
+                with contextlib.suppress(GeError):  # without a job there is nobody to tell
+                    backend.current_job().skip_run(number, error)
+            raise
+
+    return cast(_Method, guarded)
 
 
 class Session(NotCopyable):
@@ -72,6 +97,7 @@ class Session(NotCopyable):
             self._engine(graph_id).remove_graph(graph_id)
             del self._graphs[graph_id]
 
+    @_telling_peers
     def run_graph(
         self, graph_id: int, inputs: Sequence[Feed] | Mapping[str, Feed], *, fetch: Sequence[Fetch] | None = None
     ) -> list[Tensor]:
@@ -80,25 +106,17 @@ class Session(NotCopyable):
         Returns the outputs in order, then one tensor for each item of `fetch`: a TensorHolder, a node's name
         ("MatMul_3", "Split_2:1"), or a `name_scope`, which stands for the last value made in it.
         """
-        number = None
-        try:
-            number = expect_int("graph_id", graph_id)
-            feeds, targets = feed_arrays(inputs), fetch_targets(fetch)
-            with ApiCall("RunGraph", graph_id=number):
-                engine = self._engine(number)
-        except Exception as error:
-            self._skip_run(number, error)
-            raise
+        number = expect_int("graph_id", graph_id)
+        feeds, targets = feed_arrays(inputs), fetch_targets(fetch)
         with ApiCall("RunGraph", graph_id=number):
-            outputs = engine.run_graph(number, feeds, targets)
+            outputs = self._engine(number).run_graph(number, feeds, targets)
         return [Tensor._around(native(output)) for output in outputs]
 
-    def _skip_run(self, graph_id: int | None, error: Exception) -> None:
+    def _communicates(self, graph_id: Any) -> bool:
         try:
-            self._engine().skip_run(graph_id, error)
+            return self._engine().communicates(expect_int("graph_id", graph_id))
         except GeError:
-            with contextlib.suppress(GeError):  # without a job there is nobody to tell
-                backend.current_job().skip_run(error)
+            return True
 
     def get_variable(self, name: str) -> Array:
         """A copy of the variable's value."""

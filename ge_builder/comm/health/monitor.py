@@ -1,4 +1,4 @@
-"""A rank as the others see it, and the others as it sees them, on this host and beyond."""
+"""Publish this rank's state and read the other ranks', on this host and on the others."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class HealthMonitor:
+    """Joins the local rendezvous and, in a job of several hosts, starts the heartbeat. It reads and writes both."""
+
     def __init__(self, table: RankTable, rank: int) -> None:
         self.connect_timeout, self.exec_timeout = connect_timeout(), exec_timeout()
         self.state = RankState.of_this_process(table, rank)
@@ -62,6 +64,7 @@ class HealthMonitor:
         self.publish()
 
     def announce_fault(self, name: str, members: Collection[int], call: Signature, error: BaseException) -> None:
+        """Publish the error that ended a call, for the ranks that need this one to raise."""
         if not isinstance(error, CommError):
             place = f"in {call.operator} at {call.source}"
             error = PeerLost(f"rank {self.state.rank} is gone: it was stopped by {_summary(error)} {place}")
@@ -73,7 +76,8 @@ class HealthMonitor:
 
     def announce_abandonment(self, reason: str, run: int) -> None:
         self.state.abandoned, self.state.abandoned_for = run, reason
-        self.publish()
+        with contextlib.suppress(OSError):  # then the others learn of it from this rank's next call
+            self.publish()
 
     def leave(self, exiting: bool = False) -> None:
         error = sys.exception() or (getattr(sys, "last_value", None) if exiting else None)
@@ -89,9 +93,9 @@ class HealthMonitor:
 
     def publish(self) -> None:
         with self._publishing:
-            self.rendezvous.publish()
             if self.heartbeat:
                 self.heartbeat.post(self.state)
+            self.rendezvous.publish()
 
 
 def _summary(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""What a rank does between the slices of a long wait: find out whether the wait can still end."""
+"""The watchdog of a long wait: between its slices it looks for dead peers, deadlocks and timeouts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _STRAYS_AFTER = 5.0
 
 
 class Watchdog:
-    """Watches over one call among `members`, a set of ranks that states call `name`: number `index`, or the last."""
+    """The watchdog of one call among `members`, the set of ranks called `name`: number `index`, or the last."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Watchdog:
             print("; ".join([f"ge_builder: {text}", *remarks]), file=sys.stderr, flush=True)
 
     def _check_unjoined(self, states: dict[int, RankState], unjoined: list[int], waited: float) -> None:
-        """A rank that has not come may have been started with the wrong rank or the wrong table."""
+        """Raise if a rank has not joined because it was started with the wrong rank or the wrong table."""
         rendezvous = self._monitor.rendezvous
         if (claim := rendezvous.second_claim()) and claim.rank in states:
             raise double_claim(states[claim.rank], claim)
@@ -169,11 +169,12 @@ class Watchdog:
 
 
 def abandoned(rank: int, reason: str) -> CommError:
+    """The error for ranks that go on with a run of a graph which `rank` gave up."""
     return PeerLost(f"rank {rank} gave up a run that the others went on with: {reason}")
 
 
 def _waits(states: dict[int, RankState]) -> dict[int, Wait]:
-    """No call ends before all of its ranks have begun it, so a cycle here is real even if the states are old."""
+    """Who waits for whom. No call ends before all its ranks begin it, so even in old states a cycle is real."""
     waits = {}
     for rank, state in states.items():
         if state.waits_in and not state.vanished:
@@ -185,7 +186,7 @@ def _waits(states: dict[int, RankState]) -> dict[int, Wait]:
 
 
 def _different_lists(states: dict[int, RankState], waits: dict[int, Wait]) -> list[str]:
-    """Ranks that wait for each other in groups of one name have not given it the same members."""
+    """A hint for a deadlock in which ranks wait in groups of one name that have different members."""
     groups = {rank: wait.call.group for rank, wait in waits.items() if wait.call.method not in TRANSFERS}
     for rank, group in sorted(groups.items()):
         for peer in waits[rank].awaited:

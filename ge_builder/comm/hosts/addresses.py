@@ -1,4 +1,4 @@
-"""Where the hosts meet, and which of this host's addresses carries the data."""
+"""The master's address, where the hosts rendezvous, and the address of this host that carries the data."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Carries states between hosts, through the store that rank 0 keeps.
+"""The heartbeat: it carries ranks' states between hosts, through the store that rank 0 keeps.
 
-A thread does it, so that a store which does not answer holds up nothing, and so that a rank which is busy computing
-still shows that its host is alive and reports the end of a rank beside it.
+It is a thread, so that a store which does not answer holds up nothing, and so that a rank which is busy computing
+still shows that its host is alive and reports the end of another rank of that host.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ _generations = itertools.count()
 
 
 class Heartbeat:
+    """Posts this rank's state to the store, and fetches the other hosts' while a wait is asking for them."""
+
     def __init__(self, table: RankTable, rendezvous: LocalRendezvous, timeout: Timeout) -> None:
         self.rank = rendezvous.state.rank
         self.master = addresses.master_of(table)
@@ -53,8 +55,8 @@ class Heartbeat:
         self._statuses: dict[int, str] = {}
         self._beats: dict[int, tuple[int, float]] = {}
         self._fault: CommError | None = None
-        self._trouble = _NO_ANSWER
-        """Why the store has not been reached, until it is."""
+        self._unreachable = _NO_ANSWER
+        """Why the store has not been reached yet; empty once it has."""
         self.store_is_gone = False
         self._asked_at = self._asking_since = self._answered_at = -_SILENT_AFTER
         self._stopping, self._failed = False, False
@@ -89,8 +91,8 @@ class Heartbeat:
             raise PeerLost(f"{'; '.join(silent)} ({self._timeout})")
 
     def remarks(self, ranks: Collection[int]) -> list[str]:
-        if self._trouble:
-            return [f"rank 0 can't be reached at {self.master}, from MASTER_ADDR and MASTER_PORT: {self._trouble}"]
+        if self._unreachable:
+            return [f"rank 0 can't be reached at {self.master}, from MASTER_ADDR and MASTER_PORT: {self._unreachable}"]
         return self._silent(ranks, 1.0)
 
     def name_hosts(self, ranks: Collection[int]) -> str:
@@ -143,22 +145,22 @@ class Heartbeat:
                     self._states[0].vanished = not self._states[0].left
                     self.store_is_gone = True
                 else:
-                    self._trouble = self._gloo.first_line(error)
+                    self._unreachable = self._gloo.first_line(error)
                     time.sleep(_TICK / 2)
 
     def _register(self) -> Any:
-        """The store, or None after waiting for another job to give up the port."""
+        """Join the roster and give the store; or, if another job has the port, wait for its end and give None."""
         # PyTorch's own retries are slow and loud, so it is asked only once somebody listens.
         with socket.create_connection(self.master, timeout=_SHUTDOWN_TIMEOUT / 2) as probe:
             self.address = self.address or probe.getsockname()[0]
-            self._trouble = _NO_ANSWER
+            self._unreachable = _NO_ANSWER
             store = self._gloo.connect(self.master, self.prefix, patient=True)
             self._send(store, 0)
             store.append("roster", entry(self._identity, len(self._table), probe.getpeername()[0]))
             if (other := Roster(store.get("roster"), self._rendezvous.state).other_job) is None:
-                self._trouble = ""
+                self._unreachable = ""
                 return store
-            self._trouble = (
+            self._unreachable = (
                 f"a job that has all its ranks holds that port ({other.process}, with {other.table}); "
                 "wait for its end, or choose another with --master-port"
             )
@@ -180,8 +182,11 @@ class Heartbeat:
             self._wake.wait(_QUICK_TICK if now - self._asking_since < 1 else _TICK)
 
     def _send(self, store: Any, beat: int) -> None:
-        ended = [vars(state) for state in self._rendezvous.states().values() if state.vanished or state.left]
-        message = [beat, json.loads(self._posted), ended, list(self._rendezvous.exit_statuses().items())]
+        ended, statuses = [], {}
+        with contextlib.suppress(OSError):  # a lack of descriptors here must not pass for the end of the store
+            ended = [vars(state) for state in self._rendezvous.states().values() if state.vanished or state.left]
+            statuses = self._rendezvous.exit_statuses()
+        message = [beat, json.loads(self._posted), ended, list(statuses.items())]
         store.set(key_of(self._rendezvous.state), json.dumps(message))
 
     def _fetch(self, store: Any) -> None:
@@ -202,8 +207,8 @@ class Heartbeat:
         self._states, self._statuses, self._beats = self._states | states | ended, statuses, beats
 
     def _linger(self, pid: int) -> None:
-        """The store ends with rank 0's process, so that stays while other ranks may need it."""
-        if pid != os.getpid() or self._trouble:
+        """Delay rank 0's exit while other ranks may need the store, which ends with its process."""
+        if pid != os.getpid() or self._unreachable:
             return
         start = time.monotonic()
         try:

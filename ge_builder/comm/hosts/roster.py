@@ -1,4 +1,4 @@
-"""Who is in a job of several hosts. Each process adds one line to a list in the store, so all read the same order."""
+"""The roster of a job of several hosts: a list in the store, to which each process appends one line."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ def entry(state: RankState, world_size: int, master_address: str) -> bytes:
 
 
 def key_of(state: RankState) -> str:
-    """Where a process posts its news: not by rank alone, which a process of another job may have too."""
+    """The store's key for a process's state. The rank alone would not do, as another job's process may have it."""
     return f"state/{state.rank}/{state.joined_at}"
 
 
 class Roster:
-    """The list as `me` reads it. A job is closed once all its ranks have come, and later lines don't concern it."""
+    """The roster as the process `me` reads it. Once all ranks of a job have joined, later lines are ignored."""
 
     def __init__(self, lines: bytes, me: RankState) -> None:
         entries = [json.loads(line) for line in lines.splitlines()]

@@ -1,7 +1,7 @@
-"""The private folders in which the ranks of one host meet.
+"""Rendezvous folders: the private folders through which the ranks of one host find each other.
 
-A folder holds a state and a socket for each rank, and one lock file. A rank holds a POSIX lock on its own byte of that
-file: the kernel drops it when the process ends in any way, and a forked child does not inherit it.
+A folder holds a state file and a socket for each rank, and one lock file. A rank holds a POSIX lock on its own byte of
+that file: the kernel drops it when the process ends in any way, and a forked child does not inherit it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ge_builder._files import write_atomically
-from ge_builder.cluster.job_folder import JOB_DIR
+from ge_builder.cluster.job_folder import JOB_DIR, NO_SPACE
 from ge_builder.comm.rendezvous.state import RankState
 from ge_builder.comm.timeouts import connect_timeout
 from ge_builder.error import CommError, CommTimeout
@@ -29,12 +29,13 @@ _held: dict[Path, int] = {}
 
 
 def job_folder() -> Path | None:
+    """The folder that the launcher, or the user, set aside for this job."""
     text = os.environ.get(JOB_DIR, "")
     return Path(text).absolute() if text else None
 
 
 def private_root() -> Path:
-    """The folder that holds the folders: the job's own, or else one for all of this user's jobs."""
+    """The parent of the rendezvous folders: in the launcher's job folder, or else one for all of this user's jobs."""
     job = job_folder()
     root = job / "ranks" if job else Path(tempfile.gettempdir(), f"ge_builder-{os.geteuid()}")
     advice = f"set {JOB_DIR} to a folder of your own, the same for every rank on this host"
@@ -50,7 +51,7 @@ def private_root() -> Path:
 
 @contextlib.contextmanager
 def exclusively(root: Path) -> Iterator[None]:
-    """Folders are chosen, made and removed by one process at a time."""
+    """Lock `root`, so that only one process at a time chooses, makes or removes a rendezvous folder."""
     timeout, start = connect_timeout(), time.monotonic()
     descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -68,7 +69,7 @@ def exclusively(root: Path) -> Iterator[None]:
 
 
 class RendezvousFolder:
-    """One meeting of one job. Its name is the job's key and a number that rises with each meeting."""
+    """The folder of one rendezvous. Its name is the job's key and a number that rises each time the ranks join."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -86,6 +87,7 @@ class RendezvousFolder:
         return folder
 
     def hold(self, rank: int) -> None:
+        """Take the lock that shows `rank` to be alive."""
         descriptor = os.open(self.path / "alive", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
         _held[self.path] = descriptor
@@ -95,7 +97,7 @@ class RendezvousFolder:
             os.close(_held.pop(self.path))
 
     def is_held(self, rank: int | None = None) -> bool:
-        """Whether another process holds this rank, or else any process holds any."""
+        """Whether another process holds the lock of `rank`; with no rank, whether any process holds any lock."""
         if rank is None and self.path in _held:
             return True
         with contextlib.ExitStack() as stack:
@@ -109,8 +111,20 @@ class RendezvousFolder:
             return bool(_FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK)
 
     def write(self, name: int | str, state: RankState) -> None:
-        if self.path.is_dir():  # the launcher may have removed the job's folder, which must not come back
-            write_atomically(self.path / f"{name}.state", state.encode(), 0o600)
+        """Publish a state under a rank's number, or another name."""
+        if not self.path.is_dir():  # the launcher may have removed the job's folder, which must not come back
+            return
+        path = self.path / f"{name}.state"
+        try:
+            write_atomically(path, state.encode(), 0o600)
+        except OSError as error:
+            if error.errno not in NO_SPACE or not path.exists():
+                raise
+            # On a full disk the old file's block can still be written. JSON may end in spaces.
+            with path.open("r+b", buffering=0) as file:
+                content = state.encode().ljust(os.fstat(file.fileno()).st_size)
+                if file.write(content) < len(content):
+                    raise
 
     def read(self, name: int | str) -> RankState | None:
         try:
@@ -119,6 +133,7 @@ class RendezvousFolder:
             return None
 
     def states(self) -> dict[int, RankState]:
+        """The state of each rank that has joined, marked `vanished` if its process ended without leaving."""
         found = {}
         for path in self.path.glob("[0-9]*.state"):
             state = self.read(path.stem)
@@ -136,6 +151,6 @@ class RendezvousFolder:
 
 
 def forget_locks() -> None:
-    """For a forked child, which has its parent's descriptors and none of its locks."""
+    """Close the lock files in a forked child, which has its parent's descriptors and none of its locks."""
     while _held:
         os.close(_held.popitem()[1])

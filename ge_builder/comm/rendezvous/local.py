@@ -1,10 +1,11 @@
-"""A rank's place among the ranks of its host. Taking it waits for nobody."""
+"""A rank's part in the rendezvous of its host. Joining does not wait for the other ranks."""
 
 from __future__ import annotations
 
 import array
 import atexit
 import contextlib
+import errno
 import hashlib
 import os
 import select
@@ -14,10 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ge_builder.cluster import RankTable
+from ge_builder.cluster.job_folder import shortage
 from ge_builder.comm.rendezvous.folders import RendezvousFolder, exclusively, job_folder, private_root
 from ge_builder.comm.rendezvous.state import RankState, different_tables, double_claim
 from ge_builder.comm.timeouts import SLICE
-from ge_builder.error import CommTimeout
+from ge_builder.error import CommError, CommTimeout
 
 _KEPT_FOR = 30.0
 """Seconds for which an empty folder is kept for ranks that were still starting when the others ended."""
@@ -25,6 +27,8 @@ _CLAIM = "claim"
 
 
 class LocalRendezvous:
+    """Publishes this rank's state, reads those of its host's other ranks, and passes descriptors between them."""
+
     def __init__(self, table: RankTable, state: RankState) -> None:
         self.state = state
         self.local_ranks = frozenset(rank.rank_id for rank in table.ranks_on(state.server))
@@ -33,11 +37,19 @@ class LocalRendezvous:
         self._received: dict[str, int] = {}
         job = "" if self._job else table.fingerprint if table.path is None else state.table
         host = state.server if len(table.servers) > 1 else ""
-        with exclusively(self._root):
-            self._enter(self._choose_folder(hashlib.sha256(repr((job, host)).encode()).hexdigest()[:12]))
+        try:
+            with exclusively(self._root):
+                self._enter(self._choose_folder(hashlib.sha256(repr((job, host)).encode()).hexdigest()[:12]))
+        except OSError as error:
+            raise self.explained(error) from None
+
+    def explained(self, error: BaseException) -> BaseException:
+        """`error`, or a `CommError` with advice if it is a lack of space in the folder or of descriptors."""
+        text = shortage(error, self._root) if isinstance(error, OSError) else ""
+        return CommError(f"rank {self.state.rank} can't communicate: {text}") if text else error
 
     def _choose_folder(self, key: str) -> RendezvousFolder:
-        """The earliest meeting of this job that this rank has not been to."""
+        """The folder of this job's first rendezvous that this rank has not joined yet, which may be a new one."""
         folders, deserted = RendezvousFolder.all_in(self._root), []
         for folder in (folder for folder in folders if folder.key == key):
             states = folder.states()
@@ -55,11 +67,9 @@ class LocalRendezvous:
         for folder in folders:
             if folder.key != key and not folder.is_held() and not _is_recent(folder.states()):
                 folder.remove()
-        return (
-            deserted[0]
-            if deserted
-            else RendezvousFolder.make(self._root, key, folders[-1].number + 1 if folders else 0)
-        )
+        if deserted:
+            return deserted[0]
+        return RendezvousFolder.make(self._root, key, folders[-1].number + 1 if folders else 0)
 
     def _enter(self, folder: RendezvousFolder) -> None:
         self._folder = folder
@@ -97,7 +107,7 @@ class LocalRendezvous:
         return self._folder.read(_CLAIM)
 
     def exit_statuses(self) -> dict[int, str]:
-        """What the launcher says of the ranks whose processes have ended."""
+        """The exit status, as the launcher recorded it, of each rank whose process has ended."""
         statuses = {}
         for path in self._job.glob("exited.[0-9]*") if self._job else ():
             with contextlib.suppress(OSError, ValueError):
@@ -111,7 +121,7 @@ class LocalRendezvous:
                 (self._job / f"victim.{self.state.rank}").touch()
 
     def strays(self) -> Iterator[tuple[RendezvousFolder, RankState]]:
-        """Living ranks that wait for this one's number in the folders of other table files."""
+        """Living ranks that joined through another table file and wait there for a rank of this one's number."""
         for folder in [] if self._job else RendezvousFolder.all_in(self._root):
             if folder.key != self._folder.key and self.state.rank not in (states := folder.states()):
                 for state in states.values():
@@ -119,7 +129,7 @@ class LocalRendezvous:
                         yield folder, state
 
     def move_to(self, rank: int) -> None:
-        """Go over to the folder of `rank`, if that waits for this one with a copy of the same table."""
+        """Move to the folder of `rank`, if that rank waits for this one with a copy of the same table."""
         with exclusively(self._root):
             for folder, state in self.strays():
                 if (state.rank, state.fingerprint) == (rank, self.state.fingerprint) and not state.left:
@@ -144,7 +154,7 @@ class LocalRendezvous:
         return True
 
     def receive_descriptor(self, name: str) -> int | None:
-        """The descriptor that was handed over under `name`, if it comes within a slice."""
+        """The descriptor that was sent under `name`, or None if it does not come within a slice."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         while name not in self._received and poller.poll(SLICE * 1000):
@@ -153,7 +163,7 @@ class LocalRendezvous:
             except BlockingIOError:  # another thread has taken it
                 continue
             if not rights:
-                raise OSError("too many open files to receive shared memory; raise `ulimit -n`")
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             self._received[data.decode()] = array.array("i", rights[0][2])[0]
         return self._received.pop(name, None)
 
@@ -165,10 +175,13 @@ class LocalRendezvous:
     def leave(self) -> None:
         self.close_socket()
         self._socket_path(self.state.rank).unlink(missing_ok=True)
-        if self.state.fault or self._all_came():
+        is_over = False
+        with contextlib.suppress(OSError):
+            is_over = bool(self.state.fault) or self._all_joined()
+        if is_over:
             self._release()
         else:
-            # Those yet to come must find this meeting before any later one of the same process.
+            # Ranks that have yet to join must find this rendezvous before any later one of the same process.
             atexit.register(self._release)
 
     def _release(self) -> None:
@@ -176,12 +189,12 @@ class LocalRendezvous:
             return
         with contextlib.suppress(OSError, CommTimeout), exclusively(self._root):
             self._folder.release()
-            nobody_comes = self._all_came() or self.state.fault[:1] == [CommTimeout.__name__]
+            nobody_comes = self._all_joined() or self.state.fault[:1] == [CommTimeout.__name__]
             if nobody_comes and not self._folder.is_held():
                 self._folder.remove()
         self._folder.release()
 
-    def _all_came(self) -> bool:
+    def _all_joined(self) -> bool:
         return self.local_ranks <= self.states().keys()
 
     def _socket_path(self, rank: int) -> Path:

@@ -1,4 +1,4 @@
-"""What a rank tells the others about itself. States are written only on joining, leaving, failing and long waits."""
+"""The state that a rank publishes about itself. It is written only on joining, leaving, failing and long waits."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from ge_builder.cluster import RankTable
 
 @dataclass
 class RankState:
+    """Who a rank is, how far it has got, and how it failed or left."""
+
     rank: int
     server: str
     pid: int
@@ -28,7 +30,7 @@ class RankState:
     entered: dict[str, int] = field(default_factory=dict)
     """For each set of ranks, how many calls among them this rank has begun."""
     waits_in: str = ""
-    """The set of ranks of the call that it is blocked in, or failed in."""
+    """The name of the set of ranks whose call this rank is blocked in, or failed in."""
     waits_for: int = 0
     """Which of the calls among that set it waits for, if not the last that it has begun."""
     running: str = ""
@@ -38,9 +40,10 @@ class RankState:
     fault: list[str] = field(default_factory=list)
     """The class and the text of the error that ranks which need this one are to raise."""
     abandoned: int = 0
+    """The number of the last run of a graph that it gave up, for the reason in `abandoned_for`."""
     abandoned_for: str = ""
     left: str = ""
-    """How it left, if it did so in good order."""
+    """How the rank left the job, if it did so in good order."""
     vanished: bool = False
     """Set by the reader: the process has ended without leaving."""
 

@@ -31,6 +31,8 @@ from ge_builder.ir import Array, Graph, Node, TensorType, Value
 class AscendJob:
     """CANN's GE between `ge_initialize` and `ge_finalize`. Options reach it unchecked: it knows many more."""
 
+    runs = 0
+
     def __init__(self, options: Mapping[str, str]) -> None:
         self._cann = Cann()
         self._cann.initialize(options)
@@ -46,7 +48,7 @@ class AscendJob:
         self._boards.add(board)
         return AscendEngine(board)
 
-    def skip_run(self, error: Exception) -> None:
+    def skip_run(self, number: int, error: BaseException) -> None:
         """Do nothing: HCCL has no way to tell the other ranks that a run was refused."""
 
     def close(self) -> None:
@@ -129,8 +131,8 @@ class AscendEngine:
             arrays[index][...] = outputs.pop()
         return outputs
 
-    def skip_run(self, graph_id: int | None, error: Exception) -> None:
-        """Do nothing: HCCL has no way to tell the other ranks that a run was refused."""
+    def communicates(self, graph_id: int) -> bool:
+        return True
 
     def _require_values(self, form: graphs.BoardGraph) -> None:
         for name, reader in form.read_first.items():
