@@ -1,6 +1,15 @@
-"""Text from files, made safe to print."""
+"""Text for messages: long lists cut short, and text from files made safe to print."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def first_few(items: Iterable[object], most: int, *, counted: bool = False) -> str:
+    """The first `most` items with commas between them, and then ", ..." or, if `counted`, " and 3 more"."""
+    words = list(map(str, items))
+    rest = len(words) - most
+    return ", ".join(words[:most]) + ("" if rest <= 0 else f" and {rest} more" if counted else ", ...")
 
 
 def printable(text: str) -> str:

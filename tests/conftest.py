@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 _JOB_VARIABLES = ("RANK", "DEVICE_ID", "ASCEND_", "HCCL_", "DUMP_G", "GE_BUILDER_", "NPU_", "MASTER_", "NODE_RANK")
 for _name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
     del os.environ[_name]
+for _name in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):  # tests import these libraries themselves too
+    os.environ.setdefault(_name, "1")
 os.environ["GE_BUILDER_BACKEND"] = "cpu"  # so the tests also pass on a machine with boards
 
 

@@ -17,7 +17,7 @@ _TAIL_BYTES, _TAIL_LINES = 8192, 15
 _SHOW_AFTER = 0.05
 """Seconds after which a terminal shows a line that has no end yet."""
 _LINE_START = re.compile(rb"(?:\n|\r(?![\r\n]))(?!\Z)")
-"""A carriage return counts, or a progress bar would draw over its tag."""
+"""The start of a line. A carriage return starts one too, or a progress bar would draw over its tag."""
 
 
 def _write_all(fd: int, data: bytes) -> None:
@@ -44,12 +44,12 @@ class Stream:
         self.tail = b""
 
     def last_lines(self) -> list[str]:
-        """What a terminal would show of the end, without blank lines."""
+        """The stream's last lines as a terminal would show them, without blank ones."""
         lines = (line.rstrip().rpartition("\r")[2] for line in self.tail.decode(errors="replace").split("\n"))
         return [line for line in lines if line][-_TAIL_LINES:]
 
     def tagged(self, text: bytes) -> bytes:
-        """Put the tag after each line break in `text`, but for one at its end."""
+        """Put the tag after each line break in `text`, except one at its end."""
         if b"\r" in text:
             return _LINE_START.sub(lambda start: start[0] + self.tag, text)
         return text[:-1].replace(b"\n", b"\n" + self.tag) + text[-1:]
@@ -74,7 +74,7 @@ class Relay(threading.Thread):
         self._drawn_bytes = 0
 
     def finish(self) -> None:
-        """End at the first silence, even if a process outside the job still holds a pipe."""
+        """Make the thread end as soon as no stream has data, even if a process outside the job still holds a pipe."""
         self._finishing = True
 
     def run(self) -> None:

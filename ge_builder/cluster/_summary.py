@@ -14,6 +14,8 @@ _TRACEBACK = b"Traceback (most recent call last)"
 
 @dataclass
 class RankProcess:
+    """What the launcher knows of one rank's process."""
+
     rank: int
     stdout: Stream | None = None
     stderr: Stream | None = None
@@ -62,7 +64,7 @@ def signal_name(number: int) -> str:
 
 
 def summarize(ranks: list[RankProcess], world_size: int) -> tuple[int, str]:
-    """The launcher's exit status and what it has to say, from this host's ranks after their end."""
+    """The launcher's exit status and its summary, once this host's ranks have ended."""
     failed = sorted((rank for rank in ranks if rank.failed), key=lambda rank: rank.ended_at)
     if not failed:
         return 0, ""

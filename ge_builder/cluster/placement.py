@@ -1,4 +1,4 @@
-"""Which of a job's ranks belong to this host, and where the hosts meet."""
+"""Which of a job's ranks belong to this host, and the address at which the hosts rendezvous."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import socket
 from dataclasses import dataclass
 
+from ge_builder._text import first_few
 from ge_builder.cluster.devices import VISIBLE_DEVICES, visible_devices
 from ge_builder.cluster.table import RankTable
 from ge_builder.error import CommError, InvalidValueError
@@ -95,7 +96,7 @@ def _what_to_pass(table: RankTable, node_rank: int | None, master_addr: str) -> 
     servers = table.servers
     lines = [f"the rank table has {len(servers)} servers. Run this command on each of them, with"]
     if node_rank is None:
-        known = ", ".join(f"{k} is {name!r}" for k, name in enumerate(servers[:8])) + ", ..." * (len(servers) > 8)
+        known = first_few((f"{k} is {name!r}" for k, name in enumerate(servers)), 8)
         lines.append(f"  --node-rank K (or NODE_RANK) or --server-id ID, to say which one it is: {known}")
     if not master_addr:
         lines.append(

@@ -9,30 +9,18 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ge_builder._files import write_atomically
+from ge_builder._text import first_few
 from ge_builder.cluster.tables import reading, writing
-from ge_builder.cluster.tables.entry import Entry, Extras
+from ge_builder.cluster.tables.entry import Entry
+from ge_builder.cluster.tables.entry import Rank as Rank
 from ge_builder.cluster.tables.findings import Finding, Severity, quote, summary
 from ge_builder.error import PortabilityWarning, RankTableError
 
 DEFAULT_SERVER_ID = "node_0"
-
-
-@dataclass(frozen=True)
-class Rank:
-    """One process of a job. `device_id` is physical: the N of /dev/davinciN."""
-
-    rank_id: int
-    server_id: str
-    device_id: int
-    device_ip: str | None = None
-    pod_name: str | None = None
-    super_pod_id: str | None = None
-    _extras: Extras = field(default_factory=Extras, compare=False, repr=False)
 
 
 class RankTable:
@@ -93,7 +81,7 @@ class RankTable:
 
     def ranks_on(self, server_id: str) -> tuple[Rank, ...]:
         if server_id not in self._servers:
-            known = ", ".join(map(quote, self.servers[:8])) + (", ..." if len(self._servers) > 8 else "")
+            known = first_few(map(quote, self.servers), 8)
             raise RankTableError(f"{self._name} has no server {quote(server_id)}; it has {known}")
         return tuple(self._servers[server_id].values())
 

@@ -44,7 +44,7 @@ class Endpoint:
         return True
 
     def interrupted(self, method: str, group: str, error: BaseException) -> None:
-        """Take note that an interrupt ended a call on arrays, perhaps before it began. Alone, a rank can go on."""
+        """Handle an interrupt that ended a call on arrays, perhaps before it began. Alone, a rank can go on."""
 
     def abandon(self, reason: str, run: int) -> None:
         """Give up the run of a graph with this number. Later calls match only those of ranks that did the same."""

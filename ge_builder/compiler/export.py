@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ge_builder._source import warn
+from ge_builder._text import first_few
 from ge_builder.analysis.state import State, passed_operands
 from ge_builder.compiler.export_files import runtime_complaint, write_model
 from ge_builder.compiler.passes.fold_constants import fold_constants
@@ -77,9 +78,9 @@ def _refusal(node: Node, reason: str) -> UnsupportedError:
 def _refuse_collectives(graph: Graph) -> None:
     types = {name for name, op in operators().items() if "collective" in op.family}
     if labels := [node.label for node in graph.all_nodes() if node.op_type in types]:
-        more = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
+        named = first_few(labels, _MOST_NAMED, counted=True)
         raise UnsupportedError(
-            f'standard ONNX has no collectives, and graph "{graph.name}" has {", ".join(labels[:_MOST_NAMED])}{more}; '
+            f'standard ONNX has no collectives, and graph "{graph.name}" has {named}; '
             "export the graph that one rank would run alone"
         )
 

@@ -33,7 +33,9 @@ class Segment(Step):
 
 
 @dataclass(eq=False)
-class Call(Step):
+class NodeStep(Step):
+    """A step that runs one node."""
+
     op: Op
     inputs: Sequence[int | None]
     outputs: Sequence[int]
@@ -44,7 +46,7 @@ class Call(Step):
 
 
 @dataclass(eq=False)
-class Kernel(Call):
+class Kernel(NodeStep):
     """One node, computed with NumPy."""
 
     copies: Sequence[int] = ()
@@ -52,14 +54,14 @@ class Kernel(Call):
 
 
 @dataclass(eq=False)
-class Store(Call):
+class Store(NodeStep):
     """An Assign that may be the first write to a variable."""
 
     variable: str
 
 
 @dataclass(eq=False)
-class Communicate(Call):
+class Communicate(NodeStep):
     """One node that exchanges data with other ranks."""
 
 
@@ -117,7 +119,7 @@ def describe_steps(steps: Sequence[Step], prefix: str = "") -> dict[Node, str]:
         place = f"{prefix}{number}"
         if isinstance(step, Segment):
             places |= {op.node: f"{place}: ONNX Runtime" for op in step.ops}
-        elif isinstance(step, Call):
+        elif isinstance(step, NodeStep):
             places[step.op.node] = f"{place}: {'communication' if isinstance(step, Communicate) else 'NumPy'}"
         elif isinstance(step, Branch | Loop):
             places[step.node] = f"{place}: control flow"

@@ -12,7 +12,7 @@ _LONGEST_NAME = 127
 
 
 def vet_group(name: str, ranks: Iterable[int], world_size: int) -> tuple[int, ...]:
-    """The group's world ranks, in its order."""
+    """Validate a group's name and members, and give its world ranks in its order."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a group's name is a string, not {name!r}")
     if not 0 < len(name) <= _LONGEST_NAME:

@@ -26,7 +26,7 @@ class Membership(NamedTuple):
     """One rank's group along an axis."""
 
     name: str
-    """What the operators take as `group`."""
+    """The group's name, which operators take as `group`."""
     ranks: tuple[int, ...]
     rank: int
     """The rank within the group."""
@@ -84,7 +84,7 @@ class Groups(Mapping[str, tuple[int, ...]]):
         return self._memberships[axis, rank]
 
     def options(self) -> dict[str, str]:
-        """What makes these groups in `ge_initialize`, on the CPU and on boards."""
+        """The options that make these groups in `ge_initialize`, on the CPU and on boards."""
         entries = [{"group_name": name, "group_rank_list": ranks} for name, ranks in self.items()]
         return {GROUP_LIST: json.dumps(entries)}
 
@@ -151,7 +151,7 @@ def parse_group_list(text: str, origin: str) -> dict[str, list[int]]:
 
 
 def absence_from(group: str, rank: int, groups: Members, remedy: str) -> str:
-    """Why `rank` can't call `group`. `remedy` says how a group is made."""
+    """The message for a `rank` that can't call `group`. `remedy` says how a group is made."""
     if group in groups:
         return f'rank {rank} is not in group "{group}", which holds {name_ranks(groups[group])}'
     close = difflib.get_close_matches(group, groups, n=1, cutoff=0.8)

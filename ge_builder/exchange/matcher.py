@@ -1,4 +1,4 @@
-"""Where the calls of all ranks meet in one process: for the check before a run, and for `simulate`."""
+"""Match the calls of all ranks within one process, for `check` and for `simulate`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ge_builder.exchange.wording import name_ranks, tabulate
 
 
 class MatchKey(NamedTuple):
-    """Calls that are matched in their order: a group's collectives, or transfers with the same ends and tag."""
+    """Names the calls that are matched in order: a group's collectives, or transfers with the same ends and tag."""
 
     group: str
     ends: tuple[int, ...] = ()
@@ -23,7 +23,7 @@ class MatchKey(NamedTuple):
 
 
 class Matcher:
-    """Ranks are world ranks throughout. `groups` lists each group's members in its own order."""
+    """Holds each rank's call until its peers make theirs. Ranks are world ranks, and `groups` lists them in order."""
 
     def __init__(self, groups: Mapping[str, Sequence[int]]) -> None:
         self.waiting: dict[MatchKey, dict[int, Signature]] = {}
@@ -40,13 +40,13 @@ class Matcher:
         return key.ends or self._groups[key.group]
 
     def arrive(self, rank: int, key: MatchKey, call: Signature) -> bool:
-        """Whether the whole party is now there."""
+        """Record a rank's call, and say whether all participants have now made theirs."""
         present = self.waiting.setdefault(key, {})
         present[rank] = call
         return len(present) == len(self.participants(key))
 
     def calls(self, key: MatchKey) -> list[Signature]:
-        """The calls of a whole party, in its order."""
+        """The calls of all participants, in their order."""
         return [self.waiting[key][rank] for rank in self.participants(key)]
 
     def mismatch(self, key: MatchKey, *, shapes: bool = False) -> CollectiveMismatch | None:
@@ -56,7 +56,7 @@ class Matcher:
         return find_mismatch(calls, ranks, self._completed[key] + 1, shapes=shapes)
 
     def release(self, key: MatchKey, count: int = 1) -> Collection[int]:
-        """End a meeting that stood for `count` calls, and return who was there."""
+        """Complete the waiting calls, which stood for `count` collectives, and give their ranks."""
         self._completed[key] += count
         return self.waiting.pop(key, {}).keys()
 

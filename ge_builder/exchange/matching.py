@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
+from ge_builder._text import first_few
 from ge_builder.error import CollectiveMismatch
 from ge_builder.exchange.signature import TRANSFERS, Signature
 from ge_builder.exchange.wording import name_ranks, tabulate
 
 
 def terms(call: Signature) -> tuple[Hashable, ...]:
-    """What must be equal on all ranks of a collective, or on both ends of a transfer."""
+    """The fields that must be equal on all ranks of a collective, or on both ends of a transfer."""
     if call.method in TRANSFERS:
         return "transfer", call.group, call.dtype, call.count, "", call.tag, (), ""
     counts = () if call.method == "all_to_all_v" else call.counts
@@ -25,7 +26,7 @@ def find_mismatch(
 ) -> CollectiveMismatch | None:
     """Compare the group's collective number `sequence` (from 1). `calls` and world `ranks` are in the group's order.
 
-    What is unknown matches anything. With `shapes`, equal counts are not enough.
+    An unknown field matches anything. With `shapes`, the shapes must be equal too, and not only the counts.
     """
     heading = f'collective {sequence} of group "{calls[0].group}" differs between ranks'
     agreed = _compared(calls, shapes)
@@ -94,7 +95,7 @@ def _filled(rows: list[tuple[Hashable, ...]]) -> list[tuple[Hashable, ...]]:
 
 
 def _differing_count(calls: Sequence[Signature], ranks: Sequence[int]) -> str:
-    """The first entry on which lists of counts differ: the lines show only the start of a long one."""
+    """Name the first entry on which the lists of counts differ, since the table shows only their start."""
     method = calls[0].method
     lists = {call.counts: rank for rank, call in zip(ranks, calls, strict=True) if call.counts}
     if method == "all_to_all_v" or len(lists) < 2 or any(call.method != method for call in calls):
@@ -112,8 +113,7 @@ def _sides(calls: Sequence[Signature], ranks: Sequence[int], agreed: Iterable[Ha
         sides.setdefault(key, []).append((rank, call))
     rows = []
     for side in sorted(sides.values(), key=len, reverse=True):
-        sources = list(dict.fromkeys(call.source for _, call in side))
-        where = ", ".join(sources[:3]) + (", ..." if len(sources) > 3 else "")
+        where = first_few(dict.fromkeys(call.source for _, call in side), 3)
         operator, settings, data, _ = side[0][1].cells()
         rows.append((name_ranks(rank for rank, _ in side), (operator, settings, data), where))
     return tabulate(rows)

@@ -29,7 +29,7 @@ with np.errstate(all="ignore"):
 
 @functools.cache
 def name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy works the name out anew each time, which takes as long as a small collective."""
+    """A dtype's name, cached: NumPy works it out each time, which takes as long as a small collective."""
     return dtype.name
 
 

@@ -1,4 +1,4 @@
-"""What a running graph asks of the other ranks."""
+"""A request: one communication that a running graph needs, as data."""
 
 from __future__ import annotations
 

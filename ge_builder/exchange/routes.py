@@ -1,4 +1,4 @@
-"""What each call means: which elements go from which rank to which, and the result when all are in one process."""
+"""The meaning of each call: its route, which says what goes from which rank to which, and its result."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ _NOTHING = (0, 0)
 
 
 class Route(NamedTuple):
-    """One rank's part in a collective. The blocks that a reducing one receives land on each other."""
+    """One rank's part in a call. In a call that reduces, the received blocks share one span and are reduced there."""
 
     shape: tuple[int, ...]
-    """The result's."""
+    """The shape of the result."""
     sends: Sequence[Span]
     """For each rank, the part of this rank's data that goes to it."""
     receives: Sequence[Span]
     """For each rank, where its block lands in the result."""
     has_gaps: bool = False
-    """Whether some of the result comes from nobody, and is zero."""
+    """Whether the result has gaps, which no rank sends and which are zero."""
 
 
 def route(call: Signature, rank: int, size: int) -> Route:

@@ -1,4 +1,4 @@
-"""What one rank says about one call: enough to match it with the other ranks' calls, and to show it."""
+"""A call's signature: the fields by which it is matched with the other ranks' calls, and shown in messages."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Counts = tuple[int, ...]
 
 
 class Signature(NamedTuple):
-    """`None` stands for what is not known before the run. Ranks in it count within the group."""
+    """One rank's description of one call. `None` is a value not known before the run. Ranks count in the group."""
 
     method: str
     group: str
@@ -71,7 +71,7 @@ class Signature(NamedTuple):
 
 
 def signature_of(request: Request, rank: int, size: int) -> Signature:
-    """Validate a request that `rank` of a group of `size` makes."""
+    """Validate the request of `rank` in a group of `size` ranks, and give its signature."""
     method, group, origin, data, options = request.method, request.group, request.origin, request.data, request.options
     if data is not None:
         return sign(method, group, origin, data.dtype, data.shape, options, rank, size)
@@ -128,6 +128,7 @@ def packed(counts: Counts) -> Counts:
 
 
 def extent(counts: Counts, displacements: Counts) -> int:
+    """The length of the shortest array that holds these blocks."""
     return max(start + count for start, count in zip(displacements, counts, strict=True))
 
 

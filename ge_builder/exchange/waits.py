@@ -1,4 +1,4 @@
-"""Who waits for whom."""
+"""The wait-for graph of blocked ranks: find a deadlock in it, and describe it."""
 
 from __future__ import annotations
 

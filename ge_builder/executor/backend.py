@@ -1,4 +1,4 @@
-"""What a back end offers to `GeApi` and `Session`, and the job that is initialised in this process."""
+"""The interface of a back end to `GeApi` and `Session`, and the job that is initialised in this process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ge_builder.ir import Array, Graph, Value
 
 
 class Engine(Protocol):
-    """One session. The caller has checked the graph ids, and hands over a snapshot of each graph."""
+    """A back end's side of one session. The caller checks the graph ids, and hands over a snapshot of each graph."""
 
     def add_graph(self, graph_id: int, graph: Graph, options: Mapping[str, str]) -> None: ...
     def remove_graph(self, graph_id: int) -> None: ...
@@ -26,7 +26,7 @@ class Engine(Protocol):
 
 
 class Job(Protocol):
-    """What lives between `ge_initialize` and `ge_finalize`."""
+    """A back end's state from `ge_initialize` to `ge_finalize`."""
 
     runs: int
     """How many runs of graphs that communicate this rank has begun or skipped."""

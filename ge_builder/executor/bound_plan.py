@@ -1,4 +1,4 @@
-"""A straight plan between small tensors of fixed types, as a list of calls that are bound to their buffers once.
+"""A bound plan: a plan without branches, on small tensors of fixed types, whose steps are bound to buffers once.
 
 Decoding a token takes hundreds of short steps, and its weights sweep everything else out of the processor's caches.
 Looking up each step's operands and handing them over would then take a fifth of the time.
@@ -20,10 +20,12 @@ from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.lowering.emitter import ONNX_DTYPES
 
 _MOST_BYTES = 2 << 20
-"""For all of a bound plan's buffers: they are kept between runs, and feeds and outputs are copied to and from them."""
+"""The limit on a bound plan's buffers, which are kept between runs. Feeds and outputs are copied to and from them."""
 
 
 class Runner(Protocol):
+    """The runner of one step, as a bound plan needs it."""
+
     def bind(self, slots: Sequence[Any]) -> Callable[[], Any]:
         """The step as a function that reads and writes the arrays now in `slots`.
 
@@ -32,7 +34,7 @@ class Runner(Protocol):
 
 
 def lay_out(compiled: plan.Plan) -> dict[int, Array] | None:
-    """A buffer for each slot that is no constant or variable, shared once it is free. None if no bound plan suits."""
+    """A buffer for each slot but the constants and variables, reused once free. None if the plan can't be bound."""
     if not all(_suits(step, compiled.feeds) for step in compiled.steps):
         return None
     lasting = {*compiled.variables.values(), *(k for k, x in enumerate(compiled.initial) if x is not None)}
@@ -56,10 +58,12 @@ def lay_out(compiled: plan.Plan) -> dict[int, Array] | None:
 
 
 def _suits(step: plan.Step, feeds: Sequence[int]) -> bool:
-    if not isinstance(step, plan.Segment | plan.Call):
+    if not isinstance(step, plan.Segment | plan.NodeStep):
         return isinstance(step, plan.RequireWritten)
     # A user's kernel may keep its operands, and a write to a feed must reach the user's array.
-    if isinstance(step, plan.Call) and (isinstance(step.op, Foreign) or any(slot in feeds for slot in step.outputs)):
+    if isinstance(step, plan.NodeStep) and (
+        isinstance(step.op, Foreign) or any(slot in feeds for slot in step.outputs)
+    ):
         return False
     values = (value for node in step.nodes for value in (*node.inputs, *node.outputs) if value is not None)
     return all(value.type.static and value.type.dtype in ONNX_DTYPES for value in values)
@@ -68,7 +72,7 @@ def _suits(step: plan.Step, feeds: Sequence[int]) -> bool:
 def _types(step: plan.Step) -> Iterator[tuple[int, TensorType]]:
     if isinstance(step, plan.Segment):
         yield from ((slot, value.type.bare()) for value, slot in step.slots.items())
-    elif isinstance(step, plan.Call):
+    elif isinstance(step, plan.NodeStep):
         node = step.op.node
         for slot, value in zip((*step.inputs, *step.outputs), (*node.inputs, *node.outputs), strict=True):
             if slot is not None and value is not None:
@@ -76,6 +80,8 @@ def _types(step: plan.Step) -> Iterator[tuple[int, TensorType]]:
 
 
 class BoundPlan:
+    """A plan as a list of functions that take no operands."""
+
     def __init__(self, compiled: plan.Plan, runners: Mapping[plan.Step, Runner], slots: list[Any]) -> None:
         """`slots` has the constants, every variable's value and what `lay_out` gave. None of them may be replaced."""
         self._slots = slots
@@ -84,7 +90,7 @@ class BoundPlan:
         self._calls = [
             (runners[step].bind(slots), isinstance(step, plan.Communicate), step)
             for step in compiled.steps
-            if isinstance(step, plan.Segment | plan.Call)
+            if isinstance(step, plan.Segment | plan.NodeStep)
         ]
 
     def run(self, feeds: Sequence[Array], recorder: Recorder | None) -> Generator[Request, Any, list[Array]]:

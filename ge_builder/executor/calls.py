@@ -46,7 +46,9 @@ def _watched_slots(op: Op) -> list[int] | None:
 
 
 class KernelRunner:
-    def __init__(self, step: plan.Call, verdicts: dict[Hashable, Verdict]) -> None:
+    """Runs one node by its NumPy kernel."""
+
+    def __init__(self, step: plan.NodeStep, verdicts: dict[Hashable, Verdict]) -> None:
         op = self._op = step.op
         self._step = step
         self._copies = step.copies if isinstance(step, plan.Kernel) else ()
@@ -85,7 +87,7 @@ class KernelRunner:
         return write_in_place
 
 
-def _arrays_of(step: plan.Call, slots: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+def _arrays_of(step: plan.NodeStep, slots: Sequence[Any]) -> tuple[list[Any], list[Array]]:
     return [None if slot is None else slots[slot] for slot in step.inputs], [slots[slot] for slot in step.outputs]
 
 
@@ -104,13 +106,15 @@ def _only_moves_in_place(op: Op) -> bool:
 
 
 class CommunicationRunner:
+    """Runs one node that communicates, as a generator of its requests."""
+
     def __init__(self, step: plan.Communicate, place_in: PlaceIn, bind_request: BindRequest | None) -> None:
         assert isinstance(step.op, Collective)
         self._step, self._op, self._place_in = step, step.op, place_in
         self._bind_request = bind_request
         self._watched, self._verdict = _watched_slots(step.op), Verdict()
         self._repeated: Request | None = None
-        """The request, where nothing in it but the data changes from run to run."""
+        """The node's request, if only its data changes from run to run."""
 
     def run(self, operands: list[Any]) -> Generator[Request, Any, list[Array]]:
         op = self._op

@@ -27,7 +27,7 @@ def requested_backend() -> str | None:
 
 
 def choose_backend(requested: str | None = None) -> str:
-    """`requested`, else the variable's value, else what the hardware implies. Raises if that can't run here."""
+    """The back end: `requested`, else the variable's, else the hardware's. Raises if that can't run here."""
     name = requested or requested_backend() or backend_for(chips())
     if name == ASCEND and cann_folder() is None:
         found = f"this machine has an {chips()[0]}" if chips() else "the ascend back end was asked for"
@@ -36,7 +36,7 @@ def choose_backend(requested: str | None = None) -> str:
 
 
 def backend_for(found: list[Chip]) -> str:
-    """A machine with an NPU never gets the CPU unasked."""
+    """The back end that the hardware implies. A machine with an NPU never falls back to the CPU."""
     if other := next((chip for chip in found if chip.pci_id != A2), None):
         raise BackendError(f"this machine has an {other}, and only the A2 ({A2}) is supported. {USE_THE_CPU}")
     return ASCEND if found else CPU

@@ -1,4 +1,4 @@
-"""Which rank of which job this process is, by the options of `ge_initialize`."""
+"""Find this process's rank and device from the options of `ge_initialize`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from ge_builder._source import warn
+from ge_builder._text import first_few
 from ge_builder.cluster import Rank, RankTable, logical_device_id, visible_devices
 from ge_builder.cluster.devices import require_visible
 from ge_builder.error import GeError, InvalidValueError, PortabilityWarning, RankTableError
@@ -41,7 +42,7 @@ def _rank_in_pod(table: RankTable, pod: str, device: int | None) -> Rank:
     ranks = [rank for rank in table if rank.pod_name == pod]
     if not ranks:
         pods = list(dict.fromkeys(rank.pod_name for rank in table if rank.pod_name))
-        has = f"its pods are {', '.join(pods[:8])}{', ...' * (len(pods) > 8)}" if pods else "it names no pods"
+        has = f"its pods are {first_few(pods, 8)}" if pods else "it names no pods"
         raise RankTableError(f'"{POD_NAME}" is "{pod}", which {table.path} lacks: {has}; or pass "{RANK_ID}"')
     if len(ranks) == 1:
         return ranks[0]
@@ -73,7 +74,7 @@ def _warn_of_another_device(table: RankTable, rank: Rank, device: int) -> None:
 
 
 def sign_of_other_ranks(options: Mapping[str, str]) -> str:
-    """What shows that a process without a rank table is not alone, or an empty string."""
+    """The evidence that a process without a rank table is one of several ranks, or an empty string."""
     if integer_option(options, RANK_ID, 0, _MOST):
         return f'"{RANK_ID}" is {options[RANK_ID]}'
     for key in (POD_NAME, "ge.exec.rankTable"):

@@ -30,7 +30,7 @@ Running: TypeAlias = Generator[Request, Any, T]
 
 @dataclass
 class Rank:
-    """What all the plans of one session on one rank share."""
+    """The state that all plans of one session share on one rank."""
 
     number: int
     threads: int
@@ -41,7 +41,7 @@ class Rank:
 
 
 class Interpreter:
-    """One plan on one rank."""
+    """Runs one plan on one rank, step by step or as a bound plan."""
 
     def __init__(self, compiled: plan.Plan, rank: Rank, checks: bool) -> None:
         """With `checks`, each step's results must be finite."""
@@ -56,7 +56,7 @@ class Interpreter:
                 self._segments[step] = SegmentRunner(step, rank.threads, repeats[step.model])
             elif isinstance(step, plan.Communicate):
                 self._communications[step] = CommunicationRunner(step, rank.place_in, rank.bind_request)
-            elif isinstance(step, plan.Call):
+            elif isinstance(step, plan.NodeStep):
                 self._kernels[step] = KernelRunner(step, verdicts)
         self._buffers = None if checks else lay_out(compiled)
         self._bound: BoundPlan | None = None
@@ -108,7 +108,7 @@ class Interpreter:
                 self._run_segment(step, slots, empty)
                 if recorder:
                     recorder.record(COMPUTE, step.nodes, start)
-            elif isinstance(step, plan.Call):
+            elif isinstance(step, plan.NodeStep):
                 operands: list[Any] = [None if slot is None else slots[slot] for slot in step.inputs]
                 if isinstance(step, plan.Communicate):
                     results = yield from self._communications[step].run(operands)

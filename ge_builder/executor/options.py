@@ -41,7 +41,7 @@ _MOOT = {
 """Known keys that change no result on the CPU."""
 _TABLE_FREE = {"ge.cmChiefIp", "ge.cmChiefPort", "ge.cmChiefWorkerDevice", "ge.cmWorkerIp", "ge.cmWorkerSize"}
 _PRECISION = {"ge.exec.precision_mode": "must_keep_origin_dtype", "ge.exec.precision_mode_v2": "origin"}
-"""Each with the value that asks for what the CPU does."""
+"""Keys that the CPU does not follow, each with the one value that matches what it does."""
 
 
 def vet_options(options: Mapping[str, str]) -> None:

@@ -23,7 +23,7 @@ def bytes_held(graph: Graph, constants: Iterable[Array | None]) -> int:
 
 
 def released(size: int) -> None:
-    """Note that a graph which held `size` bytes was dropped."""
+    """Count the `size` bytes of a graph that was dropped, and collect garbage if enough have built up."""
     global _uncollected
     _uncollected += size
     if _uncollected >= _WORTH_COLLECTING and not sys.is_finalizing():

@@ -11,7 +11,7 @@ from ge_builder.ops.compute.evaluate import evaluate
 
 
 def replay(segment: Segment, slots: list[Any]) -> bool:
-    """Whether any tensor in the segment was empty. If a node is at fault, its kernel raises and words the error."""
+    """Compute the segment, and say whether any tensor was empty. If a node is at fault, its kernel raises."""
     arrays: dict[Value, Array] = {value: slots[segment.slots[value]] for value in segment.inputs.values()}
     for op in segment.ops:
         operands = [None if value is None else arrays.get(value, value.type.value) for value in op.node.inputs]

@@ -80,7 +80,7 @@ class _AddedGraph:
         self._version = -1
         self._warned = False
         self._by_shapes: dict[Hashable, tuple[Hashable, frozenset[str]]] = {}
-        """For the exact types that were fed: the plan's key, and what `_check_sizes` gave."""
+        """By the exact types that were fed: the plan's key, and the nodes that must run as NumPy kernels."""
 
     def __del__(self) -> None:
         size = bytes_held(self.graph, (array for plan in self._plans.values() for array in plan.constants))

@@ -25,18 +25,15 @@ class Simulation:
 
     def __init__(self, world_size: int, groups: Members) -> None:
         self.groups = groups
-        self._places = {
+        places = {
             (name, rank): Place(position, len(ranks))
             for name, ranks in groups.items()
             for position, rank in enumerate(ranks)
         }
+        # Not a method, or the runtimes would hold this object in a cycle, and their weights with it.
+        self.place = functools.partial(_place, places, groups)
         threads = thread_count(world_size)
         self.runtimes = [Runtime(rank, threads, functools.partial(self.place, rank)) for rank in range(world_size)]
-
-    def place(self, rank: int, group: str) -> Place:
-        if (group, rank) not in self._places:
-            raise OperatorError(absence_from(group, rank, self.groups, "pass it in groups="))
-        return self._places[group, rank]
 
     def run(self, programs: Sequence[Running[list[Array]]]) -> list[list[Array]]:
         """Each rank's result."""
@@ -45,6 +42,12 @@ class Simulation:
         finally:
             for program in programs:
                 program.close()
+
+
+def _place(places: Mapping[tuple[str, int], Place], groups: Members, rank: int, group: str) -> Place:
+    if (group, rank) not in places:
+        raise OperatorError(absence_from(group, rank, groups, "pass it in groups="))
+    return places[group, rank]
 
 
 def blame(error: Exception, rank: int) -> None:
@@ -56,6 +59,8 @@ def blame(error: Exception, rank: int) -> None:
 
 
 class _Run:
+    """One run of all ranks' programs."""
+
     def __init__(self, simulation: Simulation, programs: Sequence[Running[list[Array]]]) -> None:
         self._simulation, self._programs = simulation, programs
         self._matcher = Matcher(simulation.groups)
@@ -105,7 +110,7 @@ class _Run:
             del self._requests[rank]
 
     def _decline(self, key: MatchKey, requests: Mapping[int, Request]) -> None:
-        """The ranks that offered a merged transfer come back with its members, one by one."""
+        """Answer merged calls with None, so that their ranks send the members one by one."""
         for rank, request in requests.items():
             if request.parts:
                 del self._matcher.waiting[key][rank]

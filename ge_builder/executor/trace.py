@@ -16,7 +16,7 @@ now = time.monotonic_ns  # one clock for all the processes of a host
 
 
 class Recorder(threading.local):
-    """Appends a line of JSON per run, so a rank that is killed keeps the runs it finished. Each thread has a file."""
+    """Records spans in a file per thread, one line of JSON per run, so a killed rank keeps its finished runs."""
 
     def __init__(self, folder: str, rank: int, waited_ns: Callable[[], int]) -> None:
         """`waited_ns` is the running total of this process's waits for other ranks."""
@@ -36,7 +36,7 @@ class Recorder(threading.local):
         return now(), self._waited_ns()
 
     def record(self, kind: str, what: str | Sequence[Node], start: tuple[int, int]) -> None:
-        """Note a span from `start` until now. What it spent waiting is drawn first, since the waits are only summed."""
+        """Record a span from `start` until now. Its waiting time is drawn first, since the waits are only summed."""
         ended, waited = now(), self._waited_ns() - start[1] if kind == TRANSFER else 0
         key = what if isinstance(what, str) else what[0]
         if key not in self._labels:

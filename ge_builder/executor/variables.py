@@ -26,6 +26,8 @@ class _Variable:
 
 
 class Variables:
+    """The variables of one session on one rank, with the types that its graphs declare for them."""
+
     def __init__(self) -> None:
         self._all: dict[str, _Variable] = {}
         self._slab = Slab()
@@ -136,7 +138,7 @@ def _declare(variable: _Variable, node: Node, graph_id: int, where: str) -> None
 
 
 def _differ(a: TensorData, b: TensorData) -> bool:
-    """Values that are still to be loaded are not read for this."""
+    """Whether two initial values are known to differ. One that has not been loaded yet is not read."""
     if a.array is None or b.array is None or a.array is b.array:
         return False
     first, second = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (a.array, b.array))

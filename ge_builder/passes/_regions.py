@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ge_builder import ir
+from ge_builder._text import first_few
 from ge_builder.analysis.state import aliased_slots
 from ge_builder.error import GeError
 from ge_builder.ops.editing.editor import Editor
@@ -45,7 +46,7 @@ class Region:
 
     def __str__(self) -> str:
         labels = [node.label for node in self.nodes if not node.is_constant]
-        return ", ".join(labels[:6]) + f" and {len(labels) - 6} more" * (len(labels) > 6)
+        return first_few(labels, 6, counted=True)
 
     def require_fit(self, replacement: ir.Graph, *, outputs: bool = True) -> None:
         counts = [("inputs", len(replacement.inputs), len(self.inputs))]

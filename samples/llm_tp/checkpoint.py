@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from settings import ModelError, understood
@@ -19,6 +20,9 @@ from ge_builder.parallel import Linear, Weight
 
 _FILES = ["*config.json", "model*.safetensors", "model.safetensors.index.json"]
 _FILES += ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+
+if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:  # or a download would tell the hub about this machine's software
+    constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 class Checkpoint:

@@ -49,12 +49,16 @@ def browser():
 
 
 @contextlib.contextmanager
-def page_at(browser, address):
+def page_at(browser, address, is_ours=True):
+    """The drawn page. One that we serve must ask nothing of any other host, and keep no cookie."""
     with browser.new_context() as context:
+        requested = []
+        context.on("request", lambda request: requested.append(request.url))
         context.route(
             "**/*", lambda route: route.continue_() if route.request.url.startswith(address) else route.abort()
         )
-        context.add_cookies([{"name": "consent", "value": "1", "url": address}])
+        if not is_ours:
+            context.add_cookies([{"name": "consent", "value": "1", "url": address}])
         page = context.new_page()
         page.set_default_timeout(60_000)
         released = re.search(r'name="date" content="(\S+)', Path(netron.__file__).with_name("index.html").read_text())
@@ -62,6 +66,9 @@ def page_at(browser, address):
         page.goto(address)
         page.wait_for_selector("body.default .graph-node")
         yield page
+        if is_ours:
+            assert [url for url in requested if not url.startswith((address, "blob:", "data:"))] == []
+            assert context.cookies() == []
 
 
 @contextlib.contextmanager
@@ -122,7 +129,7 @@ def test_chinese_names_are_drawn_from_ge_proto(browser, chinese):
 def test_netron_alone_opens_our_ge_onnx_dump_with_no_dangling_output(browser, chinese):
     host, port = netron.serve(str(chinese.dump_to_file(DumpFormat.kOnnx)), address=("127.0.0.1", 0))
     try:
-        with page_at(browser, f"http://{host}:{port}") as page:
+        with page_at(browser, f"http://{host}:{port}", is_ours=False) as page:
             assert labels(page) == ["?×4"] * 3  # to the all-reduce, to NetOutput and to the output's box
             assert "输入" in names(page, "node-name-")
             assert "通信组" in properties(page, "HcomAllReduce_0")
@@ -138,6 +145,7 @@ def test_over_ssh_it_serves_the_newest_dump_alone_and_prints_the_tunnel():
         assert newest.name in line
         process.stdout.readline()
         assert process.stdout.readline().strip() == f"ssh -N -L {port}:127.0.0.1:{port} -p 2222 me@192.0.2.2"
+        assert DIRECT.open(address, timeout=30).headers["Content-Security-Policy"].startswith("default-src 'self' ")
         assert b"Add_0" in DIRECT.open(f"{address}/data/graph.onnx", timeout=30).read()
         with pytest.raises(urllib.error.HTTPError, match="404"):
             DIRECT.open(f"{address}/data/{older.name}", timeout=30)

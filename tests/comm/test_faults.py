@@ -272,7 +272,7 @@ def test_ctrl_c_stops_a_wait_at_once(jobs, met):
         """,
         2,
     )
-    wait_until(lambda: any('"barrier"' in note.read_text() for note in jobs.temporary.glob("*/*/1.state")))
+    wait_until(lambda: any('"barrier"' in file.read_text() for file in jobs.temporary.glob("*/*/1.state")))
     mark("signalled")
     os.kill(ranks[1].pid, signal.SIGINT)
     assert ranks[1].ends(-signal.SIGINT).endswith("KeyboardInterrupt\n")

@@ -18,13 +18,19 @@ _OTHER_DEVICES = [
 ]
 
 
+def program(name, body):
+    """Write a shell script into the test's folder of stand-in programs."""
+    path = Path("stand-ins", name).resolve()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
 def lspci_printing(lines):
     """Write an `lspci` into the test's folder, and return a PATH that finds it first."""
-    program = Path("stand-ins", "lspci").resolve()
-    program.parent.mkdir(exist_ok=True)
-    program.write_text(f"#!/bin/sh\nprintf '%s\\n' {shlex.join(lines)}\n")
-    program.chmod(0o755)
-    return os.pathsep.join([str(program.parent), environment()["PATH"]])
+    lspci = program("lspci", f"printf '%s\\n' {shlex.join(lines)}")
+    return os.pathsep.join([str(lspci.parent), environment()["PATH"]])
 
 
 def machine_with(*pci_ids):

@@ -4,18 +4,9 @@ import json
 import shlex
 from pathlib import Path
 
-from tests.support.boards import machine_with
+from tests.support.boards import machine_with, program
 
 _RULE = "+===========================+===============+====================================================+"
-
-
-def program(name, body):
-    """Write a shell script beside the stand-in `lspci`."""
-    path = Path("stand-ins", name).resolve()
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
-    return path
 
 
 def npu_smi_text(health, processes=None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
+from ge_builder._text import first_few
 from ge_builder.analysis.cross_rank.files import FileSet
 from ge_builder.analysis.cross_rank.play import Play
 from ge_builder.analysis.cross_rank.report import Findings, Report
@@ -92,7 +93,7 @@ def _read(graphs: Sequence[Graph], findings: Findings) -> list[Sites] | None:
         for text in own.skipped:
             findings.add_on(rank, "not_compared", text)
         if own.unreadable:
-            names = ", ".join(node.name for node in own.unreadable[:3]) + ", ..." * (len(own.unreadable) > 3)
+            names = first_few((node.name for node in own.unreadable), 3)
             text = (
                 f"{names}: the group and other attributes are missing, as in GE's ge_onnx dumps, so no call was "
                 "matched; check the ge_proto dumps or the .air files"

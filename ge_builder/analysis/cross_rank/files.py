@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from ge_builder import formats
+from ge_builder._text import first_few
 from ge_builder.error import FormatError, InvalidValueError
 from ge_builder.ir import Graph
 
@@ -67,7 +68,7 @@ def select_files(paths: Sequence[Path]) -> Selection:
 
 def _set_of(files: Sequence[Loaded | None], by_position: bool = False) -> FileSet:
     names = list(dict.fromkeys(file.graph.name for file in files if file))
-    return FileSet(", ".join(names[:3]) + ", ..." * (len(names) > 3), list(files), by_position)
+    return FileSet(first_few(names, 3), list(files), by_position)
 
 
 def _search(paths: Sequence[Path]) -> Selection:

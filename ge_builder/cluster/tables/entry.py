@@ -1,4 +1,4 @@
-"""One device as a file lists it, before the table as a whole is known to make sense."""
+"""One device of a rank table: as a file lists it, and as a rank of a valid table."""
 
 from __future__ import annotations
 
@@ -17,8 +17,23 @@ class Extras:
     group: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Rank:
+    """One process of a job. `device_id` is physical: the N of /dev/davinciN."""
+
+    rank_id: int
+    server_id: str
+    device_id: int
+    device_ip: str | None = None
+    pod_name: str | None = None
+    super_pod_id: str | None = None
+    _extras: Extras = field(default_factory=Extras, compare=False, repr=False)
+
+
 @dataclass
 class Entry:
+    """One device as a file lists it, before the table as a whole is known to make sense."""
+
     place: str
     rank_place: str
     rank_id: int | None

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ge_builder._text import printable
+from ge_builder._text import first_few, printable
 
 
 class Severity(enum.IntEnum):
@@ -65,5 +65,4 @@ def spans(numbers: Iterable[int], most: int = 12) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
-    return ", ".join(parts) + (", ..." if len(runs) > most else "")
+    return first_few((first if first == last else f"{first}-{last}" for first, last in runs), most)

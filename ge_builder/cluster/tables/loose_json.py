@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any
 
+from ge_builder._text import first_few
 from ge_builder.cluster.tables.findings import Findings, quote
 from ge_builder.cluster.text import INVISIBLE, Text
 
@@ -115,7 +116,7 @@ def _mend(pattern: re.Pattern[str], content: str, findings: Findings) -> str:
     mended = pattern.sub(replace, content)
     for kind, numbers in lines.items():
         first, *others = numbers
-        also = ", ".join(map(str, others[:20])) + (f" and {len(others) - 20} more" if len(others) > 20 else "")
+        also = first_few(others, 20, counted=True)
         findings.refuse(f"line {first}" + (f" (also {also})" if others else ""), *_ADVICE[kind])
     return mended
 

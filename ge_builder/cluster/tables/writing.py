@@ -5,14 +5,12 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ge_builder.cluster.tables.entry import Rank
 from ge_builder.cluster.tables.findings import quote
 from ge_builder.cluster.tables.legacy import CLOUD_DEVICE_IDS, LAB_DEVICE_COUNTS
 from ge_builder.error import RankTableError
-
-if TYPE_CHECKING:
-    from ge_builder.cluster.table import Rank
 
 DIALECTS = ("v1.0", "v1.2", "legacy-lab", "legacy-cloud")
 _V2_NUMBERS = ("local_id", "device_port", "host_port")
