@@ -15,7 +15,7 @@ from ge_builder.error import CommError, InvalidValueError
 from ge_builder.exchange.request import Origin, Request
 
 if TYPE_CHECKING:
-    from ge_builder.comm.transfers.posting import Transfer
+    from ge_builder.comm.transfers.transfer import Transfer
 
 
 class FrameworkCommunicator(Communicator):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from ge_builder.error import CommTimeout, UnsupportedError
 
 if TYPE_CHECKING:
-    from ge_builder.comm.transfers.posting import Transfer
+    from ge_builder.comm.transfers.transfer import Transfer
 
 
 class _Work(dist.Work):

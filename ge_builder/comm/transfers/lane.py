@@ -11,13 +11,14 @@ import json
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ge_builder._arrays import Array
 from ge_builder.comm.health.monitor import HealthMonitor
 from ge_builder.comm.shm.channel import Channel, DigestMismatch
 from ge_builder.comm.shm.collectives import LocalCollectives
 from ge_builder.comm.timeouts import SLICE, Pending, Waiter
+from ge_builder.comm.transfers.transfer import Transfer
 from ge_builder.exchange.matching import find_transfer_mismatch
 from ge_builder.exchange.routes import route
 from ge_builder.exchange.signature import Signature
@@ -25,10 +26,19 @@ from ge_builder.exchange.signature import Signature
 if TYPE_CHECKING:
     from ge_builder.cluster import RankTable
     from ge_builder.comm.hosts.hierarchy import Hierarchy
-    from ge_builder.comm.transfers.posting import Transfer, Transfers
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 """Seconds between rounds in which neither end has anything new."""
+
+
+class _Lanes(Protocol):
+    """What a lane needs of the `Transfers` that it belongs to."""
+
+    changed: threading.Condition
+
+    def listens_to(self, peer: int) -> bool: ...
+    def claim(self, peer: int, send: Signature) -> None: ...
+    def check_open(self) -> None: ...
 
 
 class _Offer(NamedTuple):
@@ -57,7 +67,7 @@ class _LocalTransport:
 class Lane:
     """A thread that serves one peer. Its waits end only with the job: whoever waits for a transfer keeps the watch."""
 
-    def __init__(self, owner: Transfers, table: RankTable, monitor: HealthMonitor, peer: int) -> None:
+    def __init__(self, owner: _Lanes, table: RankTable, monitor: HealthMonitor, peer: int) -> None:
         self._owner, self._table, self._monitor = owner, table, monitor
         self._rank, self.peer = monitor.state.rank, peer
         self._members = tuple(sorted((self._rank, peer)))
