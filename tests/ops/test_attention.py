@@ -210,7 +210,7 @@ test_fused = rows(
     fused(Q1, COMPRESSED, lambda i, j, d: True, sparse_mode=2),
     fused(Q1, mask(2, 7), lambda i, j, d: True, next_tokens=0),
     fused(Q1, None, lambda i, j, d: True, sparse_mode=3),
-    case(FIAS, [Q, [KV], [KV]], lambda *_: np.zeros(1), over=F16, output="softmax_lse", **GROUPED),
+    case(FIAS, [Q, [KV], [KV]], lambda *_: np.zeros(0), over=F16, output="softmax_lse", **GROUPED),
     case(
         FIAS,
         [Q1, [KV], [KV], None, None, None, ints(0)],

@@ -272,7 +272,7 @@ def delta(lengths, slots):
 
 ROPE = {"numQHeads": 1, "numKHeads": 1, "headSize": 32, "qStride": 32, "kStride": 32}
 ROWS = [zeros(1, 32), zeros(1, 32), zeros(4, 32)]
-PA = {"cache_mode": "PA"}
+PA = {"cache_mode": "PA", "is_output_kv": True}
 
 
 @pytest.mark.parametrize(
@@ -282,6 +282,7 @@ PA = {"cache_mode": "PA"}
         (ge.KvRmsNormRopeCache, latent(index=(3, 3)), PA, OperatorError, "holds 3 twice"),
         (ge.KvRmsNormRopeCache, latent(width=512), PA, OperatorError, "as wide as gamma"),
         (ge.KvRmsNormRopeCache, latent(dtype=np.int8), PA, OperatorError, "needs k_rope_scale"),
+        (ge.KvRmsNormRopeCache, latent(), {"cache_mode": "PA"}, PortabilityWarning, "k_rope without is_output_kv"),
         (ge.RecurrentGatedDeltaRule, delta([3], [0, 1]), {}, OperatorError, "fit into the tokens"),
         (ge.RecurrentGatedDeltaRule, delta([2], [0, 2]), {}, OperatorError, "ssm_state_indices holds 2"),
         (ge.RecurrentGatedDeltaRule, delta([1], [0, 1]), {}, PortabilityWarning, "past the last sequence"),

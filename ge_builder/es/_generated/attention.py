@@ -180,7 +180,7 @@ def FusedInferAttentionScore(
     [blocks, Nkv, D/16, block_size, 16], with 32 for int8.
 
     With `softmax_lse_flag`, `softmax_lse` is the float32 log(sum(exp(scores))) of each row, as [B, N, Sq, 1] or packed
-    as [T, N, 1]. A row that sees no key has inf, or -3.4e38 in a decode step. Without the flag it holds one 0.
+    as [T, N, 1]. A row that sees no key has inf, or -3.4e38 in a decode step. Without the flag it is empty.
 
     - `query_rope` and `key_rope` are more elements of each head of the query and the key, as in DeepSeek's MLA.
     - `learnable_sink` has one more score for each head, which takes part in the softmax and has no value.

@@ -99,7 +99,8 @@ def KvRmsNormRopeCache(
     kv is [B, N, S, Dv + Dk]. `c_kv` is the RmsNorm of its first Dv elements, which gamma has, and goes into
     `ckv_cache`. `k_rope` is InterleaveRope of the others, and goes into `k_cache`. With `v`, all of kv is normalised,
     `k_rope` is that with as many first elements rotated as cos has, and `c_kv` is v. A cache with a scale stores
-    round(x * scale + offset). A board fills `k_rope` and `c_kv` only with `is_output_kv`.
+    round(x * scale + offset). A board fills `k_rope` and `c_kv` only with `is_output_kv`, and in mode "Norm" only
+    with v and a scale.
 
     With `cache_mode` "Norm" the caches are [B, N, positions, D], and index is [B, S]. In the other modes they are
     [blocks, block_size, N, D]. "PA" and "PA_BNSD" have a slot for each token. "PA_BLK_BNSD" has one for each block_size

@@ -78,7 +78,7 @@ class InferenceAttention(Attention):
     moves = ("key", "value", "key_rope", "atten_mask", "pse_shift")
     int8_scales: ClassVar[Sequence[str]] = ("dequant_scale1", "quant_scale1", "dequant_scale2")
     query_lengths_port, kv_lengths_port = "actual_seq_lengths", "actual_seq_lengths_kv"
-    may_decode = True
+    may_decode = has_unused_outputs = True
 
     # For the operators that lack these attributes.
     sparse_mode = block_size = antiquant_mode = key_antiquant_mode = value_antiquant_mode = 0
@@ -173,7 +173,7 @@ class InferenceAttention(Attention):
         call = self.args(operands)
         shape = self.checked_shape(call)
         lse = shape_in("TND" if call.is_packed else "BNSD", call.sizes._replace(heads=call.heads, depth=1))
-        return list(map(TensorType, self.result_dtypes(*operands), (shape, lse if call.gives_lse else (1,))))
+        return list(map(TensorType, self.result_dtypes(*operands), (shape, lse if call.gives_lse else (0,))))
 
     def index_rule(self, *operands: Any) -> IndexRule | None:
         call = self.args(operands)
@@ -183,13 +183,13 @@ class InferenceAttention(Attention):
     def decompose(self, parts: Expansion, *operands: Any) -> list[Value] | None:
         if self.softmax_lse_flag or (found := self.spelt_out(parts, operands)) is None:
             return None
-        return [found.out] if len(self.proto.outputs) == 1 else [found.out, parts.const(np.zeros(1, np.float32))]
+        return [found.out] if len(self.proto.outputs) == 1 else [found.out, parts.const(np.zeros(0, np.float32))]
 
     def kernel(self, *operands: Any) -> list[Array]:
         call = self.args(operands)
         out, peak, total = kernel.attend(call, self.results[0].shape)
         if not call.gives_lse:
-            return [out, np.zeros(1)][: len(self.results)]
+            return [out, np.zeros(0)][: len(self.results)]
         lse = np.where(total == 0, NO_KEY_LSE[bool(call.decodes)], peak + np.log(total))
         return [out, lse[0].swapaxes(0, 1) if call.is_packed else lse]
 

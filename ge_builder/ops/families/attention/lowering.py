@@ -34,7 +34,7 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
     """The output, and the log-sum-exp of each row of scores."""
     _require_form(onnx, call)
     if _is_plainly_causal(call) and not onnx.exporting:
-        return _causal(onnx, call), onnx.constant(np.zeros(1, np.float32))
+        return _causal(onnx, call), onnx.constant(np.zeros(0, np.float32))
     depth, value_depth = cache.depths_of(onnx, call)
     count = onnx.dim(call.query, 0 if call.layout == "TND" else call.layout.index("S"))
     window = cache.read(onnx, call)
@@ -68,7 +68,7 @@ def lower(onnx: Emitter, call: Operands) -> tuple[Operand, Operand]:
         out = onnx.Reshape(out, vector_of(onnx, 0, call.heads, count, value_depth))
     if dead is not None and (call.read_query_lengths is not None or _has_float_mask(call)):
         out = onnx.Where(dead, 0, out)  # otherwise the weights of such a row are 0 already
-    lse = _log_sum_exp(onnx, call, scores, dead, count) if call.gives_lse else onnx.constant(np.zeros(1, np.float32))
+    lse = _log_sum_exp(onnx, call, scores, dead, count) if call.gives_lse else onnx.constant(np.zeros(0, np.float32))
     return _in_layout(onnx, call, _quantised(onnx, call, out, value_depth), value_depth, is_one_row), lse
 
 

@@ -56,6 +56,9 @@ class AttentionUpdate(Op):
         if go[0].rank != 2 or (depth := go[0].shape[1]) > 512 or (depth > 0 and depth % 8):
             yield "a board takes only a go of [T, D], with D a multiple of 8 up to 512"
 
+    def unspecified(self, *_: object) -> dict[int, str]:
+        return {} if self.update_type else {1: "lse_m with update_type 0"}
+
     def index_rule(self, *_: object) -> IndexRule:
         return IndexRule({"lse": "...", "go": "... d"}, {"output": "... d", "lse_m": "..."})
 

@@ -51,7 +51,8 @@ class KvRmsNormRopeCache(Op):
     kv is [B, N, S, Dv + Dk]. `c_kv` is the RmsNorm of its first Dv elements, which gamma has, and goes into
     `ckv_cache`. `k_rope` is InterleaveRope of the others, and goes into `k_cache`. With `v`, all of kv is normalised,
     `k_rope` is that with as many first elements rotated as cos has, and `c_kv` is v. A cache with a scale stores
-    round(x * scale + offset). A board fills `k_rope` and `c_kv` only with `is_output_kv`.
+    round(x * scale + offset). A board fills `k_rope` and `c_kv` only with `is_output_kv`, and in mode "Norm" only
+    with v and a scale.
 
     With `cache_mode` "Norm" the caches are [B, N, positions, D], and index is [B, S]. In the other modes they are
     [blocks, block_size, N, D]. "PA" and "PA_BNSD" have a slot for each token. "PA_BLK_BNSD" has one for each block_size
@@ -145,6 +146,11 @@ class KvRmsNormRopeCache(Op):
     def guesses(self, *operands: Any) -> Iterator[str]:
         if operands[11] is None and (operands[9] or operands[10]) is not None:
             yield "without v, an A2 ignores k_rope_offset and c_kv_offset, which are added here and on an A5"
+
+    def unspecified(self, *operands: Any) -> dict[int, str]:
+        is_filled = self.cache_mode != "Norm" or (operands[11] is not None and any(operands[7:9]))
+        why = 'in cache_mode "Norm"' if self.is_output_kv else "without is_output_kv"
+        return {} if self.is_output_kv and is_filled else {2: f"k_rope {why}", 3: f"c_kv {why}"}
 
     def index_rule(self, kv: TensorType, *others: Any) -> IndexRule | None:
         factors = dict(zip(("k_rope_scale", "c_kv_scale", "k_rope_offset", "c_kv_offset"), others[6:10], strict=True))
