@@ -18,7 +18,7 @@ def replay(segment: Segment, slots: list[Any]) -> bool:
         arrays.update(zip(op.node.outputs, evaluate(op, operands), strict=True))
     for value in segment.outputs.values():
         slots[segment.slots[value]] = arrays[value]
-    return any(not array.size for array in arrays.values())
+    return any(op.touches_empty(lambda x: arrays[x].shape if x in arrays else ()) for op in segment.ops)
 
 
 def unexplained(segment: Segment) -> GeError:

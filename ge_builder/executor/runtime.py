@@ -31,6 +31,7 @@ from ge_builder.ir import Array, Graph, Node, TensorType, Value
 from ge_builder.ir.dtypes import from_numpy
 from ge_builder.ops.families.collective.base import PlaceIn
 from ge_builder.ops.inference.infer import infer_graph
+from ge_builder.ops.registry import op_for
 
 T = TypeVar("T")
 _MOST_PLANS, _MOST_SHAPES = 32, 4096
@@ -187,6 +188,7 @@ def _nodes_with_empty_tensors(graph: Graph) -> frozenset[str]:
         node.name
         for node in graph.all_nodes()
         if any(value is not None and 0 in value.type.shape for value in (*node.inputs, *node.outputs))
+        and op_for(node).touches_empty()
     )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ge_builder._source import warn
 from ge_builder.error import PortabilityWarning
-from ge_builder.ir import AttrType, DataType, Graph, Kind, Node, Proto, TensorType
+from ge_builder.ir import AttrType, DataType, Graph, Kind, Node, Proto, TensorType, Value
 
 if TYPE_CHECKING:
     from ge_builder.ops.indexing.rule import IndexRule
@@ -164,6 +164,11 @@ class Op:
             if phrases := list(dict.fromkeys(found[slot] for slot in slots if found.get(slot))):
                 del self.node.attrs[DEPENDED_ON]
                 self.warn_of_guess(f"a result depends on {' and on '.join(phrases)}, which a board leaves unspecified")
+
+    def touches_empty(self, shape_of: Callable[[Value], Sequence[int]] = lambda value: value.type.shape) -> bool:
+        """Whether an operand or a result has no elements, apart from outputs that were not asked for."""
+        outputs = self.node.outputs[:1] if self.has_unused_outputs else self.node.outputs
+        return any(value is not None and 0 in shape_of(value) for value in (*self.node.inputs, *outputs))
 
     def check_attrs(self) -> None:
         """Raise an `OperatorError` for attributes that no operand could make valid."""

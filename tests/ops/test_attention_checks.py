@@ -13,6 +13,7 @@ from ge_builder.error import (
 )
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
+from ge_builder.ops.registry import operators
 from tests.ops.attention_oracle import CAUSAL
 from tests.support.graphs import flatten, input_like, run
 from tests.support.operators import BF16
@@ -190,6 +191,12 @@ def test_deepseeks_forms_are_silent():
     latent = {"query": zeros(1, 1, 128 * 512), "key": zeros(1, 128, 512), "num_heads": 128, "num_key_value_heads": 1}
     rope = {"query_rope": zeros(1, 1, 128 * 64), "key_rope": zeros(1, 128, 64), "actual_seq_lengths_kv": ints(7)}
     build(FIAS, latent | rope | {"block_table": np.zeros((1, 1), np.int32), "block_size": 128})
+
+
+def test_an_empty_softmax_lse_does_not_keep_the_call_from_onnx_runtime():
+    graph, feeds = build(FIAS, {}, fed=True)
+    with mock.patch.object(operators()["FusedInferAttentionScore"], "kernel", side_effect=AssertionError):
+        assert [y.shape for y in run(graph, *feeds)] == [(2, 5, 16), (0,)]
 
 
 def test_the_layers_of_a_model_scan_their_mask_once():

@@ -45,8 +45,8 @@ class Lowering:
                 raise NoOnnxForm(f"the rank or dtype of {value.name} is known only at run time")
             if value is not None and value.type.dtype not in ONNX_DTYPES:
                 raise NoOnnxForm(f"ONNX Runtime does not compute {dtype_name(value.type.dtype)}")
-            if value is not None and 0 in value.type.shape and not self.onnx.exporting:
-                raise NoOnnxForm("several of ONNX Runtime's kernels are wrong on empty tensors")
+        if not self.onnx.exporting and op.touches_empty():
+            raise NoOnnxForm("several of ONNX Runtime's kernels are wrong on empty tensors")
         take_back = self.onnx.checkpoint()
         sizes = [(forms, len(forms)) for forms in (self._stored, self._wide)]
         try:
