@@ -12,7 +12,7 @@ import time
 
 from benchmarks._report import launch, report
 
-WIDTH, LAYERS, BATCHES, TURNS, STEPS = 2048, 6, (32, 8, 128), 5, 2
+WIDTH, LAYERS, BATCHES, TURNS, STEPS = 2048, 6, (32, 8, 128), 8, 2
 
 
 def measure() -> None:
@@ -30,24 +30,25 @@ def measure() -> None:
         model = nn.parallel.DistributedDataParallel(layers, process_group=group)
         contenders[name] = model, torch.optim.SGD(model.parameters(), 0.01)
 
-    def step(name: str, batch: torch.Tensor) -> float:
+    def step(name: str, batch: torch.Tensor) -> tuple[float, float]:
+        """The seconds on the clock, and those of CPU that this rank used."""
         model, optimizer = contenders[name]
         dist.barrier()
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
-        return time.perf_counter() - start
+        return time.perf_counter() - start, time.process_time() - used
 
     torch.manual_seed(dist.get_rank())
     medians = {}
     for rows in BATCHES:
         batch = torch.randn(rows, WIDTH)
-        times: dict[str, list[float]] = {name: [] for name in contenders}
+        times: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
         for _ in range(1 + TURNS):
             for name in contenders:
                 times[name] += [step(name, batch) for _ in range(STEPS)]
-        medians[rows] = {name: statistics.median(seconds[STEPS:]) for name, seconds in times.items()}
+        medians[rows] = {name: list(map(statistics.median, zip(*times[name][STEPS:], strict=True))) for name in times}
     ours, theirs = (list(model.parameters()) for model, _ in contenders.values())
     torch.testing.assert_close(ours, theirs)
     if dist.get_rank() == 0:
@@ -58,11 +59,13 @@ def measure() -> None:
 def main() -> None:
     medians = launch(2, "benchmarks.ddp", "--rank")
     print(f"{LAYERS * WIDTH * (WIDTH + 1) / 1e6:.1f}M parameters; both back ends gave the same weights")
+    ratios = []
     for rows, seconds in medians.items():
-        ratio = seconds["gloo"] / seconds["ge"]
-        print(f"{rows} rows a rank: ge {seconds['ge'] * 1e3:.0f} ms, gloo {seconds['gloo'] * 1e3:.0f} ms, {ratio:.2f}x")
-    seconds = medians[str(BATCHES[0])]
-    report(f"a DDP step of {BATCHES[0]} rows against gloo", seconds["gloo"] / seconds["ge"], at_least=1.2)
+        (ours, our_cpu), (theirs, their_cpu) = seconds["ge"], seconds["gloo"]
+        ratios.append(theirs / ours)
+        times = f"ge {ours * 1e3:.0f} ms, gloo {theirs * 1e3:.0f} ms"
+        print(f"{rows} rows a rank: {times}, {ratios[-1]:.2f}x; in CPU time {their_cpu / our_cpu:.2f}x")
+    report(f"a DDP step of {BATCHES[0]} rows against gloo", ratios[0], at_least=1.2)
 
 
 if __name__ == "__main__":
