@@ -12,7 +12,7 @@ import time
 
 from benchmarks._report import launch, report
 
-WIDTH, LAYERS, BATCHES, TURNS, STEPS = 2048, 6, (32, 8, 128), 8, 2
+WIDTH, LAYERS, BATCHES, TURNS, STEPS = 2048, 6, (32, 128), 5, 2
 
 
 def measure() -> None:

@@ -29,7 +29,15 @@ def program_of(page):
     return "\n".join(steps)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=lambda page: page.name)
+SLOW_PAGES = {"lightning.md", "torch-backend.md"}  # each of their processes imports torch
+RUNNABLE = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+    for page in PAGES
+    if program_of(page)
+]
+
+
+@pytest.mark.parametrize("page", RUNNABLE)
 def test_the_code_runs(page):
     for folder in ("samples", "rank_table"):
         Path(folder).symlink_to(ROOT / folder)
