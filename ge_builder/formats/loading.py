@@ -22,7 +22,6 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _BARE_OP = re.compile(rb"^op:? ?\{", re.MULTILINE)
 """torchair dumps a `GraphDef` by itself, so its operators stand at the top level."""
 _FOREIGN = {
-    b"\x08": "a standard ONNX model, which Netron and ONNX Runtime open",
     b"IMOD": "a compiled .om model",
     b"PK\x03\x04": "a zip archive; unpack it first",
     b"\x1f\x8b": "compressed with gzip; unpack it first",
@@ -60,6 +59,12 @@ def _read(content: memoryview, folder: str, only_air: bool) -> Graph:
     head = bytes(content[:_HEAD])
     if not head.strip() and len(content) <= _HEAD:
         raise FormatError("it is empty")
+    if head.startswith(b"\x08"):  # the tag of `ModelProto.ir_version`
+        if only_air:
+            raise FormatError("it is standard ONNX, and load_from_air reads only .air; use ge_builder.load")
+        from ge_builder.formats.standard_onnx.model import read_standard_onnx
+
+        return read_standard_onnx(content, folder)
     for magic, what in _FOREIGN.items():
         if head.startswith(magic):
             raise FormatError(f"it is not a GE graph file, but {what}")

@@ -140,6 +140,8 @@ class Emitter:
         dtypes = [_RESULT_DTYPES.get(op_type, dtype)] * outputs if isinstance(outputs, int) else outputs
         results = [Operand(self, self.fresh_name(), dtype) for dtype in dtypes]
         names = ["" if x is None else x.name for x in operands]
+        while names and not names[-1]:  # ONNX Runtime crashes on some operators whose last input is left out by ""
+            names.pop()
         node = self.graph.node.add(op_type=op_type, input=names, output=[result.name for result in results])
         node.attribute.extend(helper.make_attribute(name, value) for name, value in attrs.items())
         return results

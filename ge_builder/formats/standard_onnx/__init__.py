@@ -1,0 +1,1 @@
+"""A standard ONNX model as a graph of GE's operators. `converters` has the table, and `walk` applies it."""
