@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ge_builder.es.graph_builder import name_scope
     from ge_builder.exchange.layout import Groups
     from ge_builder.graph.graph import load
+    from ge_builder.importers.causal.api import from_transformers
+    from ge_builder.importers.pytorch.api import from_torch, register_converter
     from ge_builder.ops.registry import register_kernel
     from ge_builder.session._check import check
     from ge_builder.session._simulator import Simulator, simulate
@@ -28,9 +30,12 @@ __all__ = [
     "PortabilityWarning",
     "Simulator",
     "check",
+    "from_torch",
+    "from_transformers",
     "install_as_ge",
     "load",
     "name_scope",
+    "register_converter",
     "register_kernel",
     "simulate",
 ]
@@ -41,9 +46,12 @@ _HOMES = {
     "PortabilityWarning": "error",
     "Simulator": "session._simulator",
     "check": "session._check",
+    "from_torch": "importers.pytorch.api",
+    "from_transformers": "importers.causal.api",
     "install_as_ge": "_alias.switch",
     "load": "graph.graph",
     "name_scope": "es.graph_builder",
+    "register_converter": "importers.pytorch.api",
     "register_kernel": "ops.registry",
     "simulate": "session._simulator",
 }

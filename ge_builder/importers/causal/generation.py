@@ -1,0 +1,152 @@
+"""One trace of a causal model's step, converted twice: for any number of tokens, and for one."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from ge_builder.error import InvalidValueError, UnsupportedError
+from ge_builder.graph._weight import Weight
+from ge_builder.graph.graph import Graph
+from ge_builder.importers.causal.cache import traced_cache
+from ge_builder.importers.causal.loading import Loaded
+from ge_builder.importers.pytorch.aliasing import Tensor
+from ge_builder.importers.pytorch.builder import INT64, shape_of
+from ge_builder.importers.pytorch.exporting import export
+from ge_builder.importers.pytorch.program import ProgramImport
+from ge_builder.importers.pytorch.progress import Progress
+from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
+from ge_builder.ir import Origin, TensorData, TensorType, Value, WeightSource
+
+_USUAL_CAPACITY = 2048
+_EXAMPLE_TOKENS, _EXAMPLE_PAST = 3, 2
+
+
+class _Step(torch.nn.Module):
+    """The model on new tokens. Only the length of `past` counts, which makes the cache's length a symbolic size."""
+
+    def __init__(self, model: Any, last_logits: bool) -> None:
+        super().__init__()
+        self.wrapped, self._last_logits = model, last_logits
+        self._takes = inspect.signature(model.forward).parameters
+        layers = DynamicCache(config=model.config).layers
+        if other := {type(x).__name__ for x in layers if type(x) not in (DynamicLayer, DynamicSlidingWindowLayer)}:
+            raise UnsupportedError(
+                f"{type(model).__name__} keeps a state that is no KV cache ({', '.join(sorted(other))}); "
+                "from_torch imports it without a cache"
+            )
+        self._sliding = [layer.is_sliding for layer in layers]
+
+    def forward(self, input_ids: torch.Tensor, past: torch.Tensor) -> Any:
+        cache = traced_cache(self._sliding, past.shape[0])
+        options = {"cache" if "cache" in self._takes else "past_key_values": cache, "use_cache": True}
+        if self._last_logits and "logits_to_keep" in self._takes:
+            options["logits_to_keep"] = 1
+        logits = self.wrapped(input_ids=input_ids, **options).logits
+        if all(layer.keys is None for layer in cache.layers):
+            raise NotImplementedError("the model does not write to the KV cache that it is given")
+        return logits[:, -1:] if self._last_logits else logits
+
+
+class _Conversion(Conversion):
+    """What a write to the cache needs to know."""
+
+    capacity: int
+    has_weights: bool
+    start: Value
+
+
+@converts("ge_builder::cached")
+def _cached(b: _Conversion, new: Value, past: Any, name: str) -> Any:
+    batch, *others, tokens, depth = shape_of(new)
+    shape: Any = (batch, *others, b.capacity, depth)
+    refuse_unless(all(isinstance(size, int) for size in shape), f"a cache can't hold keys of the shape {new.type}")
+    zeros = Origin.of(WeightSource.of_zeros(shape, new.type.dtype, readable=b.has_weights))
+    cache = b.variable(name, TensorData.from_origin(zeros))
+    written = b.call("Scatter", cache, b.broadcast(b.start, [batch]), new, reduce="update", axis=-2)
+    return b.narrow(written, -2, 0, past + tokens)
+
+
+class _StepImport(ProgramImport):
+    prefix = "wrapped."
+    tokens = -1
+
+    def __init__(self, program: Any, progress: Callable[[], object], loaded: Loaded, capacity: int) -> None:
+        super().__init__(program, progress)
+        self._loaded, self._capacity = loaded, capacity
+
+    def conversion(self, name: str) -> Conversion:
+        b = _Conversion(name)
+        b.capacity, b.has_weights = self._capacity, self._loaded.has_weights
+        return b
+
+    def inputs(self, b: Any, names: list[str]) -> dict[str, Any]:
+        ids, past = (self.examples[name] for name in names)
+        size_names = ["", "tokens"] if self.tokens < 0 else []
+        value = self.input(b, 0, "input_ids", TensorType(INT64, (int(ids.shape[0]), self.tokens)), size_names)
+        b.start = self.input(b, 1, "start", TensorType(INT64, (1,)))
+        tokens, start = shape_of(value)[1], b.reshape(b.start, [])
+        # The cache's length depends on the data. As the size of one tensor, it has one name in all layers.
+        (length,) = shape_of(b.call("Range", b.scalar(0), b.call("Add", start, b.scalar(tokens)), b.scalar(1)))
+        b.define(length - tokens, start)
+        b.symbols.bind(ids.shape[1], tokens)
+        b.symbols.bind(past.shape[0], length - tokens)
+        return dict(zip(names, [Tensor(value, ids), None], strict=True))
+
+    def weight(self, name: str, tensor: torch.Tensor, *, share: bool = True) -> Weight:
+        return self._loaded.weights.get(name) or super().weight(name, tensor, share=share)
+
+    def hold(self, b: Conversion, name: str, weight: Weight, is_stored: bool) -> Value:
+        return b.variable(name, weight._data()) if is_stored else super().hold(b, name, weight, is_stored)
+
+
+def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_logits: bool) -> list[Graph]:
+    model, name = loaded.model, type(loaded.model).__name__
+    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or _USUAL_CAPACITY
+    capacity = capacity or min(limit if limit > 0 else _USUAL_CAPACITY, _USUAL_CAPACITY)
+    examples = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64), torch.zeros(_EXAMPLE_PAST)
+    varying = torch.export.Dim.DYNAMIC
+    with Progress(name) as progress:
+        with _traceable(model, capacity):
+            on_device = tuple(x.to(model.device) for x in examples)
+            program = export(_Step(model, last_logits), on_device, {}, ({1: varying}, {0: varying}), progress)
+        progress.stage("converting", 2 * len(program.graph.nodes))
+        importer = _StepImport(program, progress.advance, loaded, capacity)
+        prefill = importer.graph(f"{name}_prefill")
+        importer.tokens = 1
+        return [prefill, importer.graph(f"{name}_decode")]
+
+
+@contextlib.contextmanager
+def _traceable(model: Any, capacity: int) -> Iterator[None]:
+    """For the time of the trace, the model evaluates, and uses only the implementations that torch can export."""
+    with contextlib.ExitStack() as restore:
+
+        def change(owner: Any, name: str, value: Any) -> None:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for module in model.modules():
+            if module.training:
+                change(module, "training", False)
+            # Dynamic scaling is a branch on the positions, and changes nothing up to the model's original length.
+            kinds = getattr(module, "rope_type", None)
+            if "dynamic" in (kinds.values() if isinstance(kinds, dict) else [kinds]):
+                if capacity > module.original_max_seq_len:
+                    raise InvalidValueError(
+                        f"dynamic rotary scaling changes past {module.original_max_seq_len} tokens, which a graph "
+                        f"can't follow; pass a capacity of at most that, not {capacity}"
+                    )
+                plain = {key: "default" if kind == "dynamic" else kind for key, kind in dict(kinds).items()} if isinstance(kinds, dict) else "default"
+                change(module, "rope_type", plain)
+        for config in {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values():
+            if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+                change(config, "_attn_implementation_internal", "eager")
+            if getattr(config, "_experts_implementation", None) not in (None, "grouped_mm"):
+                change(config, "_experts_implementation_internal", "grouped_mm")
+        yield

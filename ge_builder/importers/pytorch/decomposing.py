@@ -1,0 +1,64 @@
+"""torch's own decomposition of one call, as the list of the calls that it makes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ge_builder.error import UnsupportedError
+
+
+class Call(NamedTuple):
+    op: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[Call] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.calls.append(Call(func, args, kwargs or {}, result))
+        return result
+
+
+@functools.cache
+def _core() -> Any:
+    return core_aten_decompositions()
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    if op._can_decompose():
+        return op.decompose  # type: ignore[no-any-return]
+    return _core().get(op) or decomposition_table.get(op)  # type: ignore[no-any-return]
+
+
+def on_fakes(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        return function(*args, **kwargs)
+
+
+def record(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Call], Any]:
+    """The calls that `function` makes on fake tensors, and its result."""
+    guards = mode.shape_env.guards if mode.shape_env else []
+    count = len(guards)
+    try:
+        with mode, enable_python_dispatcher(), torch.no_grad(), _Recorder() as recorder:
+            result = function(*args, **kwargs)
+    except Exception as error:
+        raise UnsupportedError(f"torch's decomposition fails: {str(error).partition(chr(10))[0]}") from error
+    if result is NotImplemented:
+        raise UnsupportedError("it has no converter, and torch does not decompose this call")
+    if len(guards) > count:
+        raise UnsupportedError(f"torch's decomposition holds only for sizes with {guards[count].expr}")
+    return recorder.calls, result

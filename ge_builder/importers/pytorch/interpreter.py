@@ -1,0 +1,224 @@
+"""Runs an FX graph with values of ours in place of tensors, one converter for each call."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from ge_builder._source import Source
+from ge_builder.error import GeError, UnsupportedError
+from ge_builder.graph._torch import torch_array
+from ge_builder.importers.pytorch import converters  # noqa: F401  fills the table
+from ge_builder.importers.pytorch.aliasing import Tensor
+from ge_builder.importers.pytorch.decomposing import decomposition_of, on_fakes, record
+from ge_builder.importers.pytorch.symbols import SYMBOLIC
+from ge_builder.importers.pytorch.table import CONVERTERS, REGISTERED, Conversion, dtype_of, names_of
+from ge_builder.ir import TensorType, Value
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_NOT_THE_MODEL = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
+_PLACEMENT = frozenset({"dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"})
+_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+"""Calls that only set a mode for a subgraph, with the position of that among their arguments."""
+_DEEPEST = 16
+
+
+class Interpreter:
+    """`refusals` collects what can't be converted, each with its places; stand-ins keep the walk going."""
+
+    def __init__(self, b: Conversion, fake_mode: Any, prefix: str, progress: Callable[[], object]) -> None:
+        self.b, self._fake_mode, self._prefix, self._progress = b, fake_mode, prefix, progress
+        self._caller = b.source
+        self._depth = 0
+        self.refusals: dict[tuple[str, str], list[str]] = {}
+
+    def run(self, module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        """The module's results. Tensors, among these and the arguments, are `Tensor`s."""
+        given, held = iter(arguments), dict[torch.fx.Node, Any]()
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                held[node] = next(given)
+            elif node.op == "get_attr":
+                held[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "output":
+                return list(torch.fx.map_arg(node.args[0], held.__getitem__))
+            else:
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), held.__getitem__)
+                held[node] = self._step(node, args, kwargs)
+                self._progress()
+        return []
+
+    def _step(self, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+        op, example = node.target, node.meta.get("val")
+        if op is operator.getitem:
+            return args[0][args[1]]
+        name = getattr(op, "__name__", str(op))
+        if name in _REGIONS and not (name == "wrap_with_autocast" and args[2]):
+            return self.run(args[_REGIONS[name]], args[_REGIONS[name] + 1 :])
+        is_operator = isinstance(op, torch._ops.OperatorBase)
+        if not is_operator and not _tensors_in(example):
+            return example  # arithmetic on sizes, whose expression says it all
+        self._locate(node)
+        try:
+            if not isinstance(op, torch._ops.OpOverload):
+                raise UnsupportedError("autocast is on" if name in _REGIONS else "it has no converter")
+            return self._apply(op, args, kwargs, example)
+        except GeError as error:
+            reason = str(error).partition("\n")[0]
+            if not (self.refusals and "so far" in reason):
+                place = f"{self.b.source} ({self.b.scope})" if self.b.scope else str(self.b.source)
+                self.refusals.setdefault((str(op), reason), []).append(place)
+            return map_aggregate(example, self._stand_in)
+
+    def _locate(self, node: torch.fx.Node) -> None:
+        self.b.source = _line_in(node.meta.get("stack_trace") or "") or self._caller
+        path, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+        self.b.scope = f"{path}.".removeprefix(self._prefix).removesuffix(".")
+
+    def _stand_in(self, example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return example
+        shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
+        value = self.b.input(len(self.b.graph.nodes), TensorType(dtype_of(example.dtype), shape))
+        value.type = value.declared
+        self.b.note_sizes(value)
+        self.b.symbols.bind_result(example, value)
+        return Tensor(value, example)
+
+    def _apply(self, op: Any, args: Any, kwargs: Any, example: Any) -> Any:
+        """One call of an overload, which may write to its first argument or give views of it."""
+        writes, views = _aliasing(op)
+        if isinstance(example, (*SYMBOLIC, int)) and not _converter_of(op):
+            return example
+        if example is None and not op._schema.is_mutable and not _converter_of(op):
+            return None  # an assertion
+        values = self._convert(op, args, kwargs, example) if writes is not None else NotImplemented
+        if values is NotImplemented:
+            return self._decompose(op, args, kwargs)
+        if isinstance(example, SYMBOLIC):
+            return example
+        if writes:
+            args[0].write(self.b, values[0])
+            return args[0]
+        is_list = isinstance(example, list | tuple)
+        results = [x and Tensor(x, y) for x, y in zip(values, example if is_list else [example], strict=True)]
+        if views:
+            shares = functools.cache(functools.partial(self._shares, op, args, kwargs))
+            for k, result in enumerate(results):
+                result.may_view(args[0], functools.partial(self._view_again, op, args, kwargs, example, k), shares)
+        return results if is_list else results[0]
+
+    def _convert(self, op: Any, args: Any, kwargs: Any, example: Any, *, keep_dtype: bool = False) -> Any:
+        """The values that the operator's converter gives, in torch's dtypes."""
+        if (converter := _converter_of(op)) is None:
+            return NotImplemented
+        b = self.b
+        positional, named = map_aggregate(_bound(op, args, kwargs), self._operand)
+        b.example = example
+        if (made := converter(b, *positional, **named)) is NotImplemented:
+            return made
+        values = list(made) if isinstance(made, list | tuple) else [made]
+        if len(values) != len(b.examples):
+            raise UnsupportedError(f"its converter gives {len(values)} results, and torch {len(b.examples)}")
+        for k, (value, expected) in enumerate(zip(values, b.examples, strict=True)):
+            if value is None:
+                continue
+            if isinstance(expected, torch.Tensor):
+                _check_shape(value, expected)
+                values[k] = value if keep_dtype else b.cast(value, dtype_of(expected.dtype))
+            b.symbols.bind_result(expected, value)
+        return values
+
+    def _operand(self, x: Any) -> Any:
+        return x.read() if isinstance(x, Tensor) else self.b.symbols.of(x)
+
+    def _view_again(self, op: Any, args: Any, kwargs: Any, example: Any, index: int, base: Value) -> Value:
+        outer = self.b.example
+        values: list[Value] = self._convert(op, [base, *args[1:]], kwargs, example, keep_dtype=True)
+        self.b.example = outer
+        return values[index]
+
+    def _shares(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """Whether a call such as `reshape` or `to` gave a view, and not a copy."""
+        examples = map_aggregate((args, kwargs), lambda x: x.example if isinstance(x, Tensor) else x)
+        result = _tensors_in(on_fakes(self._fake_mode, op, *examples))[0]
+        return bool(result.untyped_storage()._cdata == args[0].example.untyped_storage()._cdata)
+
+    def _decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
+        function = decomposition_of(op)
+        if function is None or self._depth > _DEEPEST:
+            raise UnsupportedError(f"it needs {op}, which has no converter" if self._depth else "it has no converter")
+        held: dict[int, Tensor] = {}
+
+        def fake(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            held[id(twin := on_fakes(self._fake_mode, x.example.detach, (), {}))] = x
+            return twin
+
+        def ours(x: Any) -> Any:
+            if isinstance(x, torch.Tensor) and id(x) not in held:
+                held[id(x)] = Tensor(self.b.const(torch_array(getattr(x, "constant", x))), x)
+            return held[id(x)] if isinstance(x, torch.Tensor) else x
+
+        fakes = map_aggregate((args, kwargs), fake)
+        calls, result = record(self._fake_mode, function, *fakes)
+        self._depth += 1
+        try:
+            for call in calls:
+                if call.op.namespace != "prim":  # those only ask for a device or a layout
+                    made = self._apply(call.op, *map_aggregate((call.args, call.kwargs), ours), call.result)
+                    pairs = zip(*((x if isinstance(x, list | tuple) else [x]) for x in (call.result, made)), strict=True)
+                    held.update((id(x), y) for x, y in pairs if isinstance(x, torch.Tensor))
+        finally:
+            self._depth -= 1
+        return map_aggregate(result, ours)
+
+
+def _converter_of(op: Any) -> Any:
+    return next((table[name] for table in (REGISTERED, CONVERTERS) for name in names_of(op) if name in table), None)
+
+
+@functools.cache
+def _aliasing(op: Any) -> tuple[bool | None, bool]:
+    """Whether the operator writes to its first argument, or None if to another; and whether it may give views of it."""
+    schema = op._schema
+    written = [k for k, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write]
+    if written:
+        return (True if written == [0] and torch.Tag.inplace_view not in op.tags else None), False
+    return False, bool(schema.arguments and schema.arguments[0].alias_info)
+
+
+@functools.cache
+def _parameters(op: Any) -> list[tuple[str, Any]]:
+    return [(x.name, x.default_value) for x in op._schema.arguments if not x.kwarg_only]
+
+
+def _bound(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    named = dict(kwargs)
+    positional = [*args, *(named.pop(name, default) for name, default in _parameters(op)[len(args) :])]
+    return positional, {name: x for name, x in named.items() if name not in _PLACEMENT}
+
+
+def _tensors_in(x: Any) -> list[torch.Tensor]:
+    return [y for y in (x if isinstance(x, list | tuple) else [x]) if isinstance(y, torch.Tensor)]
+
+
+def _check_shape(value: Value, expected: torch.Tensor) -> None:
+    shape = tuple(size if isinstance(size, int) else -1 for size in expected.shape)
+    if not (value.type.ranked and value.type.admits(TensorType(value.type.dtype, shape))):
+        raise UnsupportedError(f"its converter gives {value.type}, and torch the shape {list(expected.shape)}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _line_in(stack_trace: str) -> Source | None:
+    """The innermost line of the model's own code."""
+    frames = [Source(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
+    return next((frame for frame in reversed(frames) if not frame.file.startswith(_NOT_THE_MODEL)), None)
