@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -143,7 +144,7 @@ def _moved(name: str, x: Any, args: list[Any], result: Any) -> Any:
     if name in ("split", "split_with_sizes"):
         dim = args[1] if len(args) > 1 else 0
         ends = [sum(part.shape[dim] for part in result[:count]) for count in range(len(result) + 1)]
-        return [_along(x, dim, slice(start, end)) for start, end in zip(ends, ends[1:], strict=False)]
+        return [_along(x, dim, slice(start, end)) for start, end in itertools.pairwise(ends)]
     raise UnsupportedError(
         f"transformers converts this checkpoint with aten.{name}, which can't be put off until a weight is read; "
         "load the model with from_pretrained, and pass that"

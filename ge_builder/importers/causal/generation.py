@@ -142,11 +142,16 @@ def _traceable(model: Any, capacity: int) -> Iterator[None]:
                         f"dynamic rotary scaling changes past {module.original_max_seq_len} tokens, which a graph "
                         f"can't follow; pass a capacity of at most that, not {capacity}"
                     )
-                plain = {key: "default" if kind == "dynamic" else kind for key, kind in dict(kinds).items()} if isinstance(kinds, dict) else "default"
-                change(module, "rope_type", plain)
+                change(module, "rope_type", _without_dynamic(kinds))
         for config in {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values():
             if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
                 change(config, "_attn_implementation_internal", "eager")
             if getattr(config, "_experts_implementation", None) not in (None, "grouped_mm"):
                 change(config, "_experts_implementation_internal", "grouped_mm")
         yield
+
+
+def _without_dynamic(kinds: Any) -> Any:
+    if isinstance(kinds, dict):
+        return {key: _without_dynamic(kind) for key, kind in kinds.items()}
+    return "default" if kinds == "dynamic" else kinds

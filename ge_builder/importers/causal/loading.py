@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import mmap
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,7 +108,7 @@ def _config(folder: Path) -> Any:
 
 
 def _hollow(config: Any, dtype: torch.dtype | None, kind: Any = None) -> Any:
-    """The model with one element of memory for each stored tensor, and with the buffers that it computes itself.
+    """The model with no memory behind its stored tensors, and with the buffers that it computes itself.
 
     It is on the CPU, and not on `meta`, so that constants which its `forward` makes keep their values.
     """
@@ -129,9 +131,18 @@ def _hollow(config: Any, dtype: torch.dtype | None, kind: Any = None) -> Any:
     for name, tensor in (stored := model.state_dict(keep_vars=True)).items():
         if id(tensor) not in twins:
             wide = next((x for pattern, x in kept_wide.items() if re.search(pattern.replace("*", ".*"), name)), None)
-            twin = torch.zeros((), dtype=wide or tensor.dtype).expand(tensor.shape)
+            twin = _untouched(tensor.shape, wide or tensor.dtype)
             twins[id(tensor)] = torch.nn.Parameter(twin, False) if isinstance(tensor, torch.nn.Parameter) else twin
     for name, tensor in stored.items():
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, twins[id(tensor)])
     return model.eval()
+
+
+def _untouched(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """Zeros on read-only pages, which take addresses but no memory."""
+    if not shape.numel():
+        return torch.zeros(shape, dtype=dtype)
+    pages = mmap.mmap(-1, shape.numel() * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
+    with warnings.catch_warnings(action="ignore"):  # that the buffer is not writable
+        return torch.frombuffer(pages, dtype=dtype).view(shape)

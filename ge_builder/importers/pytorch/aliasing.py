@@ -48,7 +48,9 @@ def _put_back(b: Builder, whole: Value, view: Callable[[Value], Value], part: Va
     if old is whole or (node.op_type in VIEWS and math.prod(shape_of(old)) == math.prod(shape)):  # type: ignore[type-var]
         return b.reshape(part, shape)
     if node.op_type == "StridedSliceV2" and operand(old) is whole:
-        start, _, axis, step = (int(x.item()) if (x := literal(operand(old, k))) is not None else 0 for k in range(1, 5))
+        start, _, axis, step = (
+            int(x.item()) if (x := literal(operand(old, k))) is not None else 0 for k in range(1, 5)
+        )
         if step == 1 and isinstance(size := shape[axis], int):
             return replace_part(b, whole, axis, slice(start, None).indices(size)[0], part)
     # Any other view, applied to the elements' numbers, tells where its elements lie.

@@ -39,7 +39,9 @@ def from_torch(
             raise ArgumentTypeError("an exported program has its sizes already; give dynamic_shapes to its export")
         name = "exported_program"
     elif not isinstance(module, torch.nn.Module):
-        raise ArgumentTypeError(f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(module).__name__}")
+        raise ArgumentTypeError(
+            f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(module).__name__}"
+        )
     elif args is None and not kwargs:
         raise ArgumentTypeError("from_torch needs example inputs for a module, as in from_torch(module, (x,))")
     else:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Sequence
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 
 from ge_builder.error import UnsupportedError
 from ge_builder.ir import Array, DataType, Graph, Node, Value, polynomial, sizes
-from ge_builder.ir.dtypes import FLOATING, to_numpy
+from ge_builder.ir.dtypes import FLOATING, NARROW_FLOATS, to_numpy
 from ge_builder.ir.polynomial import Kind, Number, Polynomial, Symbol
 from ge_builder.ops.editing.editor import Editor
 from ge_builder.ops.registry import op_for
@@ -48,6 +48,12 @@ def unviewed(x: Value) -> Value:
     while x.node.op_type in VIEWS:
         x = operand(x)
     return x
+
+
+def unwidened(x: Value) -> Value:
+    """The half-precision value that x was cast from, or else x."""
+    is_widened = x.node.op_type == "Cast" and x.type.dtype is FLOAT and operand(x).type.dtype in NARROW_FLOATS
+    return operand(x) if is_widened else x
 
 
 class Builder(Editor):
@@ -86,7 +92,8 @@ class Builder(Editor):
     def _share(self, node: Node) -> None:
         """A node that several modules use belongs to the module that holds them all."""
         if node.scope and node.scope != self.scope:
-            node.scope = ".".join(commonprefix([node.scope.split("."), self.scope.split(".")]))
+            pairs = zip(node.scope.split("."), self.scope.split("."), strict=False)
+            node.scope = ".".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
             for x in node.inputs:
                 if x is not None and literal(x) is not None:
                     x.node.scope = node.scope
@@ -158,6 +165,8 @@ class Builder(Editor):
     # The calls that everything needs
 
     def cast(self, x: Value, dtype: DataType) -> Value:
+        if x.type.dtype is not dtype:
+            x = unwidened(x)
         return x if x.type.dtype is dtype else self.call("Cast", x, dst_type=dtype)  # type: ignore[no-any-return]
 
     def tensor(self, x: Any, dtype: DataType) -> Value:

@@ -6,6 +6,7 @@ import functools
 import operator
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -78,9 +79,9 @@ class Interpreter:
             return map_aggregate(example, self._stand_in)
 
     def _locate(self, node: torch.fx.Node) -> None:
-        self.b.source = _line_in(node.meta.get("stack_trace") or "") or self._caller
-        path, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-        self.b.scope = f"{path}.".removeprefix(self._prefix).removesuffix(".")
+        paths, classes = zip(("", ""), *node.meta.get("nn_module_stack", {}).values(), strict=True)
+        self.b.source = _line_in(node.meta.get("stack_trace") or "", classes) or self._caller
+        self.b.scope = f"{paths[-1]}.".removeprefix(self._prefix).removesuffix(".")
 
     def _stand_in(self, example: Any) -> Any:
         if not isinstance(example, torch.Tensor):
@@ -175,7 +176,9 @@ class Interpreter:
             for call in calls:
                 if call.op.namespace != "prim":  # those only ask for a device or a layout
                     made = self._apply(call.op, *map_aggregate((call.args, call.kwargs), ours), call.result)
-                    pairs = zip(*((x if isinstance(x, list | tuple) else [x]) for x in (call.result, made)), strict=True)
+                    pairs = zip(
+                        *((x if isinstance(x, list | tuple) else [x]) for x in (call.result, made)), strict=True
+                    )
                     held.update((id(x), y) for x, y in pairs if isinstance(x, torch.Tensor))
         finally:
             self._depth -= 1
@@ -218,7 +221,9 @@ def _check_shape(value: Value, expected: torch.Tensor) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _line_in(stack_trace: str) -> Source | None:
-    """The innermost line of the model's own code."""
+def _line_in(stack_trace: str, classes: tuple[Any, ...]) -> Source | None:
+    """The innermost line of the model's own code: in a file that defines one of these modules, if any is."""
     frames = [Source(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
-    return next((frame for frame in reversed(frames) if not frame.file.startswith(_NOT_THE_MODEL)), None)
+    frames = [frame for frame in reversed(frames) if not frame.file.startswith(_NOT_THE_MODEL)]
+    homes = {getattr(sys.modules.get(str(name).rpartition(".")[0]), "__file__", None) for name in classes}
+    return next(iter([frame for frame in frames if frame.file in homes] or frames), None)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ge_builder.importers.pytorch.builder import BOOL, Builder, literal, operand, shape_of, unviewed
+from ge_builder.importers.pytorch.builder import BOOL, Builder, literal, operand, shape_of, unviewed, unwidened
 from ge_builder.importers.raising.masks import Band, band_of, hides_scores
-from ge_builder.importers.raising.parts import FUSED_DTYPES, number, unscaled, unwidened
+from ge_builder.importers.raising.parts import FUSED_DTYPES, number, unscaled
 from ge_builder.ir import Value
 from ge_builder.ir.polynomial import Number
 from ge_builder.ops.editing.patterns import Call, Match, OneOf, Wildcard, maybe, rewrite
@@ -139,8 +139,9 @@ def _fused(b: Builder, operands: list[Value], scale: float, masks: list[_Mask], 
         options["actual_seq_lengths"] = length
         return b.call("IncreFlashAttention", query, [key], [value], input_layout="BNSD", **options)
     options |= {**sparse, "atten_mask": triangle()} if sparse else {"next_tokens": _UNLIMITED}
-    y = b.call("PromptFlashAttention", query, key, value, actual_seq_lengths_kv=length, input_layout="BNSD", **options)
-    return y
+    return b.call(
+        "PromptFlashAttention", query, key, value, actual_seq_lengths_kv=length, input_layout="BNSD", **options
+    )
 
 
 def _is_mask_of(zeroed: Value, masks: list[_Mask]) -> bool:

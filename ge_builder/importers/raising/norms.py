@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import Builder, literal, shape_of
-from ge_builder.importers.raising.parts import FUSED_DTYPES, unwidened
+from ge_builder.importers.pytorch.builder import Builder, literal, shape_of, unwidened
+from ge_builder.importers.raising.parts import FUSED_DTYPES
 from ge_builder.ops.editing.patterns import Call, Match, OneOf, Wildcard, maybe, rewrite
 from ge_builder.ops.inference.attrs import attr_value
 

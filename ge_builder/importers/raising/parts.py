@@ -17,12 +17,6 @@ def number(x: Value) -> Any:
     return array.item() if (array := literal(x)) is not None and array.size == 1 else None
 
 
-def unwidened(x: Value) -> Value:
-    """The half-precision value that x was cast from, or else x."""
-    is_widened = x.node.op_type == "Cast" and x.type.dtype is FLOAT and operand(x).type.dtype in NARROW_FLOATS
-    return operand(x) if is_widened else x
-
-
 def unscaled(x: Value) -> tuple[Value, float]:
     """The value that x is a multiple of, and the factor."""
     node = x.node
