@@ -1,9 +1,9 @@
 """Tensor-parallel layers, written with the public ES API alone, and a check that a sharding keeps the result."""
 
+from ge_builder.compiler.shares import shard
 from ge_builder.graph._weight import Weight
 from ge_builder.parallel._attention import KvCache
 from ge_builder.parallel._layers import TensorParallel
-from ge_builder.parallel._split import shard
 from ge_builder.parallel._verify import verify
 from ge_builder.parallel._weights import Linear
 

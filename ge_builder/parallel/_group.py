@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from ge_builder.compiler.collectives import Collectives
+from ge_builder.compiler.shares import shard
 from ge_builder.error import ShapeError, ShardingError
 from ge_builder.es import GraphBuilder, TensorHolder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.graph._weight import Weight
+from ge_builder.ir import TensorType
 from ge_builder.ir.dtypes import to_numpy
-from ge_builder.parallel._split import length, shard
 from ge_builder.parallel._weights import Parts, stacked, zeros
 
 
@@ -36,10 +39,11 @@ def require_inputs(layer: str, x: TensorHolder, inputs: int) -> None:
         )
 
 
-class Group:
+class Group(Collectives[TensorHolder]):
     def __init__(self, builder: GraphBuilder, rank: int, size: int, name: str, dtype: DataType | None) -> None:
         shard(0, rank, size)
-        self.builder, self.rank, self.size, self.name, self.dtype = builder, rank, size, name, dtype
+        super().__init__(_call, _type_of, name, rank, size)
+        self.builder, self.dtype = builder, dtype
         self._variables = 0
         self._causal_mask: TensorHolder | None = None
 
@@ -85,52 +89,18 @@ class Group:
             self._causal_mask = self.builder.create_const(windows[::-1])
         return self._causal_mask
 
-    def all_reduce(self, x: TensorHolder) -> TensorHolder:
-        return x if self.size == 1 else ge.HcomAllReduce(x, reduction="sum", group=self.name, fusion=0)
-
     def counts(self, x: TensorHolder, axis: int) -> list[int] | TensorHolder:
-        """Each rank's share of an axis of the full tensor `x`; computed in the graph if its size varies."""
-        if (size := size_on(x, axis)) >= 0:
-            return self.counts_of(size)
-        return (ge.Shape(x, dtype=DataType.DT_INT64)[axis] + list(range(self.size))[::-1]) / self.size
-
-    def counts_of(self, size: int) -> list[int]:
-        return [length(shard(size, rank, self.size)) for rank in range(self.size)]
-
-    def all_gather(self, x: TensorHolder, axis: int, counts: list[int] | TensorHolder | None) -> TensorHolder:
-        """`counts` has each rank's size on the axis; None if they are equal."""
-        if self.size == 1:
-            return x
-        x = _swap_to_front(x, axis)
-        if counts is None or _equal(counts):
-            return _swap_to_front(ge.HcomAllGather(x, rank_size=self.size, group=self.name), axis)
-        # The operator would send only the first rows of an x that is longer than its count.
-        rows = shape_of("a collective", x)[0]
-        own = [rows] if rows >= 0 else ge.Shape(x, dtype=DataType.DT_INT64)[:1]
-        return _swap_to_front(ge.HcomAllGatherV(x, own, counts, group=self.name), axis)
-
-    def reduce_scatter(self, x: TensorHolder, axis: int, counts: list[int] | TensorHolder) -> TensorHolder:
-        if self.size == 1:
-            return x
-        x = _swap_to_front(x, axis)
-        if _equal(counts):
-            x = ge.HcomReduceScatter(x, reduction="sum", group=self.name, rank_size=self.size)
-        else:
-            x = ge.HcomReduceScatterV(x, counts[self.rank : self.rank + 1], counts, reduction="sum", group=self.name)
-        return _swap_to_front(x, axis)
+        size_on(x, axis)
+        return super().counts(x, axis)
 
 
-def _equal(counts: list[int] | TensorHolder) -> bool:
-    return isinstance(counts, list) and len(set(counts)) == 1
+def _call(op_type: str, *inputs: Any, **attrs: Any) -> Any:
+    return getattr(ge, op_type)(*inputs, **attrs)
 
 
-def _swap_to_front(x: TensorHolder, axis: int) -> TensorHolder:
-    """Collectives join and cut axis 0 only. Applied twice, this gives `x` back."""
-    order = list(range(len(shape_of("a collective", x))))
-    if order[axis] == 0:
-        return x
-    order[0], order[axis] = order[axis], order[0]
-    return ge.Transpose(x, order)
+def _type_of(x: TensorHolder) -> TensorType:
+    shape_of("a collective", x)
+    return x._value.type
 
 
 def matmul(x: TensorHolder, weight: TensorHolder, bias: TensorHolder | None, *, transposed: bool) -> TensorHolder:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
+from ge_builder.compiler.shares import length, require_splittable, scaled, shard_heads
 from ge_builder.error import InvalidValueError, ShardingError
 from ge_builder.es import GraphBuilder, TensorHolder, name_scope
 from ge_builder.es import all as ge
@@ -14,7 +13,6 @@ from ge_builder.graph import DataType
 from ge_builder.graph._weight import Weight
 from ge_builder.parallel._attention import KvCache, attend
 from ge_builder.parallel._group import Group, matmul, require_inputs, shape_of, size_on
-from ge_builder.parallel._split import length, require_splittable, scaled, shard_heads
 from ge_builder.parallel._weights import Parts, linear_parts
 
 _TOKENS = -2
@@ -72,18 +70,13 @@ class TensorParallel:
                 raise InvalidValueError(f"{path}: an embedding has no bias; pass the table alone")
             columns, part = self._table(path, table)
             vectors_last = [*range(1, len(shape_of(path, ids)) + 1), 0]
+
+            def gather(found: TensorHolder) -> TensorHolder:
+                return ge.Transpose(ge.GatherV2(columns, found, 1), vectors_last)
+
             if self.world_size == 1:
-                return ge.Transpose(ge.GatherV2(columns, ids, 1), vectors_last)
-            # Ids are clamped only towards another rank's part, so one that no rank has still fails in the gather.
-            wanted = found = ids - part.start
-            if self.rank > 0:
-                found = ge.Maximum(found, 0)
-            if self.rank < self.world_size - 1:
-                found = ge.Minimum(found, length(part) - 1)
-            elsewhere = ge.Unsqueeze(ge.NotEqual(wanted, found), axes=[-1])
-            zero = self.builder.create_const(np.zeros(()), columns.dtype)
-            vectors = ge.Transpose(ge.GatherV2(columns, found, 1), vectors_last)
-            return self._sum(ge.MaskedFill(vectors, elsewhere, zero))
+                return gather(ids)
+            return self._sum(self._group.masked_lookup(ids, part, linear_parts(path, table).outputs, gather, [-1]))
 
     def output_head(self, name: str, x: TensorHolder, table: Any, *, gather: bool = True) -> TensorHolder:
         """The logits x @ table.T + bias, or without `gather` this rank's. An embedding's very `table` is held once."""
@@ -167,7 +160,7 @@ class TensorParallel:
         if not self._sequence_parallel:
             return x
         self._token_counts = self._group.counts(x, _TOKENS)
-        return ge.SplitV(x, self._token_counts, _TOKENS, self.world_size)[self.rank]
+        return self._group.own_part(x, _TOKENS, self._token_counts)
 
     def gather_tokens(self, x: TensorHolder) -> TensorHolder:
         """With `sequence_parallel`, all the tokens, from the parts that the latest split left; otherwise `x`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Integral
 
 from ge_builder.error import ArgumentTypeError, ShardingError
@@ -41,9 +42,24 @@ def shard_heads(layer: str, heads: int, kv_heads: int, rank: int, world_size: in
         raise ShardingError(f"{layer}: kv_heads ({kv_heads}) must divide heads ({heads})")
     require_splittable(layer, heads, "attention heads", world_size)
     group = heads // kv_heads
-    if world_size <= kv_heads:
-        kv = shard(kv_heads, rank, world_size)
-        return scaled(kv, group), kv
-    head = next(head for head in range(kv_heads) if rank < shard(world_size, head, kv_heads).stop)
-    holders = shard(world_size, head, kv_heads)
-    return scaled(shard(group, rank - holders.start, length(holders)), 1, head * group), slice(head, head + 1)
+    kv, own = nested_shards([kv_heads, group], rank, world_size)
+    return slice(kv.start * group + own.start, (kv.stop - 1) * group + own.stop), kv
+
+
+def nested_shards(sizes: Sequence[int], rank: int, world_size: int) -> list[slice]:
+    """This rank's range of each of several nested factors, the outermost first.
+
+    Where a factor has fewer items than there are ranks, several ranks hold each item, and share out the next factor.
+    """
+    parts = []
+    for size in sizes:
+        if world_size <= size:
+            parts.append(shard(size, rank, world_size))
+            rank, world_size = 0, 1
+        else:
+            each, spare = divmod(world_size, size)
+            item = max(rank // (each + 1), (rank - spare) // each)
+            holders = shard(world_size, item, size)
+            parts.append(slice(item, item + 1))
+            rank, world_size = rank - holders.start, length(holders)
+    return parts
