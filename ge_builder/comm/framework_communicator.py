@@ -66,7 +66,7 @@ class FrameworkCommunicator(Communicator):
         from ge_builder.comm.connection import Connection
 
         def prepare(peer: int) -> PreparedCall:
-            end = {"dest" if method == "send" else "source": peer}
+            end: dict[str, Any] = {"dest" if method == "send" else "source": peer}
             return self.prepare(method, method, array.dtype, array.shape, **end, tag=tag)
 
         peers = [peer] if peer is not None else [other for other in range(self.size) if other != self.rank]

@@ -158,14 +158,14 @@ class Channel:
                 post()
             for acquire, place in incoming:
                 if not acquire(False):
-                    start = perf_counter_ns()
                     for _ in self._spins:
                         if acquire(False):
                             break
                     else:
+                        start = perf_counter_ns()  # the microseconds of spinning count as part of the transfer
                         self._wait(incoming.index((acquire, place)))
-                    if self.arriving:
-                        self._waiter.waited_ns += perf_counter_ns() - start
+                        if self.arriving:
+                            self._waiter.waited_ns += perf_counter_ns() - start
                 if memory[place] != digest:
                     agreed = False
         except BaseException:

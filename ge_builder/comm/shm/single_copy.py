@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ge_builder.exchange.routes import Route
 VARIABLE = "GE_BUILDER_SINGLE_COPY"
 _BYTE = np.dtype(np.uint8)
 _PAGE, _TOO_CLOSE, _UFUNC_FROM = 4096, 64, 2048
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _IoVector = ctypes.c_size_t * 2
 _read_memory = ctypes.CDLL(None).process_vm_readv
 _read_memory.restype = ctypes.c_ssize_t
@@ -110,7 +111,7 @@ class SingleCopy:
 
 def _address(array: Array) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a fifth of the time of `array.ctypes.data`
+        return ctypes.addressof(_first_byte(array))  # a fifth of the time of `array.ctypes.data`
     except (TypeError, ValueError):  # it is read-only or empty, or of a dtype that buffers can't describe
         return array.ctypes.data
 
