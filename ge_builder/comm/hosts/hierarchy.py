@@ -31,7 +31,7 @@ _NOTHING = (0, 0)
 _IN_FLIGHT = 2
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 512 * 1024, 4 << 20
 """In bytes of partial sums. Each chunk wakes several threads and processes, so small ones cost more than they hide."""
-_SPLIT_FROM = 256 * 1024
+_SPLIT_FROM = 512 * 1024
 """Bytes from which sharing the additions out among the hosts is worth a second exchange."""
 
 
