@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ge_builder.importers.pytorch.api import from_torch, register_converter
     from ge_builder.ops.registry import register_kernel
     from ge_builder.session._check import check
+    from ge_builder.session._prove import prove
     from ge_builder.session._simulator import Simulator, simulate
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "install_as_ge",
     "load",
     "name_scope",
+    "prove",
     "register_converter",
     "register_kernel",
     "simulate",
@@ -52,6 +54,7 @@ _HOMES = {
     "load": "graph.graph",
     "name_scope": "es.graph_builder",
     "register_converter": "importers.pytorch.api",
+    "prove": "session._prove",
     "register_kernel": "ops.registry",
     "simulate": "session._simulator",
 }

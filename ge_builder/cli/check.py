@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ge_builder._text import printable_lines
+from ge_builder.cli._groups import read_groups
 
 if TYPE_CHECKING:
     from ge_builder.analysis.cross_rank.files import FileSet
@@ -30,7 +31,7 @@ def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
     from ge_builder.analysis.cross_rank.checker import check_sets
     from ge_builder.analysis.cross_rank.files import select_files
 
-    members = None if groups is None else _read_groups(groups)
+    members = read_groups(groups)
     selection = select_files(paths)
     results = list(zip(selection.sets, check_sets(selection.sets, members), strict=True))
     ok = all(report.ok for _, report in results)
@@ -43,14 +44,6 @@ def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
         click.echo("\n\n".join(printable_lines(_describe(files, report)) for files, report in results))
     if not ok:
         raise SystemExit(1)
-
-
-def _read_groups(given: str) -> dict[str, list[int]]:
-    from ge_builder.exchange.layout import parse_group_list
-
-    if given.lstrip().startswith(("[", "{")):
-        return parse_group_list(given, "--groups")
-    return parse_group_list(Path(given).read_text(encoding="utf-8-sig", errors="replace"), given)
 
 
 def _paths(files: FileSet) -> list[str | None]:

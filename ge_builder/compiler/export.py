@@ -15,8 +15,8 @@ from ge_builder.analysis.state import State, passed_operands
 from ge_builder.compiler.export_files import runtime_complaint, write_model
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.prune import prune
-from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, GeWarning, UnsupportedError
+from ge_builder.formats.constants import constant_array
 from ge_builder.ir import Array, DataType, Graph, Node, TensorData, TensorType, Value
 from ge_builder.ir.dtypes import dtype_name, to_numpy
 from ge_builder.ir.graph import input_index

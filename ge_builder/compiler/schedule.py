@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from ge_builder.analysis.state import Buffer, State, aliased_slots, passed_operands
 from ge_builder.compiler import plan
 from ge_builder.compiler.segments import SegmentBuilder
-from ge_builder.compiler.weights import constant_array
+from ge_builder.formats.constants import constant_array
 from ge_builder.ir import Array, Graph, Node, Value
 from ge_builder.ir.graph import input_index
 from ge_builder.ops.base import Op

@@ -41,6 +41,10 @@ Coefficient: TypeAlias = int | Fraction
 class Undecidable(ArithmeticError):
     """A comparison of polynomials whose outcome depends on the unknowns."""
 
+    def __init__(self, a: Number, b: Number) -> None:
+        super().__init__(f"how {a} compares with {b} depends on the sizes")
+        self.sides = a, b
+
 
 class Polynomial:
     """A sum of products of symbols. Coefficients are fractions where a division is known to be exact."""
@@ -98,7 +102,7 @@ class Polynomial:
     def __le__(self, other: Number) -> bool:
         low, high = bounds(other - self)
         if low < 0 <= high:
-            raise Undecidable(f"whether {self} is at most {other} depends on the sizes")
+            raise Undecidable(self, other)
         return low >= 0
 
     def __lt__(self, other: Number) -> bool:

@@ -14,7 +14,7 @@ from ge_builder.analysis.cross_rank.steps import Signer
 from ge_builder.analysis.cross_rank.unknown import compare_unknown_calls
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, members_of
-from ge_builder.exchange.signature import TRANSFERS
+from ge_builder.exchange.signature import TRANSFERS, WORLD_GROUP
 from ge_builder.exchange.wording import name_ranks, tabulate
 from ge_builder.formats.variables import share_variable_types
 from ge_builder.ir import Graph, Value
@@ -41,6 +41,18 @@ def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | 
     play = Play(steps, members, findings)
     play.run()
     return Report(findings.all(), len(graphs), play.matched)
+
+
+def groups_in_use(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | None) -> Members:
+    """Every group's members, as `check_graphs` takes them."""
+    members = dict(members_of(groups, len(graphs)))
+    if groups is not None or all(
+        node.attrs.get("group", WORLD_GROUP) == WORLD_GROUP and "group_ep" not in node.attrs
+        for x in graphs
+        for node in x.nodes
+    ):
+        return members
+    return members | _assume_groups([Sites(graph) for graph in graphs], members, Findings())
 
 
 def check_sets(sets: Sequence[FileSet], groups: Mapping[str, Sequence[int]] | None) -> list[Report]:

@@ -53,10 +53,13 @@ class Selection:
     """Why each of the other files that were found could not be loaded."""
 
 
-def select_files(paths: Sequence[Path]) -> Selection:
-    """Sort the paths into sets. Folders are searched; files are one per rank, by their names or else as given."""
+def select_files(paths: Sequence[Path], leave_out: Path | None = None) -> Selection:
+    """Sort the paths into sets. Folders are searched; files are one per rank, by their names or else as given.
+
+    `leave_out` is a file that the folders may hold and that is no rank's.
+    """
     if any(path.is_dir() for path in paths):
-        return _search(paths)
+        return _search(paths, leave_out)
     labels = [_named_rank(path.parts[-2:]) or 0 for path in paths]
     if is_named := sorted(labels) == list(range(len(paths))):
         paths = [path for _, path in sorted(zip(labels, paths, strict=True))]
@@ -71,8 +74,9 @@ def _set_of(files: Sequence[Loaded | None], by_position: bool = False) -> FileSe
     return FileSet(first_few(names, 3), list(files), by_position)
 
 
-def _search(paths: Sequence[Path]) -> Selection:
-    by_rank = _by_rank([(position, root, path) for position, root in enumerate(paths) for path in _files_in(root)])
+def _search(paths: Sequence[Path], leave_out: Path | None = None) -> Selection:
+    found = [(position, root, path) for position, root in enumerate(paths) for path in _files_in(root)]
+    by_rank = _by_rank([x for x in found if leave_out is None or not x[2].samefile(leave_out)])
     selection = Selection([])
     by_name: dict[str, list[list[Loaded]]] = defaultdict(lambda: [[] for _ in by_rank])
     for rank, own in enumerate(by_rank):
@@ -88,7 +92,7 @@ def _search(paths: Sequence[Path]) -> Selection:
         raise InvalidValueError(
             "\n".join([f"no .air, ge_proto or ge_onnx file to check in {where}", *selection.unreadable])
         )
-    chosen = [_one_stage(ranks) for _, found in sorted(by_name.items()) for ranks in _graphs_in(found)]
+    chosen = [_one_stage(ranks) for _, files in sorted(by_name.items()) for ranks in _graphs_in(files)]
     whole, partial = [files for files in chosen if None not in files], [files for files in chosen if None in files]
     selection.sets = [_set_of(files) for files in (_joined(partial, whole) or chosen)]
     return selection

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from ge_builder.analysis.hazards import warn_of_hazards
 from ge_builder.analysis.state import Buffer, State
-from ge_builder.compiler.weights import constant_array
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.executor.ascend.guards import guard, kept_copy
+from ge_builder.formats.constants import constant_array
 from ge_builder.formats.external import path_inside
 from ge_builder.ir import Format, Graph, Node, TensorType, Value
 from ge_builder.ir.graph import with_ancestors

@@ -1,0 +1,387 @@
+"""What operators do to formulas.
+
+Arithmetic has laws of its own here. Everything else follows from its index rule: an operator that copies moves blocks,
+a product is multiplied and summed, and any other becomes an atom of the parts of its operands that an element reads.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ge_builder.analysis.proof.algebra import MAX, MIN, Algebra, Depth, common_lookup
+from ge_builder.analysis.proof.calls import Call, flat, kind_of, shape_of
+from ge_builder.analysis.proof.frames import Frame, Operand, Shape, total, zeros
+from ge_builder.analysis.proof.lookups import Lookups, is_gathered, is_lookup, taken
+from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count, narrowed, regrouped, whole
+from ge_builder.analysis.proof.terms import Term, Terms, constant, number_in
+from ge_builder.analysis.proof.values import Held
+from ge_builder.ir import Array, DataType, TensorType
+from ge_builder.ir.dtypes import FLOATING, INTEGRAL, to_numpy
+from ge_builder.ir.polynomial import Number
+from ge_builder.ops.compute.evaluate import evaluate
+from ge_builder.ops.indexing.factors import Role
+
+Operands: TypeAlias = Sequence[Any]
+"""A `Tensor` for each slot that the call reads, and None for the others."""
+Cellwise: TypeAlias = Callable[[Sequence[Terms], int], Terms]
+FLOAT32_ERROR = 2.0**-24
+ALWAYS_DECOMPOSED = {"Adds", "BiasAdd", "Gather", "IdentityN", "MaskedFill", "ReduceMean", "Select", "Square"}
+_SIGNS = {"Add": (1, 1), "AssignAdd": (1, 1), "Sub": (1, -1), "Neg": (-1,)}
+_POWERS = {"Reciprocal": -1.0, "Sqrt": 0.5, "Rsqrt": -0.5}
+_GATHERS = {"GatherV2", "GatherElements"}
+_EXTREMES = {Role.MAX: MAX, Role.MIN: MIN, "Maximum": MAX, "Minimum": MIN}
+_ARITHMETIC = {*_SIGNS, *_POWERS, "Mul", "Muls", "Div", "RealDiv", "Pow", "Maximum", "Minimum", "SelectV2", "Cast"}
+_TAKES_EVERY_ID = {DataType.DT_INT32, DataType.DT_INT64}
+
+
+def is_sum(call: Call) -> bool:
+    """Whether the result is the sum of operands of its own shape."""
+    return set(_SIGNS.get(call.name, ())) == {1} and _is_arithmetic(call) and _same_shapes(call)
+
+
+def _is_arithmetic(call: Call) -> bool:
+    return call.found is not None and call.results[0].dtype is not DataType.DT_BOOL
+
+
+def _same_shapes(call: Call) -> bool:
+    return all(x is not None and shape_of(x) == shape_of(call.results[0]) for x in call.types)
+
+
+def keeps_numbers(source: DataType, target: DataType) -> bool:
+    """Whether a Cast changes no number but by rounding. The index dtypes count as one."""
+    if target in FLOATING:
+        return source in FLOATING | INTEGRAL | {DataType.DT_BOOL}
+    if target not in INTEGRAL or source not in INTEGRAL | {DataType.DT_BOOL}:
+        return source is target
+    return target in _TAKES_EVERY_ID or bool(np.can_cast(to_numpy(source), to_numpy(target)))
+
+
+class Laws:
+    def __init__(self, algebra: Algebra) -> None:
+        self.algebra, self.lookups = algebra, Lookups(algebra)
+
+    def read(self, call: Call, operands: Sequence[Held | None]) -> tuple[list[Tensor | None], Array | None]:
+        """The formulas of the operands that are no mere settings, and a gather's indices if they are constants."""
+        unread = _settings(call)
+        if (
+            call.name in _GATHERS
+            and call.found
+            and call.found.indexed
+            and operands[1]
+            and operands[1].array is not None
+        ) and not dict(call.shape(0)).keys() & dict(call.shape(1)).keys():
+            return [operands[0].tensor, None, None], operands[1].array  # type: ignore[union-attr]
+        return [None if x is None or slot in unread else x.tensor for slot, x in enumerate(operands)], None
+
+    def apply_to(self, call: Call, operands: Sequence[Held | None], slot: int) -> Tensor:
+        tensors, indices = self.read(call, operands)
+        return self.apply(call, tensors, slot, indices)
+
+    def apply(self, call: Call, operands: Operands, slot: int, indices: Array | None = None) -> Tensor:
+        """The result of an output slot. `indices` are a gather's, if they are constants."""
+        y, found, name = call.results[slot], call.found, call.name
+        if 0 in y.shape:
+            return EMPTY
+        if name == "Cast" and keeps_numbers(call.types[0].dtype, y.dtype):  # type: ignore[union-attr]
+            return operands[0]  # type: ignore[no-any-return]
+        if name in ("ZerosLike", "OnesLike"):
+            return whole([count(shape_of(y))], constant(float(name == "OnesLike"), 1))
+        if name == "Fill":
+            return self._cellwise([(operands[1], [])], [("all", count(shape_of(y)))], lambda x, _: x[0])
+        if name == "Range" and (delta := _number(operands[2])) is not None:
+            steps = whole(shape_of(y), self.algebra.counting((0,), [(1,)]))
+            shape = [("all", shape_of(y)[0])]
+            return self._cellwise([(operands[0], []), (steps, shape)], shape, self._linear((1, delta)))
+        if found is None:
+            return self._function(call, operands, slot)
+        if found.rule.reshapes:
+            regrouped(operands[0], [count(shape_of(y))])  # raises unless the sizes are known to be equal
+            return operands[0]  # type: ignore[no-any-return]
+        if name in _GATHERS and found.indexed:
+            return self._gather(call, operands, indices)
+        if found.rule.copies and found.linear and name != "Cast":
+            return self._copy(call, operands, slot)
+        if found.rule.product:
+            return self._product(call, operands)
+        if (kinds := set(call.reduced().values())) and kinds <= {Role.MAX, Role.MIN} and name.startswith("Reduce"):
+            return self._reduce_to_extreme(call, operands[0], _EXTREMES[kinds.pop()])
+        return self._arithmetic(call, operands) or self._function(call, operands, slot)
+
+    def _cellwise(self, operands: Sequence[Operand], shape: Shape, function: Cellwise, summed: Shape = ()) -> Tensor:
+        if any(tensor is EMPTY for tensor, _ in operands):
+            return zeros(count(size for _, size in shape))
+        frame = Frame(operands, [*shape, *summed])
+        return frame.gathered(self.algebra.computed(frame.cells(), function), shape, [name for name, _ in summed])
+
+    def _each(self, call: Call, operands: Operands, function: Cellwise) -> Tensor:
+        call.require_equal_sizes()
+        shaped = [(tensor, call.shape(slot)) for slot, tensor in enumerate(operands)]
+        return self._cellwise(shaped, flat(call.outputs[0]), function)
+
+    def _linear(self, weights: Sequence[float], error: float = 0.0) -> Cellwise:
+        def function(operands: Sequence[Terms], _: int) -> Terms:
+            pairs = zip(operands, weights, strict=True)
+            return self.algebra.add([x if by == 1 else x.scaled(by, error) for terms, by in pairs if by for x in terms])
+
+        return function
+
+    def _as_factor(self, tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
+        """An operand of a product. Sealing it once, here, saves doing so in each block of each use."""
+        if self.algebra.depth is Depth.MULTIPLIED_OUT or all(not x.factors for y in others for x in y.terms):
+            return tensor
+        if any(is_gathered(a) and is_lookup(b) for other in others for a, b in ((tensor, other), (other, tensor))):
+            return tensor
+        return self.algebra.seal(tensor)
+
+    def _multiply(self, operands: Sequence[Terms], digits: int) -> Terms:
+        a, *others = operands
+        for b in others:
+            masked = self.lookups.masked(a, b)
+            masked = self.lookups.masked(b, a) if masked is None else masked
+            a = self.algebra.multiply(a, b, digits) if masked is None else masked
+        return a
+
+    def _arithmetic(self, call: Call, operands: Operands) -> Tensor | None:
+        algebra, name, op = self.algebra, call.name, call.op
+        floats = call.results[0].dtype in FLOATING
+        if name == "SelectV2":
+            return self._select(call, operands)
+        if not _is_arithmetic(call):
+            return None
+        if name in _SIGNS:
+            return self._each(call, [algebra.folded(x) for x in operands], self._linear(_SIGNS[name]))
+        if name == "Muls" and math.isfinite(op.value) and (floats or float(op.value).is_integer()):
+            return self._each(call, operands, self._linear([op.value], FLOAT32_ERROR * floats))
+        if name == "Mul":
+            a, b = operands
+            return self._each(call, [self._as_factor(a, [b]), self._as_factor(b, [a])], self._multiply)
+        if name in _EXTREMES and not all(map(is_lookup, operands)):
+            return self._each(call, operands, functools.partial(self._extreme_of, _EXTREMES[name]))
+        if not floats:
+            return None
+        if name in ("Div", "RealDiv"):
+            a, b = operands
+            return self._each(
+                call, [self._as_factor(a, [b]), b], lambda x, n: self._multiply([x[0], algebra.power(x[1], -1, n)], n)
+            )
+        exponent = _number(operands[1]) if name == "Pow" else _POWERS.get(name)
+        if exponent:
+            return self._each(call, operands, lambda x, digits: algebra.power(x[0], exponent, digits))
+        if name == "Exp" and (op.base, op.scale, op.shift) == (-1, 1, 0):
+            return self._each(call, operands, lambda x, digits: algebra.exp(x[0], digits))
+        return None
+
+    def reduce(self, reduction: str, tensors: Sequence[Tensor]) -> Tensor:
+        """The "max", "min" or "prod" of tensors of one shape."""
+        shape = [("all", count(tensors[0].digits))]
+        extreme = functools.partial(self._extreme_of, MAX if reduction == "max" else MIN)
+        return self._cellwise([(x, shape) for x in tensors], shape, self._multiply if reduction == "prod" else extreme)
+
+    def _extreme_of(self, kind: Any, operands: Sequence[Terms], digits: int) -> Terms:
+        members = [member for terms in operands for member in self.algebra.member(kind, terms, digits)]
+        return self.algebra.extreme(kind, tuple(members), digits)
+
+    def _select(self, call: Call, operands: Operands) -> Tensor | None:
+        """Where it helps, as condition * a + (1 - condition) * b."""
+        condition, *branches = operands
+        fixed = all(not term.factors for term in condition.terms)
+        of_ids = is_lookup(condition) and (any(map(is_gathered, branches)) or all(map(is_lookup, branches)))
+        if call.types[0].dtype is not DataType.DT_BOOL:  # type: ignore[union-attr]
+            return None
+        if not (fixed or of_ids or self.algebra.depth is Depth.MULTIPLIED_OUT):
+            return None
+
+        def function(x: Sequence[Terms], digits: int) -> Terms:
+            otherwise = self._linear((1, -1))([constant(1.0, digits), x[0]], digits)
+            return self.algebra.add([*self._multiply([x[1], x[0]], digits), *self._multiply([x[2], otherwise], digits)])
+
+        return self._each(call, operands, function)
+
+    def _copy(self, call: Call, operands: Operands, slot: int) -> Tensor:
+        call.require_equal_sizes()
+
+        def box(shape: Shape, _: object) -> Tensor:
+            names = {name for name, _ in shape}
+            for k, tensor in enumerate(operands):
+                for part in call.pieces(k, tensor, lambda own: names.issuperset(dict(own))) if tensor else ():
+                    if [x for x in part[1] if x[1] != 1] == [x for x in shape if x[1] != 1]:
+                        return part[0]
+                    return self._cellwise([part], shape, lambda x, _: x[0])
+            return zeros(count(size for _, size in shape))
+
+        return call.assembled(slot, box)
+
+    def _product(self, call: Call, operands: Operands) -> Tensor:
+        call.require_equal_sizes()
+        assert call.found is not None
+        slots = [slot for (slot,) in call.found.linear]
+        factors = [
+            (self._as_factor(operands[k], [operands[other] for other in slots if other != k]), call.shape(k))
+            for k in slots
+        ]
+        shape = flat(call.outputs[0])
+        summed = {name: size for _, own in factors for name, size in own if name not in dict(shape)}
+        result = self._cellwise(factors, shape, self._multiply, list(summed.items()))
+        added = [(operands[slot], call.shape(slot)) for slot in call.found.added]
+        return (
+            self._cellwise([(result, shape), *added], shape, self._linear([1] * (1 + len(added)))) if added else result
+        )
+
+    def _reduce_to_extreme(self, call: Call, x: Tensor, kind: Any) -> Tensor:
+        shape, own = flat(call.outputs[0]), call.shape(0)
+        if x is EMPTY:
+            return whole([count(size for _, size in shape)], self.algebra.extreme(kind, (), 1))
+        frame = Frame([(x, own)], own)
+        members = self.algebra.computed(frame.cells(), lambda x, digits: self.algebra.member(kind, x[0], digits))
+        return frame.gathered(members, shape, list(call.reduced()), functools.partial(self.algebra.extreme, kind))
+
+    def _gather(self, call: Call, operands: Operands, known: Array | None) -> Tensor:
+        call.require_equal_sizes()
+        assert call.found is not None
+        ((factor, slot),) = call.found.indexed.items()
+        x, own, picks, shape = operands[0], call.shape(0), call.shape(slot), flat(call.outputs[0])
+        axis, sizes = [name for name, _ in own].index(factor), [size for _, size in own]
+        if known is not None:
+            return taken(x, sizes, axis, known.ravel().astype(np.int64))
+        first = self._first_of_a_range(operands[slot])
+        if first is not None and not dict(picks).keys() & dict(own).keys():
+            return narrowed(x, sizes, axis, first, count(size for _, size in picks))
+        hot, size, rows = self.lookups.picks(operands[slot], sizes[axis])
+        x = self.algebra.seal(x) if self.algebra.depth is not Depth.MULTIPLIED_OUT else x
+        x = x if rows is None else taken(x, sizes, axis, rows)
+        factors = [(hot, [*picks, (factor, size)]), (x, [(name, size if name == factor else n) for name, n in own])]
+        return self._cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
+
+    def _first_of_a_range(self, indices: Tensor) -> Number | None:
+        terms = list(indices.terms)
+        if len(indices.blocks) == len(terms) == 1 and terms[0][:3] == (1, 0, ((self.algebra.count, 1),)):
+            return terms[0].offset[0] if terms[0].steps == ((1,),) else None
+        return None
+
+    def _function(self, call: Call, operands: Operands, slot: int) -> Tensor:
+        """An atom for each element, of the operands' parts that it reads."""
+        found = call.found
+        if self.algebra.depth is not Depth.FUSED:
+            call.require_equal_sizes()
+        port = call.op.node.output_ports()[slot][0].name
+        splits = found is not None and port in found.rule.outputs
+        summed = [name for name, role in call.reduced().items() if role is Role.SUM and splits]
+        passing = {name for name, role in found.roles.items() if role is Role.PASSES} if found and splits else set()
+        added = found.added if found and summed else []
+        if summed and found and any(all(_is_zero(operands[k]) for k in slots) for slots in found.linear):
+            main = zeros(count(shape_of(call.results[slot])))
+        else:
+            slots = [k for k, x in enumerate(operands) if x is not None and k not in added]
+            main = call.assembled(slot, functools.partial(self._atoms, call, operands, slot, slots, passing, summed))
+        if not any(operands[k] is not None and not _is_zero(operands[k]) for k in added):
+            return main
+        # The added term reads the operands that the sum does not run through, such as a scale.
+        reads = [k for k, x in enumerate(operands) if x is not None and not _has_any(call, k, summed)]
+        return total(
+            [main, call.assembled(slot, functools.partial(self._atoms, call, operands, slot, reads, passing, []))]
+        )
+
+    def _atoms(
+        self,
+        call: Call,
+        operands: Operands,
+        slot: int,
+        slots: Sequence[int],
+        passing: set[str],
+        summed: Sequence[str],
+        shape: Shape,
+        choice: tuple[int, ...],
+    ) -> Tensor:
+        names = dict(shape)
+        shared = {name: size for name, size in shape if name in passing}
+        own = [(name, size) for name, size in shape if name not in passing]
+        elementwise = all(size == 1 for _, size in own) and not summed
+        parts: list[Operand] = []
+        structure: list[object] = []
+        for k in slots:
+            reads = call.pieces(k, operands[k], lambda x: all(name in names for name, _ in x if name in passing))
+            for tensor, factors in reads:
+                shared |= {name: size for name, size in factors if name in summed}
+                parts.append((tensor, factors))
+                elementwise &= all(size == 1 or name in shared for name, size in factors)
+                structure.append((k, kind_of(call.types[k].dtype)))  # type: ignore[union-attr]
+            structure.append(_whole_sizes(call, call.operands[k] or (), passing, summed))
+        if not (elementwise and all(is_lookup(tensor) for tensor, _ in parts)):
+            parts = [(self.algebra.seal(tensor), factors) for tensor, factors in parts]
+        if any(tensor is EMPTY for tensor, _ in parts):
+            parts = [x for x in parts if x[0] is not EMPTY]
+            structure.append("with an empty operand")
+        result = _whole_sizes(call, call.outputs[slot], passing, summed)
+        key = (call.name, call.settings[0], slot, tuple(k for k in choice if k), result, *structure)
+        integer = call.results[slot].dtype not in FLOATING
+        on_ids = _on_arrays(call, slot, slots) if elementwise and len(parts) == len(slots) else None
+        frame = Frame(parts, [*shared.items(), *own])
+        places = frame.digits_of(name for name, _ in own)
+
+        def function(arguments: Sequence[Terms], digits: int) -> Terms:
+            if on_ids is not None and common_lookup(arguments) is None:
+                arguments = [self.algebra.sealed(terms, digits) for terms in arguments]
+            if places:  # the element's place among the result's whole factors
+                steps = tuple((count(frame.digits[j] for j in places if j > k) * (k in places),) for k in range(digits))
+                arguments = [*arguments, (Term(1.0, 0.0, (), (0,), steps),)]
+            return self.algebra.function(key, arguments, digits, integer=integer, evaluate=on_ids)
+
+        return frame.gathered(self.algebra.computed(frame.cells(), function), shape, summed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _settings(call: Call) -> frozenset[int]:
+    found = call.found
+    if found is not None and (found.rule.copies or found.rule.reshapes) and found.linear:
+        return frozenset(range(len(call.types))) - {slot for slots in found.linear for slot in slots}
+    if call.name in ("Range", "Fill", "ZerosLike", "OnesLike"):
+        return frozenset([0] * (call.name != "Range"))
+    if call.name in _GATHERS and found and found.indexed:
+        return call.settings[1] - {0, 1}
+    return call.settings[1] if call.name not in _ARITHMETIC else frozenset()
+
+
+def _whole_sizes(call: Call, axes: Any, passing: set[str], summed: Sequence[str]) -> tuple[object, ...]:
+    """For each axis, the sizes of its whole factors. Leading axes with none are left out where that is safe."""
+    sizes = [
+        tuple(
+            size for piece in axis for name, size in piece if size != 1 and name not in passing and name not in summed
+        )
+        for axis in axes
+    ]
+    first = next((k for k, axis in enumerate(sizes) if axis), len(sizes))
+    return tuple(sizes if first < len(sizes) and call.counts_axes_from_the_front else sizes[first:])
+
+
+def _has_any(call: Call, slot: int, factors: Sequence[str]) -> bool:
+    return any(name in factors for axis in call.operands[slot] or () for piece in axis for name, _ in piece)
+
+
+def _is_zero(tensor: Tensor | None) -> bool:
+    return tensor is not None and next(tensor.terms, None) is None
+
+
+def _number(tensor: Tensor | None) -> float | None:
+    numbers = {number_in(block.terms) for block in tensor.blocks} if tensor else set()
+    return numbers.pop() if len(numbers) == 1 else None
+
+
+def _on_arrays(call: Call, slot: int, slots: Sequence[int]) -> Callable[[Sequence[Array]], Array] | None:
+    """An element-wise call as a function of float64 vectors."""
+    if call.found is None or set(call.found.rule.inputs.values()) != {"..."} or len(slots) != len(call.types):
+        return None
+
+    def function(arguments: Sequence[Array]) -> Array:
+        types: Sequence[TensorType] = call.types  # type: ignore[assignment]
+        arrays = [
+            x if y.dtype in FLOATING else np.rint(x).astype(np.int64) for x, y in zip(arguments, types, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            return evaluate(call.op, [x.astype(to_numpy(y.dtype)) for x, y in zip(arrays, types, strict=True)])[slot]
+
+    return function

@@ -1,0 +1,203 @@
+"""Gathers. table[ids] is the sum over v of (ids == v) * table[v], so a split vocabulary is one more split sum.
+
+What a rank does to its ids (shift, clamp, compare) is computed for every id that the one-rank graph takes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ge_builder.analysis.proof.algebra import Algebra, common_lookup
+from ge_builder.analysis.proof.atoms import Atom
+from ge_builder.analysis.proof.tensors import (
+    MOST_BLOCKS,
+    Block,
+    Tensor,
+    arranged,
+    count,
+    joined,
+    narrowed,
+    of_blocks,
+    put,
+    regrouped,
+)
+from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, moved, simplified
+from ge_builder.ir import Array
+from ge_builder.ir.polynomial import Number
+
+PICKS = "picks"
+_MOST_IDS = 1 << 22
+
+
+class OutOfRange(Exception):
+    """A rank's gather fails for an index that the one-rank graph takes."""
+
+
+class Lookups:
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra = algebra
+        self._gathers: set[tuple[Atom, int, Number]] = set()
+        self.edges: dict[Atom, set[int]] = {}
+        """For an integer tensor, the numbers on both sides of where a rank's index or mask changes its course."""
+        self._tables: dict[Atom, tuple[Atom, Array] | None] = {}
+
+    def picks(self, indices: Tensor, size: Number) -> tuple[Tensor, Number, Array | None]:
+        """A tensor [indices, v] that is 1 where v is picked, the number of v, and the row that each v stands for."""
+        digits = len(indices.digits)
+        sources = [self._source(block.terms, digits) for block in indices.blocks]
+        found = {(term.factors[0][0], shift) for term, shift in sources}
+        if not self._algebra.atoms.on_ranks:
+            for atom, shift in found:
+                self._gathers.add((atom, shift, size))
+                if isinstance(size, int):
+                    low, high = atom.range or (-shift, size - shift)
+                    atom.range = min(low, -shift), max(high, size - shift)
+        tables = (
+            [] if all((*x, size) in self._gathers for x in found) else [self.table(x.terms) for x in indices.blocks]
+        )
+        rows = None
+        if tables and None not in tables:
+            base, rows = tables[0]  # type: ignore[misc]
+            if any(x[0] is not base or not np.array_equal(x[1], rows) for x in tables):  # type: ignore[index]
+                raise Unsupported("its indices are computed differently in different places")
+            rows, low = np.rint(rows).astype(np.int64), base.range[0]  # type: ignore[index]
+            self._note_edges(base, np.diff(rows, prepend=rows[0] - 1))
+            if (bad := np.flatnonzero((rows < 0) | (rows >= size))).size:
+                raise OutOfRange(f"index {bad[0] + low} becomes {rows[bad[0]]} here, and the table has {size} rows")
+            sources = [(self._as_base(block.terms, base), -low) for block in indices.blocks]
+            size = len(rows)
+        blocks = []
+        for block, (term, shift) in zip(indices.blocks, sources, strict=True):
+            atom = term.factors[0][0]
+            hot = self._algebra.atoms.named((PICKS, atom), atom.arity + 1, foreign=atom.foreign)
+            steps = (*((*step, 0) for step in term.steps), (*[0] * atom.arity, 1))
+            picked = Term(1.0, 0.0, ((hot, 1),), (*term.offset, -shift), steps)
+            blocks.append(Block((*block.start, 0), (*block.extent, size), (picked,)))
+        return of_blocks((*indices.digits, size), blocks), size, rows
+
+    def _note_edges(self, base: Atom, values: Array) -> None:
+        assert base.range is not None
+        changes = np.flatnonzero(np.diff(values))[:16]
+        edges = np.concatenate([changes, changes + 1, [0, len(values) - 1]]) + base.range[0]
+        self.edges.setdefault(base, set()).update(edges.tolist())
+
+    def _source(self, terms: Terms, digits: int) -> tuple[Term, int]:
+        """Indices as one atom plus a number."""
+        varying = [term for term in terms if term.factors]
+        if len(varying) == 1 and varying[0].coefficient == 1 and not varying[0].sums:
+            (atom, power), *others = varying[0].factors
+            if power == 1 and not others and atom.root is not None:
+                return varying[0], int(sum(term.coefficient for term in terms if not term.factors))
+        (term,) = self._algebra.function(("indices",), [terms], digits, integer=True)
+        return term, 0
+
+    @staticmethod
+    def _as_base(terms: Terms, base: Atom) -> Term:
+        like = common_lookup([terms])
+        assert like is not None
+        return like.with_factors([0])._replace(factors=((base, 1),))
+
+    def table(self, terms: Terms) -> tuple[Atom, Array] | None:
+        """For a function of one integer tensor whose range is known: that tensor, and the value for each number."""
+        if common_lookup([terms]) is None:
+            return None
+        found = self._tabulated([terms])
+        return found and (found[0], found[1][0])
+
+    def _tabulated(self, arguments: Sequence[Sequence[Term]]) -> tuple[Atom, list[Array]] | None:
+        tables = {atom: self._table_of(atom) for terms in arguments for term in terms for atom, _ in term.factors}
+        bases = {table and table[0] for table in tables.values()}
+        if len(bases) != 1 or (base := bases.pop()) is None or base.range is None:
+            return None
+        totals = []
+        for terms in arguments:
+            totals.append(np.zeros(base.range[1] - base.range[0]))
+            for term in terms:
+                powers = [tables[atom][1] ** power for atom, power in term.factors]  # type: ignore[index]
+                totals[-1] += term.coefficient * np.prod(powers, axis=0)
+        return base, totals
+
+    def _table_of(self, atom: Atom) -> tuple[Atom, Array] | None:
+        if atom.range is not None:
+            return (atom, np.arange(*atom.range, dtype=np.float64)) if len(range(*atom.range)) <= _MOST_IDS else None
+        if atom not in self._tables:
+            found = None
+            if atom.function is not None:
+                found = self._tabulated([[term for x in argument for term in x.terms] for argument in atom.arguments])
+            self._tables[atom] = found and (found[0], atom.function(found[1]).astype(np.float64))  # type: ignore[misc]
+        return self._tables[atom]
+
+    def masked(self, picked: Terms, mask: Terms) -> Terms | None:
+        """Gathered values times a function of their own indices, as sums over fewer rows. None for anything else."""
+        if not (picked and self._algebra.atoms.on_ranks and all(map(_hot_place, picked))):
+            return None
+        if (table := self.table(mask)) is None:
+            return None
+        base, values = table
+        self._note_edges(base, values)
+        like = self._as_base(mask, base)
+        parts = []
+        for term in picked:
+            k = _hot_place(term) - 1
+            span = term.spans()[k]
+            own, row = slice(span.start, span.stop - 1), span.stop - 1
+            moving = [at for at, (_, vector) in enumerate(term.sums) if any(vector[span])]
+            if term.factors[k][0].key[1] is not base or term.reference(own)[: 1 + len(term.steps)] != like.reference(
+                slice(None)
+            ):
+                return None
+            if len(moving) > 1 or any(step[row] for step in term.steps):
+                return None
+            extent, vector = term.sums[moving[0]] if moving else (1, (0,) * len(term.offset))
+            if moving and (any(vector[own]) or vector[row] != 1):
+                return None
+            first = term.offset[row] - base.range[0]  # type: ignore[index]
+            others = put(term.sums, moving[0]) if moving else term.sums
+            for start, length, value in _constant_runs(values[first : first + extent]):  # type: ignore[misc]
+                sums = (*others, (length, vector)) if length > 1 else others
+                parts.append(term.scaled(value)._replace(offset=moved(term.offset, vector, start), sums=sums))
+        return simplified([term for term in parts if term.coefficient])
+
+
+def _hot_place(term: Term) -> int:
+    """One more than the position of the term's factor that says which row is picked; 0 if it has none."""
+    return next((k for k, (atom, power) in enumerate(term.factors, 1) if atom.key[0] == PICKS and power == 1), 0)
+
+
+def is_gathered(tensor: Tensor) -> bool:
+    return any(map(_hot_place, tensor.terms))
+
+
+def is_lookup(tensor: Tensor) -> bool:
+    return all(atom.root is not None for term in tensor.terms for atom, _ in term.factors)
+
+
+def _constant_runs(values: Array) -> Iterator[tuple[int, int, float]]:
+    edges = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
+    if len(edges) > MOST_BLOCKS:
+        raise Unsupported("a factor that depends on the indices takes too many values")
+    return ((start, stop - start, float(values[start])) for start, stop in itertools.pairwise(edges))
+
+
+def taken(tensor: Tensor, shape: Sequence[Number], axis: int, indices: Array) -> Tensor:
+    """The elements at these known indices of an axis."""
+    outer, inner = count(shape[:axis]), count(shape[axis + 1 :])
+    steps, parts, start = np.diff(indices), [], 0
+    changes = np.append(np.flatnonzero(np.diff(steps)) + 1, len(steps))
+    while start < len(indices):
+        step = int(steps[start]) if start < len(steps) else 1
+        end = int(changes[np.searchsorted(changes, start, "right")]) if start < len(steps) and step in (0, 1) else start
+        length = end - start + 1
+        part = narrowed(tensor, shape, axis, int(indices[start]), length if step == 1 else 1)
+        if step == 0:
+            part, (before, _) = regrouped(part, (outer, inner))
+            order = put(tuple(range(len(part.digits))), before.stop, -1, replaces=0)
+            part = arranged(part, order, put(part.digits, before.stop, length, replaces=0))
+        parts.append((part, length))
+        start = end + 1
+        if len(parts) > MOST_BLOCKS:
+            raise Unsupported(f"its indices fall into more than {MOST_BLOCKS} runs")
+    return joined(parts, outer, inner)

@@ -1,0 +1,185 @@
+"""What is to be proved: the graphs, typed for one case of their sizes, and how their inputs and variables pair up."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ge_builder.analysis.lockstep import live_nodes, written_nodes
+from ge_builder.analysis.proof.calls import Call, shape_of
+from ge_builder.analysis.proof.cases import Case
+from ge_builder.analysis.proof.placement import Part, Range, anywhere, by_origin, in_rank_order, part_of_array
+from ge_builder.analysis.proof.terms import Vector
+from ge_builder.analysis.proof.weights import elements_of
+from ge_builder.error import GeError
+from ge_builder.exchange.layout import Members
+from ge_builder.ir import Graph, Node, TensorData, TensorType, sizes
+from ge_builder.ir.graph import input_index
+from ge_builder.ops.inference.infer import infer_graph
+from ge_builder.ops.registry import operators
+
+REFERENCE = -1
+"""Stands for the one-rank graph where a rank's number goes."""
+
+
+class NeverRuns(Exception):
+    """The one-rank graph fails for every size of a case."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That `ranks` compute what `reference` does."""
+
+    reference: Graph
+    ranks: Sequence[Graph]
+    groups: Members
+    sharded: Mapping[int, int]
+    """The axis of each output that the ranks hold in parts."""
+    split_inputs: Mapping[int, int]
+    """The axis of each input that the ranks hold in parts although their shapes don't show it."""
+
+
+class Problem:
+    def __init__(self, claim: Claim, case: Case) -> None:
+        self.claim, self.case = claim, case
+        self.calls: dict[Hashable, Call] = {}
+        whole = [case.applied(node.outputs[0].declared) for node in claim.reference.inputs]
+        try:
+            self.reference = _typed(claim.reference, whole, self.groups_of(REFERENCE))
+        except GeError:
+            if case.values:
+                raise NeverRuns from None
+            raise
+        self.ranks = [self._typed_rank(graph) for graph in claim.ranks]
+        self.live = {rank: live_nodes(graph) for rank, graph in self.graphs()}
+        self.written = {node for _, graph in self.graphs() for node in written_nodes(graph)}
+        self.state: set[Node] = set()
+        """The variables that count as inputs: those that are written, and those without a value."""
+        self.twins: dict[tuple[int, Node], Node] = {}
+        """For each rank's input and such variable, the one-rank graph's."""
+        self._holders: dict[Node, dict[int, Vector]] = {}
+        self._pair_up()
+
+    def graphs(self) -> Iterator[tuple[int, Graph]]:
+        return itertools.chain([(REFERENCE, self.reference)], enumerate(self.ranks))
+
+    def groups_of(self, rank: int) -> Members:
+        if rank != REFERENCE:
+            return self.claim.groups
+        return defaultdict(lambda: (0,))
+
+    def _twin_of_input(self, node: Node, graph: Graph) -> Node | None:
+        """By name if the rank's inputs are some of the one-rank graph's names, and else by index."""
+        whole = self.reference.inputs
+        by_name = {x.name: x for x in whole}
+        if all(x.name in by_name for x in graph.inputs) and len(graph.inputs) < len(whole):
+            return by_name[node.name]
+        return next((x for x in whole if input_index(x) == input_index(node)), None)
+
+    def _typed_rank(self, graph: Graph) -> Graph:
+        """A rank's sizes that vary are those of the one-rank graph, whatever their names."""
+        feeds = []
+        for node in graph.inputs:
+            x, twin = node.outputs[0].declared, self._twin_of_input(node, graph)
+            whole = x if twin is None else twin.outputs[0].type
+            x = x.filled_from(whole)
+            shape = [full if own < 0 else own for own, full in zip(x.shape, whole.shape, strict=False)]
+            axis = None if twin is None else self.claim.split_inputs.get(input_index(twin))
+            if axis is not None and x.rank == whole.rank and x.shape[axis] < 0:
+                shape[axis] = sizes.quotient(shape[axis], len(self.claim.ranks))
+            feeds.append(TensorType(x.dtype, tuple(shape)) if x.rank == whole.rank else x)
+        return _typed(graph, feeds, self.claim.groups)
+
+    def _pair_up(self) -> None:
+        def variables(rank: int) -> dict[str, Node]:
+            return {node.name: node for node in self.live[rank] if node.is_variable}
+
+        def is_state(node: Node) -> bool:
+            data: TensorData | None = node.attrs.get("value")
+            return node in self.written or data is None or not (data.present or data.origin)
+
+        whole, own = variables(REFERENCE), [variables(rank) for rank in range(len(self.ranks))]
+        names = {name for found in (whole, *own) for name, node in found.items() if is_state(node)}
+        self.state = {node for found in (whole, *own) for name, node in found.items() if name in names}
+        for rank, graph in enumerate(self.ranks):
+            pairs = [(node, self._twin_of_input(node, graph)) for node in graph.inputs]
+            pairs += [(node, whole.get(name)) for name, node in own[rank].items() if name in names]
+            strays = [node for node, twin in pairs if twin is None and node.is_variable]
+            spare = [node for name, node in whole.items() if name in names and name not in own[rank]]
+            pairs += zip(strays, spare, strict=True) if len(strays) == len(spare) else ()  # named otherwise, in order
+            for node, twin in pairs:
+                if twin is not None and node.outputs[0].type.ranked:
+                    self.twins[rank, node] = twin
+                    self._holders.setdefault(twin, {})[rank] = shape_of(node.outputs[0].type)
+
+    def site_of(self, rank: int, node: Node) -> Hashable:
+        """Variables of one shape, such as all layers' caches, are cut alike, so one choice serves them all."""
+        twin, data = self.twins.get((rank, node)), node.attrs.get("value")
+        if twin is None or node.is_input:
+            return "input", rank, node.name
+        part = next(by_origin(data and data.origin, shape_of(twin.outputs[0].type)), None)
+        return "variable", rank, twin.outputs[0].type.shape, node.outputs[0].type.shape, part
+
+    def parts(self, rank: int, node: Node, twin: Node) -> Iterator[Part]:
+        """The parts of `twin` that a rank's input or variable may be, the likeliest first."""
+        whole, data = shape_of(twin.outputs[0].type), node.attrs.get("value")
+        found = [*by_origin(data and data.origin, whole), *in_rank_order(whole, self._holders[twin], rank)]
+        if node in self.written and node.is_variable:  # what is written to it tells which part it is
+            found += anywhere(twin.outputs[0].type.shape, node.outputs[0].type.shape)
+        return iter(dict.fromkeys(found))
+
+    def output_parts(self, index: int, whole: Vector, shapes: Mapping[int, Vector], rank: int) -> Iterator[Part]:
+        axis, own = self.claim.sharded.get(index), shapes[rank]
+        if axis is None:
+            return iter([tuple((Range(0, size),) for size in whole)] * (own == whole))
+        fits = len(own) == len(whole) > 0 and all(
+            own[k] == size for k, size in enumerate(whole) if k != axis % len(whole)
+        )
+        joins = len(shapes) == 1 or any(shape != whole for shape in shapes.values())
+        return in_rank_order(whole, shapes, rank) if fits and joins else iter(())
+
+    def start_alike(self, node: Node, twin: Node, part: Part, folder: str) -> bool:
+        """Whether a rank's variable starts as its part of the one-rank graph's."""
+        own, whole = (_first_value(x) for x in (node, twin))
+        if own is None or whole is None:
+            return own is whole
+        if own.origin and whole.origin and all(x.zeros for x in (*own.origin.sources, *whole.origin.sources)):
+            return True
+        if own.origin and whole.origin and own.origin.sources == whole.origin.sources and not own.present:
+            return part in by_origin(own.origin, whole.shape) or own.origin == whole.origin
+        a, b = elements_of(node, folder), elements_of(twin, self.reference.folder)
+        return a is not None and b is not None and np.array_equal(a, part_of_array(b, part).astype(a.dtype))
+
+    @cached_property
+    def used_differently(self) -> set[str]:
+        """The fused operators that a rank calls more or less often than the one-rank graph."""
+        fused = {name for name, kind in operators().items() if kind.decompose is not None}
+        whole, *own = (Counter(x.op_type for x in nodes if x.op_type in fused) for nodes in self.live.values())
+        return {name for counts in own for name in (counts - whole) + (whole - counts)}
+
+
+def _first_value(node: Node) -> TensorData | None:
+    data: TensorData | None = node.attrs.get("value")
+    return data if data is not None and (data.present or data.origin) else None
+
+
+def _typed(graph: Graph, feeds: Sequence[TensorType], groups: Members) -> Graph:
+    """`graph` with the types that follow from these inputs' and from its groups' sizes: itself, if it has them."""
+    declared = [node.outputs[0].declared for node in graph.inputs]
+    as_declared = all(
+        x.dtype is y.dtype and sizes.same_shape(x.shape, y.shape) for x, y in zip(feeds, declared, strict=True)
+    )
+    open_sizes = any("rank_size" in node.proto.attr and not node.attrs.get("rank_size") for node in graph.nodes)
+    if graph.inferred and as_declared and not open_sizes:
+        return graph
+    graph = graph.copy()
+    for node in graph.all_nodes() if open_sizes else ():
+        if "rank_size" in node.proto.attr and not node.attrs.get("rank_size") and "group" in node.attrs:
+            node.attrs["rank_size"] = len(groups[node.attrs["group"]])
+    infer_graph(graph, feeds, strict=not graph.cannot_run)
+    return graph

@@ -1,0 +1,361 @@
+"""Look for inputs and weights on which an output differs. Only such a run, in float64, makes a refutation."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ge_builder.analysis.proof.attempt import Attempt
+from ge_builder.analysis.proof.calls import shape_of
+from ge_builder.analysis.proof.cases import Case
+from ge_builder.analysis.proof.contents import rounding, rounding_of
+from ge_builder.analysis.proof.placement import Part, part_of_array
+from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
+from ge_builder.analysis.proof.weights import Catalogue, elements_of
+from ge_builder.analysis.unrounded import LowRank, Unrounded, run_unrounded, wide
+from ge_builder.error import GeError, UnsupportedError
+from ge_builder.ir import Array, DataType, Node, TensorData, polynomial
+from ge_builder.ir.dtypes import FLOATING, to_numpy
+from ge_builder.ir.origin import Origin, Region, WeightSource
+
+_MOST_WORK = 3e9
+"""Elements of activations that all runs together may compute."""
+_MOST_READ = 4e8
+"""Elements of real weights. Past it, weights with an origin are made up."""
+_MOST_DENSE = 1 << 18
+_COMPONENTS = 4
+_NOISE, _MARGIN = 1e-7, 20
+"""A difference counts if it is `_MARGIN` times the one that disturbing all numbers by their rounding makes."""
+
+
+class _NoRun(Exception):
+    """These graphs can't be run here."""
+
+
+def find_witness(attempt: Attempt, catalogue: Catalogue) -> str | None:
+    """How the ranks were seen to differ from the one-rank graph, or None if they were not."""
+    with warnings.catch_warnings(action="ignore"):
+        for case in _small_sizes(attempt.problem):
+            try:
+                if found := _Search(attempt, catalogue, case).run():
+                    return found
+            except (_NoRun, NeverRuns, MemoryError, UnsupportedError):
+                continue
+    return None
+
+
+def _small_sizes(problem: Problem) -> Iterator[Case]:
+    shapes = [shape_of(node.outputs[0].type) for node in problem.reference.inputs]
+    free = {x for shape in shapes for size in shape for x in polynomial.symbols(size) if x.function is None}
+    for extra in (2, 2 * len(problem.ranks) - 1, 0) if free else (0,):
+        case = problem.case
+        for symbol in free:
+            case = case.where(symbol, int(min(symbol.low + extra, symbol.high)))
+        yield case
+
+
+def departure(actual: Array, expected: Array) -> float:
+    """The largest difference over the largest magnitude. Infinite if shapes, integers or non-finite values differ."""
+    if actual.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind in "biu" and actual.dtype.kind in "biu":
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
+        return math.inf
+    largest = float(np.abs(expected[finite] * 1.0).max(initial=0))
+    return float(np.abs(actual[finite] * 1.0 - expected[finite]).max(initial=0)) / (largest or 1.0)
+
+
+class _Search:
+    def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case) -> None:
+        self._catalogue, self._choices = catalogue, attempt.choices
+        self._sizes = ", ".join(f"{x.name} = {n}" for x, n in case.values.items() if not x.name.startswith("("))
+        self._layout, self._layouts = 0, 1
+        try:
+            self._problem = attempt.problem if case is attempt.problem.case else Problem(attempt.problem.claim, case)
+        except GeError:
+            raise _NoRun from None
+        self._ranges = {node.name: atom.range for node, atom in attempt.inputs.items()}
+        self._edges = {
+            node.name: sorted(attempt.laws.lookups.edges.get(atom, ())) for node, atom in attempt.inputs.items()
+        }
+        self._made_up: set[WeightSource] = set()
+        self._starts = {rank: [node for node in nodes if node.is_start] for rank, nodes in self._problem.live.items()}
+        self._cache: dict[Hashable, Any] = {}
+
+    def run(self) -> str | None:
+        live = self._problem.live
+        work = sum(
+            max(x.type.size, 0) + 20_000
+            for nodes in live.values()
+            for n in nodes
+            if not n.is_start and n.op_type not in _FREE
+            for x in n.outputs
+            if x.node not in self._problem.written and not _is_write(n)
+        )
+        if 2 * work > _MOST_WORK:
+            raise _NoRun
+        data = [x for nodes in self._starts.values() for node in nodes if (x := _data(node)) and x.origin]
+        sources = {source for x in data for source in x.origin.sources if not source.zeros}  # type: ignore[union-attr]
+        lacking = {source for x in data if not x.present for source in x.origin.sources} & sources  # type: ignore[union-attr]
+        free = sources - self._catalogue.found_by_contents
+        too_many = sum(math.prod(source.shape) for source in sources - lacking) > _MOST_READ
+        first = lacking | free if too_many else lacking
+        if not first <= free:
+            raise _NoRun
+        edges = max(map(len, self._edges.values()), default=0)
+        trials = min(4 + edges, max(1, int(_MOST_WORK / 20 / work)))
+        for self._made_up in [first, *[free] * (free != first)]:
+            self._cache.clear()
+            if found := self._in_every_layout(trials):
+                return found + (f", with {self._sizes}" if self._sizes else "")
+        return None
+
+    def _in_every_layout(self, trials: int) -> str | None:
+        """Where the shapes leave open which ranks hold the same part of an input, each way must show a difference."""
+        found = None
+        self._layout = 0
+        while self._layout < self._layouts:
+            if not (found := next(filter(None, map(self._trial, range(trials))), None)):
+                return None
+            self._layout += 1
+        return found
+
+    def _trial(self, seed: int) -> str | None:
+        for shrink in (1, 4, 1 << 62):  # integers of unknown meaning are tried smaller until the graph takes them
+            feeds = self._feeds(seed, shrink)
+            try:
+                expected = self._results(REFERENCE, feeds, disturbed=False)[0]
+                break
+            except UnsupportedError:
+                raise
+            except GeError:
+                continue
+        else:
+            return None
+        if any(np.isnan(x).any() for x in expected.values() if x.dtype.kind == "f"):
+            return None
+        try:
+            actual = self._results(0, feeds, disturbed=False)
+        except UnsupportedError:
+            raise
+        except GeError as error:
+            return f"in a run on random inputs that one rank takes, the ranks stop: {str(error).splitlines()[0]}"
+        found = sorted(self._departures(actual, expected), key=lambda item: -item[0])
+        if not found or found[0][0] <= _MARGIN * _NOISE:
+            return None
+        try:
+            noisy = self._results(0, feeds, disturbed=True), self._results(REFERENCE, feeds, disturbed=True)[0]
+        except GeError:
+            return None
+        for size, rank, key, twin in found:
+            noise = max(departure(noisy[0][rank][key], actual[rank][key]), departure(noisy[1][twin], expected[twin]))
+            if size > _MARGIN * max(noise, _NOISE):
+                what = f"output {key}" if isinstance(key, int) else f'"{key}"'
+                how = f"by {size:.2g} of its largest value" if math.isfinite(size) else "from the one-rank graph's"
+                return f"in a float64 run on random inputs, {what} of rank {rank} differs {how}"
+        return None
+
+    def _departures(
+        self, actual: Sequence[dict[Any, Array]], expected: dict[Any, Array]
+    ) -> Iterator[tuple[float, int, Any, Any]]:
+        """A result counts as different only if it is no part that it could be."""
+        problem = self._problem
+        for rank, results in enumerate(actual):
+            nodes = {node.name: node for node in self._starts[rank] if node in problem.written}
+            for key, array in results.items():
+                if isinstance(key, int):
+                    shapes = {k: own[key].shape for k, own in enumerate(actual) if key in own}
+                    twin, parts = key, problem.output_parts(key, expected[key].shape, shapes, rank)
+                elif (node := problem.twins.get((rank, nodes[key]))) is not None and node.name in expected:
+                    twin, parts = node.name, problem.parts(rank, nodes[key], node)
+                else:
+                    continue
+                sizes = (departure(array, part_of_array(expected[twin], part)) for part in parts)
+                yield min(sizes, default=math.inf), rank, key, twin
+
+    def _feeds(self, seed: int, shrink: int) -> dict[Node, Array]:
+        """Arrays for the one-rank graph's inputs, and for its variables that have no value."""
+        rng, feeds = np.random.default_rng(seed), {}
+        for node in (*self._problem.reference.inputs, *self._starts[REFERENCE]):
+            x = node.outputs[0].type
+            if node in feeds or not (node.is_input or (node.is_variable and _data(node) is None)):
+                continue
+            if not (x.static and x.typed) or x.size > 1 << 27:
+                raise _NoRun
+            if x.dtype in FLOATING:
+                feeds[node] = rng.standard_normal(x.shape) * (1, 1, 0.2, 3)[seed % 4]
+                continue
+            low, high = self._ranges.get(node.name) or (0, 2 if x.dtype is DataType.DT_BOOL else 8)
+            feeds[node] = np.asarray(rng.integers(low, max(low + 1, high // shrink), x.shape)).astype(to_numpy(x.dtype))
+            if (edges := self._edges.get(node.name)) and shrink == 1 and seed:
+                feeds[node][...] = np.resize(np.roll(edges, -seed), x.shape)  # where a rank's mask or shift changes
+        return feeds
+
+    def _results(self, side: int, feeds: dict[Node, Array], *, disturbed: bool) -> list[dict[Any, Array]]:
+        """The outputs by index, and the small written variables by name, of the one-rank graph or of each rank."""
+        problem = self._problem
+        graphs = [(REFERENCE, problem.reference)] if side == REFERENCE else list(enumerate(problem.ranks))
+        walkers = [
+            Unrounded(
+                max(rank, 0),
+                graph,
+                problem.groups_of(rank),
+                functools.partial(self._start, rank, graph.folder, feeds, disturbed),
+            )
+            for rank, graph in graphs
+        ]
+        outputs = run_unrounded(walkers, [problem.live[rank] for rank, _ in graphs])
+        return [
+            dict(enumerate(own))
+            | {k.name: x for k, x in walker.buffers.items() if k in problem.written and x.size <= _MOST_DENSE}
+            for own, walker in zip(outputs, walkers, strict=True)
+        ]
+
+    def _start(self, rank: int, folder: str, feeds: dict[Node, Array], disturbed: bool, node: Node) -> Any:
+        problem, error = self._problem, _NOISE
+        if node.is_input or (node.is_variable and _data(node) is None):
+            value: Any = feeds.get(node) if rank == REFERENCE else self._part_of_feed(rank, node, feeds)
+        else:
+            value = self._weight(node, folder)
+            error = max(error, self._catalogue.inexact.get((rank, node.name), 0), self._rounding_alone(rank, node))
+        if value is None:
+            raise _NoRun
+        if isinstance(value, LowRank):
+            return value
+        if node in problem.written and not any(value.strides) and value.size and not value.flat[0]:
+            return np.zeros(value.shape, wide(value[(slice(0, 1),) * value.ndim]).dtype)
+        if disturbed and "float" in value.dtype.name:
+            signs = np.random.default_rng(value.size).choice([-1.0, 1.0], value.shape[-1:]) if value.ndim else 1
+            return np.asarray(wide(value) * (1 + error * signs))
+        return np.array(value) if node in problem.written else value
+
+    def _part_of_feed(self, rank: int, node: Node, feeds: dict[Node, Array]) -> Array | None:
+        twin = self._problem.twins.get((rank, node))
+        if twin not in feeds:
+            return None
+        parts: list[Part] = list(self._problem.parts(rank, node, twin))  # type: ignore[arg-type]
+        if len(parts) > 1 and node in self._problem.written:  # whichever part it is, zeros are that part of zeros
+            feeds[twin][...] = 0  # type: ignore[index]
+        else:
+            self._layouts = max(self._layouts, len(parts))
+        return part_of_array(feeds[twin], parts[self._layout % len(parts)]) if parts else None  # type: ignore[index]
+
+    @functools.cached_property
+    def _numbers(self) -> dict[bool, set[float]]:
+        """The single float constants of the one-rank graph, and those of the ranks."""
+        found: dict[bool, set[float]] = {True: set(), False: set()}
+        for rank, nodes in self._starts.items():
+            found[rank == REFERENCE].update(x for node in nodes if (x := _number(node)) is not None)
+        return found
+
+    def _rounding_alone(self, rank: int, node: Node) -> float:
+        """The rounding of a number that only one side has, or of a weight that is converted."""
+        data, number = _data(node), _number(node)
+        if number is not None and number not in self._numbers[rank != REFERENCE]:
+            return rounding_of(number, to_numpy(node.outputs[0].type.dtype))
+        pieces = data.origin.pieces if data and data.origin and not data.origin.readable else ()
+        return max(
+            (rounding(to_numpy(x)) for piece in pieces for x in piece.casts if piece.source not in self._made_up),
+            default=0,
+        )
+
+    def _weight(self, node: Node, folder: str) -> Any:
+        data = _data(node)
+        origin = data and data.origin
+        if origin is None:
+            return elements_of(node, folder)
+        if all(source.zeros for source in origin.sources):
+            return np.broadcast_to(np.zeros((), to_numpy(origin.dtype)), origin.shape)
+        made_up = [source in self._made_up for source in origin.sources if not source.zeros]
+        if not (any(made_up) or origin.readable):
+            return elements_of(node, folder)
+        if not (all(made_up) or origin.readable):
+            raise _NoRun
+        if origin not in self._cache:
+            large = all(made_up) and len(origin.shape) == 2 and math.prod(origin.shape) > _MOST_DENSE
+            self._cache[origin] = (_low_rank(origin) if large else None) or self._read(origin)
+        return self._cache[origin]
+
+    def _read(self, origin: Origin) -> Array:
+        if math.prod(origin.shape) > 1 << 27:
+            raise _NoRun
+        dtype = DataType.DT_DOUBLE if origin.dtype in FLOATING else origin.dtype
+        pieces = []
+        for piece in origin.pieces:
+            source = piece.source
+            reader = functools.partial(_made_up, source) if source in self._made_up or source.zeros else source.reader
+            if dtype is DataType.DT_DOUBLE:
+                piece = replace(piece, casts=())
+            pieces.append(
+                replace(piece, source=replace(source, dtype=dtype if not piece.casts else source.dtype, reader=reader))
+            )
+        return Origin(origin.shape, dtype, tuple(pieces)).read()
+
+
+_FREE = {"Transpose", "Cast", "Identity"}
+
+
+def _is_write(node: Node) -> bool:
+    return any(port.name in {own.name for own in node.proto.inputs} for port in node.proto.outputs)
+
+
+def _data(node: Node) -> TensorData | None:
+    data = node.attrs.get("value")
+    return data if isinstance(data, TensorData) and (data.present or data.origin) else None
+
+
+def _number(node: Node) -> float | None:
+    x = node.outputs[0].type
+    if x.dtype not in FLOATING or x.value is None or not x.size or x.value.flat[0] != x.value.flat[-1]:
+        return None
+    return float(x.value.flat[0])
+
+
+def _rng(source: WeightSource) -> np.random.Generator:
+    """Seeded by the name and the shape where there is a name, so that a verdict can be repeated."""
+    return np.random.default_rng([zlib.crc32(source.key.encode(errors="replace")), *source.shape])
+
+
+@functools.lru_cache(maxsize=64)
+def _components(source: WeightSource) -> list[Array]:
+    """A large made-up weight is a sum of a few outer products: for each axis, their vectors."""
+    rng, scale = _rng(source), (_COMPONENTS * min(source.shape[-2:])) ** (-0.5 / len(source.shape))
+    if source.dtype not in FLOATING:
+        return [rng.integers(-1, 2, (size, _COMPONENTS)) * 1.0 for size in source.shape]
+    return [rng.standard_normal((size, _COMPONENTS)) * scale for size in source.shape]
+
+
+def _made_up(source: WeightSource, region: Region) -> Array:
+    shape = source.shape
+    if source.zeros:
+        return np.zeros([part.stop - part.start for part in region])
+    if math.prod(shape) > _MOST_DENSE and len(shape) > 1:
+        vectors = [x[part] for x, part in zip(_components(source), region, strict=True)]
+        operands = [item for axis, x in enumerate(vectors) for item in (x, [axis, len(shape)])]
+        return np.einsum(*operands, list(range(len(shape))), optimize=True)  # type: ignore[no-any-return]
+    if source.dtype not in FLOATING:
+        return _rng(source).integers(0, 2 if source.dtype is DataType.DT_BOOL else 4, shape)[region]
+    values = _rng(source).standard_normal(shape)
+    return np.asarray(values / math.sqrt(shape[-1]) if len(shape) > 1 else 1 + values / 4)[region]
+
+
+def _low_rank(origin: Origin) -> LowRank | None:
+    pieces = [piece for piece in origin.pieces if not piece.source.zeros]
+    if len(pieces) > 64 or any(x.order is None or math.prod(x.source.shape) <= _MOST_DENSE for x in pieces):
+        return None
+    sides = [np.zeros((size, _COMPONENTS * len(pieces))) for size in origin.shape]
+    for k, piece in enumerate(pieces):
+        for side, at, size, axis in zip(sides, piece.at, piece.shape, piece.order or (), strict=True):
+            side[at : at + size, k * _COMPONENTS : (k + 1) * _COMPONENTS] = _components(piece.source)[axis][
+                piece.region[axis]
+            ]
+    return LowRank(*sides)

@@ -1,0 +1,195 @@
+"""Run graphs with rounding turned off: floats as float64, and quantised activations as the numbers they stand for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together
+from ge_builder.error import CollectiveMismatch, OperatorError, UnsupportedError
+from ge_builder.exchange.layout import Members
+from ge_builder.exchange.routes import complete
+from ge_builder.exchange.signature import TRANSFERS, Signature, signature_of
+from ge_builder.ir import Array, DataType, Graph, Node, TensorType
+from ge_builder.ir.dtypes import FLOATING, from_numpy, to_numpy
+from ge_builder.ir.graph import input_index
+from ge_builder.ops.base import Op
+from ge_builder.ops.compute.evaluate import evaluate
+from ge_builder.ops.compute.foreign import Foreign
+from ge_builder.ops.compute.operands import as_list, common_dtype, widened
+from ge_builder.ops.families.collective.base import Collective
+from ge_builder.ops.indexing.factors import factoring
+from ge_builder.ops.inference.infer import apply_rule, explained
+from ge_builder.ops.inference.vet import require_runnable
+
+_MOST_PASSES = 100_000
+_MOST_ELEMENTS = 1 << 27
+
+
+def wide(array: Array) -> Array:
+    return array.astype(np.float64, copy=False) if from_numpy(array.dtype) in FLOATING else array
+
+
+class LowRank(NamedTuple):
+    """A matrix too large to hold, as `left @ right.T`. Products and gathers take it as it is."""
+
+    left: Array
+    right: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.left), len(self.right)
+
+    def dense(self) -> Array:
+        if math.prod(self.shape) > _MOST_ELEMENTS:
+            raise MemoryError
+        return self.left @ self.right.T
+
+
+class Unrounded(Walker[Any]):
+    """One rank's run. The graph's types must be inferred, and `starts` gives each input, constant and variable."""
+
+    def __init__(self, rank: int, graph: Graph, groups: Members, starts: Callable[[Node], Any]) -> None:
+        super().__init__(rank, graph, groups)
+        self._starts = starts
+        self._quantises = any(x.type.dtype in QUANTISED for n in graph.nodes for x in n.outputs)
+
+    def start(self, node: Node) -> Any:
+        value = self._starts(node)
+        return value if isinstance(value, LowRank) else wide(value)
+
+    def decomposes(self, op: Op, operands: Sequence[Any]) -> bool:
+        """Quantisation is left out where an operator's parts show it."""
+        return self._quantises and any(x and x.type.dtype in QUANTISED for x in (*op.node.inputs, *op.node.outputs))
+
+    def compute(self, op: Op, operands: Sequence[Any], at: Node) -> Sequence[Any]:
+        node = op.node
+        if any(isinstance(x, LowRank) for x in operands) and (result := _with_low_rank(op, operands)) is not None:
+            return [result]
+        arrays = [x.dense() if isinstance(x, LowRank) else x for x in operands]
+        types = [
+            x and TensorType(x.type.dtype if x.type.typed else from_numpy(y.dtype), y.shape, y)
+            for x, y in zip(node.inputs, arrays, strict=True)
+        ]
+        if isinstance(op, Foreign):
+            require_runnable(op, types)
+            return [wide(y) for y in evaluate(op, [x and x.value.astype(to_numpy(x.dtype)) for x in types])]  # type: ignore[union-attr]
+        if op.kernel is None:
+            return []
+        try:
+            results = apply_rule(op, types)
+        except (OperatorError, UnsupportedError) as error:
+            raise explained(error, node, types) from None
+        unrounded = any(
+            x and x.dtype not in FLOATING and y.dtype.kind == "f" for x, y in zip(types, arrays, strict=True)
+        )
+        op.results = [TensorType(DataType.DT_DOUBLE, x.shape) if _stays_float(op, x, unrounded) else x for x in results]
+        if op.promotes and (common := common_dtype(op, types))[0]:
+            dtype = np.float64 if common[1] in FLOATING or unrounded else to_numpy(common[1])
+            arrays = [x.astype(dtype, copy=False) if slot in common[0] else x for slot, x in enumerate(arrays)]
+        written = self._written_slots(op)
+        arrays = [
+            x if x is None else x.copy() if written.get(slot) is False else widened(x) for slot, x in enumerate(arrays)
+        ]
+        with np.errstate(all="ignore"):
+            computed = as_list(op.kernel(*op.operands(arrays)))
+            outputs = [
+                np.asarray(y).astype(to_numpy(x.dtype), copy=False) for y, x in zip(computed, op.results, strict=True)
+            ]
+        buffers = [y for x, y in zip(node.inputs, arrays, strict=True) if x in self._aliases and not op.aliases]
+        return [y.copy() if any(np.may_share_memory(y, x) for x in buffers) else y for y in outputs]
+
+    def _written_slots(self, op: Op) -> dict[int, bool]:
+        """Each slot that the kernel writes to, and whether it may do so in place."""
+        slots = op.operands(range(len(op.node.inputs))) if op.aliases else ()
+        found = [slots[port] for port in op.aliases.values() if isinstance(slots[port], int)]
+        return {slot: op.node.inputs[slot] in self._aliases for slot in found}
+
+    def communicate(self, op: Collective, operands: Sequence[Any], at: Node) -> Running[Sequence[Any]]:
+        op.place = self.place(op)
+        arrays = [x.dense() if isinstance(x, LowRank) else x for x in operands]
+        exchange, answer = op.communicate(*op.operands(arrays)), None
+        while True:
+            try:
+                request = exchange.send(answer)
+            except StopIteration as done:
+                return [wide(y) for y in as_list(done.value)]
+            answer = yield self.arrival(op, (signature_of(request, *op.place), request.data))
+
+    def branch(self, op: Op, operands: Sequence[Any]) -> Running[Sequence[Any]]:
+        graphs, kind = op.node.subgraphs, op.node.op_type
+        if isinstance(op, Foreign):
+            require_runnable(op, [x and x.type for x in op.node.inputs])
+        if kind == "While":
+            for _ in range(_MOST_PASSES):
+                if not _is_true((yield from self._call(graphs[0], operands))[0]):
+                    return operands
+                operands = yield from self._call(graphs[1], operands)
+            raise OperatorError(f"{op.node.label} has not ended after {_MOST_PASSES} passes")
+        if kind == "PartitionedCall":
+            taken = 0
+        elif kind == "If":
+            taken, operands = int(not _is_true(operands[0])), operands[1:]
+        else:
+            taken, operands = operands[0].item() if 0 <= operands[0].item() < len(graphs) else -1, operands[1:]
+        return (yield from self._call(graphs[taken], operands))[: len(op.node.outputs)]
+
+    def _call(self, graph: Graph, operands: Sequence[Any]) -> Running[list[Any]]:
+        def starts(node: Node) -> Any:
+            if node.is_input:
+                return operands[input_index(node)]
+            own = [x for other, x in self.buffers.items() if node.is_variable and other.name == node.name]
+            return own[0] if own else self._starts(node)
+
+        return (yield from Unrounded(self.rank, graph, self.groups, starts).run())
+
+
+def _stays_float(op: Op, y: TensorType, unrounded: bool) -> bool:
+    """An integer result of quantised operands keeps their fractions, unless it is an index or a mask."""
+    return y.dtype in FLOATING or (
+        unrounded and y.dtype in (*QUANTISED, DataType.DT_INT32) and op.family not in ("reduction", "moe")
+    )
+
+
+def _is_true(x: Array) -> bool:
+    return bool(x.size if x.ndim else x)
+
+
+def _with_low_rank(op: Op, operands: Sequence[Any]) -> Any:
+    """A Cast, a transpose, a gather or a product that needs no dense matrix; None for any other call."""
+    name, x = op.node.op_type, operands[0]
+    if name == "Identity" or (name == "Cast" and op.node.outputs[0].type.dtype in FLOATING):
+        return x
+    if name == "Transpose":
+        return x if operands[1].ravel()[0] % 2 == 0 else LowRank(x.right, x.left)
+    if name == "GatherV2" and not op.batch_dims:
+        indices, axis = operands[1], operands[2].item() % 2
+        apply_rule(op, [TensorType(op.node.inputs[0].type.dtype, x.shape), *map(TensorType.of, operands[1:])])  # type: ignore[union-attr]
+        rows = x[axis][indices] @ x[1 - axis].T
+        return np.moveaxis(rows, -1, 0) if axis else rows
+    found = factoring(op, [y and y.type for y in op.node.inputs], [y.type for y in op.node.outputs])
+    if found is None or not found.rule.product or found.linear != [[0], [1]] or isinstance(x, LowRank):
+        return None
+    if found.rule.inputs.get("x1") != "... m k" or found.rule.inputs.get("x2") not in ("... k n", "... n k"):
+        return None
+    inner, outer = operands[1] if found.rule.inputs["x2"] == "... k n" else operands[1][::-1]
+    return sum((operands[slot] for slot in found.added), (x @ inner) @ outer.T)
+
+
+def _complete(payloads: Sequence[tuple[Signature, Array | None]]) -> Sequence[Any]:
+    calls = [call for call, _ in payloads]
+    if len({call.count for call in calls}) > 1:
+        raise CollectiveMismatch(f"the ranks' {calls[0].operator} at {calls[0].source} differ in size")
+    arrays = [data for _, data in payloads if data is not None]
+    if calls[0].method in TRANSFERS:
+        return [None, arrays[0].reshape(calls[1].shape or ()).copy()]
+    return complete(calls, arrays) if arrays else [None] * len(calls)
+
+
+def run_unrounded(walkers: Sequence[Unrounded], nodes: Sequence[Collection[Node]] | None = None) -> list[list[Array]]:
+    """Each rank's outputs. Afterwards each walker's `values` and `buffers` hold the rest."""
+    programs = [walker.run(None if nodes is None else list(nodes[rank])) for rank, walker in enumerate(walkers)]
+    return [[x.dense() if isinstance(x, LowRank) else x for x in own] for own in run_together(programs, _complete)]
