@@ -14,7 +14,7 @@ from ge_builder._arrays import Array, aligned, aligned_empty
 from ge_builder._onnxruntime import onnxruntime
 from ge_builder.compiler.plan import Segment
 from ge_builder.error import InvalidValueError
-from ge_builder.executor.ort_sessions import Branch, session_for
+from ge_builder.executor.ort_sessions import CombinedPart, session_for
 from ge_builder.ir import DataType
 from ge_builder.ir.dtypes import from_numpy, to_numpy
 from ge_builder.ops.lowering.emitter import ONNX_DTYPES
@@ -90,7 +90,7 @@ class SegmentRunner:
         return results
 
     def bind(self, slots: Sequence[Any]) -> Callable[[], None]:
-        if isinstance(self._session, Branch):
+        if isinstance(self._session, CombinedPart):
             return functools.partial(self._run_into, slots)
         binding = self._session.io_binding()
         # Only a constant or a variable that nothing has written to can need a copy here.

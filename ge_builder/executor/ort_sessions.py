@@ -29,7 +29,7 @@ _combined: weakref.WeakValueDictionary[int, _Combined] = weakref.WeakValueDictio
 
 
 def session_for(model: bytes, threads: int, is_hot: bool = False) -> Any:
-    """A session for `model`, which equal models share. With several threads it may be a `Branch`.
+    """A session for `model`, which equal models share. With several threads it may be a `CombinedPart`.
 
     All but one of the own pools are kept for hot models: those that run often and briefly, as a decoding step's do.
     """
@@ -42,7 +42,7 @@ def session_for(model: bytes, threads: int, is_hot: bool = False) -> Any:
                     _pooled.add(session)
             else:
                 new_session(model)  # a model that does not load must not spoil the combined one
-                session = Branch(model, _combined.setdefault(threads, _Combined(threads)))
+                session = CombinedPart(model, _combined.setdefault(threads, _Combined(threads)))
             _sessions[model, threads] = session
         return session
 
@@ -57,7 +57,7 @@ class _Entry(NamedTuple):
     """The conditions that select the branch, and an empty tensor for each input that it does not read."""
 
 
-class Branch:
+class CombinedPart:
     """One model within the combined one. It has the two methods of a session that run it on tensors."""
 
     def __init__(self, model: bytes, combined: _Combined) -> None:
@@ -80,9 +80,9 @@ class _Combined:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self.branches: weakref.WeakSet[Branch] = weakref.WeakSet()
+        self.branches: weakref.WeakSet[CombinedPart] = weakref.WeakSet()
 
-    def build(self, wanted: Branch) -> _Entry:
+    def build(self, wanted: CombinedPart) -> _Entry:
         import onnx
 
         with _lock:

@@ -42,7 +42,7 @@ class LinkError(Exception):
     """A gloo operation failed."""
 
 
-class Transfer(NamedTuple):
+class PendingExchange(NamedTuple):
     """An all-to-all between the hosts that has been started."""
 
     works: list[Any]
@@ -121,7 +121,7 @@ class GlooGroup:
         self._options = distributed.distributed_c10d.AllToAllOptions()
         self._options.timeout = _NO_TIMEOUT
 
-    def start(self, blocks: Sequence[Array], counts: Sequence[int], buffer: Array | None = None) -> Transfer:
+    def start(self, blocks: Sequence[Array], counts: Sequence[int], buffer: Array | None = None) -> PendingExchange:
         """Begin to send each host its block, and to receive `counts[host]` elements from each.
 
         They arrive in the bytes of `buffer`, if one is given. gloo sees only bytes, as it lacks some dtypes.
@@ -145,9 +145,9 @@ class GlooGroup:
         if not self._unfinished:
             keep(self)
         self._unfinished += 1
-        return Transfer([self._group.alltoall_base(*job, self._options) for job in jobs], arrived)
+        return PendingExchange([self._group.alltoall_base(*job, self._options) for job in jobs], arrived)
 
-    def finish(self, transfer: Transfer, poll: Callable[[float], None]) -> list[Array]:
+    def finish(self, transfer: PendingExchange, poll: Callable[[float], None]) -> list[Array]:
         """Wait for a transfer, and give the block from each host."""
         for work in transfer.works:
             _wait(work, poll)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ge_builder._arrays import Array
-from ge_builder.comm.hosts.gloo import GlooGroup, LinkError, Transfer, keep
+from ge_builder.comm.hosts.gloo import GlooGroup, LinkError, PendingExchange, keep
 from ge_builder.comm.hosts.heartbeat import Heartbeat
 from ge_builder.comm.timeouts import SLICE, Waiter
 from ge_builder.error import CommError, PeerLost
@@ -44,11 +44,11 @@ class LeaderLink:
             lambda: GlooGroup(master, prefix, address, host, self._hosts, self._poll), opening=True
         )
 
-    def start(self, blocks: Sequence[Array], counts: Sequence[int], buffer: Array | None = None) -> Transfer:
+    def start(self, blocks: Sequence[Array], counts: Sequence[int], buffer: Array | None = None) -> PendingExchange:
         """Begin to send each host its block, and to receive `counts[host]` elements from each, into any `buffer`."""
         return self._group.start(blocks, counts, buffer)
 
-    def finish(self, transfer: Transfer) -> list[Array]:
+    def finish(self, transfer: PendingExchange) -> list[Array]:
         """Wait for a transfer, and give the block from each host."""
         return self._explained(lambda: self._group.finish(transfer, self._poll))
 
