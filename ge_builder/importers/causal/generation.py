@@ -16,12 +16,12 @@ from ge_builder.graph.graph import Graph
 from ge_builder.importers.causal.cache import traced_cache
 from ge_builder.importers.causal.loading import Loaded
 from ge_builder.importers.pytorch.aliasing import Tensor
-from ge_builder.importers.pytorch.builder import INT64, shape_of
 from ge_builder.importers.pytorch.exporting import export
 from ge_builder.importers.pytorch.program import ProgramImport
 from ge_builder.importers.pytorch.progress import Progress
 from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
 from ge_builder.ir import Origin, TensorData, TensorType, Value, WeightSource
+from ge_builder.ops.editing.builder import INT64, shape_of
 
 _USUAL_CAPACITY = 2048
 _EXAMPLE_TOKENS, _EXAMPLE_PAST = 3, 2

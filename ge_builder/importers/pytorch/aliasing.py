@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import INT64, VIEWS, Builder, literal, operand, shape_of
 from ge_builder.ir import Value
+from ge_builder.ops.editing.builder import INT64, VIEWS, Builder, literal, operand, shape_of
 
 
 class Tensor:

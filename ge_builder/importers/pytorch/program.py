@@ -17,13 +17,13 @@ from ge_builder.graph._torch import torch_array
 from ge_builder.graph._weight import Weight
 from ge_builder.graph.graph import Graph
 from ge_builder.importers.pytorch.aliasing import Tensor
-from ge_builder.importers.pytorch.builder import INT64, literal
 from ge_builder.importers.pytorch.interpreter import Interpreter
 from ge_builder.importers.pytorch.table import Conversion, dtype_of
-from ge_builder.importers.raising import raise_operators
 from ge_builder.ir import TensorType, Value
+from ge_builder.ops.editing.builder import INT64, literal
 from ge_builder.ops.inference.infer import input_types
 from ge_builder.ops.inference.vet import warn_if_unportable
+from ge_builder.ops.raising import raise_operators
 from ge_builder.ops.registry import op_for
 
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)

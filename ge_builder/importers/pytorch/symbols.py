@@ -12,9 +12,9 @@ import sympy
 import torch
 
 from ge_builder.error import UnsupportedError
-from ge_builder.importers.pytorch.builder import BOOL, INT64, Builder, shape_of
 from ge_builder.ir import DataType, Value, polynomial
 from ge_builder.ir.polynomial import Number
+from ge_builder.ops.editing.builder import BOOL, INT64, Builder, shape_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {

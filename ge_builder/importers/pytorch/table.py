@@ -10,10 +10,10 @@ import torch
 
 from ge_builder.error import UnsupportedError
 from ge_builder.graph._torch import from_torch_dtype
-from ge_builder.importers.pytorch.builder import Builder
 from ge_builder.importers.pytorch.symbols import Symbols
 from ge_builder.ir import DataType
 from ge_builder.ir.polynomial import Number
+from ge_builder.ops.editing.builder import Builder
 
 Converter: TypeAlias = Callable[..., Any]
 """Takes a `Conversion`, then the operator's arguments, and gives a value or a list of them.

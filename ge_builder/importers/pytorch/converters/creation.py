@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import FLOAT, INT64, shape_of
 from ge_builder.importers.pytorch.table import Conversion, converts
 from ge_builder.ir import DataType, Value
 from ge_builder.ir.polynomial import Polynomial
+from ge_builder.ops.editing.builder import FLOAT, INT64, shape_of
 
 
 @converts("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided empty_permuted")

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ge_builder.importers.pytorch.builder import BOOL, FLOAT, literal
 from ge_builder.importers.pytorch.table import Conversion, converts, dtype_of, refuse_unless
 from ge_builder.ir import DataType, Value
 from ge_builder.ir.dtypes import FLOATING, NARROW_FLOATS, dtype_name
 from ge_builder.ir.polynomial import Polynomial
+from ge_builder.ops.editing.builder import BOOL, FLOAT, literal
 
 _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Erfinv Exp Expm1 Log Log1p Mish Neg Reciprocal Relu Rsqrt "

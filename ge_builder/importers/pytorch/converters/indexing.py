@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import BOOL, INT64, VIEWS, literal, operand, shape_of
 from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
 from ge_builder.ir import DataType, Value
+from ge_builder.ops.editing.builder import BOOL, INT64, VIEWS, literal, operand, shape_of
 
 _MASKS = (BOOL, DataType.DT_UINT8)
 _KEEP_SIGN = VIEWS | {"Cast", "BroadcastTo", "Transpose", "StridedSliceV2", "Slice", "GatherV2", "GatherElements"}

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ge_builder.importers.pytorch.builder import BOOL, FLOAT, INT64, literal, operand, shape_of
 from ge_builder.importers.pytorch.converters.elementwise import scaled
 from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
 from ge_builder.ir import Value
 from ge_builder.ir.dtypes import NARROW_FLOATS
+from ge_builder.ops.editing.builder import BOOL, FLOAT, INT64, literal, operand, shape_of
 
 
 def _untransposed(x: Value) -> tuple[Value, bool]:

@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import BOOL, FLOAT, INT32, operand, shape_of
 from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
 from ge_builder.ir import Value
 from ge_builder.ir.dtypes import FLOATING, NARROW_FLOATS
+from ge_builder.ops.editing.builder import BOOL, FLOAT, INT32, operand, shape_of
 
 _REDUCTIONS = {
     "sum prims::sum": "ReduceSum",

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from ge_builder.importers.pytorch.aliasing import replace_part
-from ge_builder.importers.pytorch.builder import shape_of
 from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
 from ge_builder.ir import Value, polynomial
 from ge_builder.ir.polynomial import Number, Undecidable
+from ge_builder.ops.editing.builder import shape_of
 
 _END = 2**63 - 1
 

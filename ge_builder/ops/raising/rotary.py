@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import Builder, shape_of
-from ge_builder.importers.raising.parts import FUSED_DTYPES, halved, number
 from ge_builder.ir import Value
+from ge_builder.ops.editing.builder import Builder, shape_of
 from ge_builder.ops.editing.patterns import Call, Match, Wildcard, rewrite
 from ge_builder.ops.inference.attrs import attr_value
+from ge_builder.ops.raising.parts import FUSED_DTYPES, halved, number
 
 _INTERLEAVED, _REORDERED = 1, 3
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ge_builder.importers.pytorch.builder import VIEWS, Builder, operand, shape_of, unwidened
-from ge_builder.importers.raising.activations import raise_activations
-from ge_builder.importers.raising.attention import raise_attention
-from ge_builder.importers.raising.experts import raise_experts
-from ge_builder.importers.raising.norms import raise_norms
-from ge_builder.importers.raising.rotary import raise_rotary
+from ge_builder.ops.editing.builder import VIEWS, Builder, operand, shape_of, unwidened
+from ge_builder.ops.raising.activations import raise_activations
+from ge_builder.ops.raising.attention import raise_attention
+from ge_builder.ops.raising.experts import raise_experts
+from ge_builder.ops.raising.norms import raise_norms
+from ge_builder.ops.raising.rotary import raise_rotary
 
 
 def raise_operators(b: Builder) -> None:

@@ -62,8 +62,9 @@ class Builder(Editor):
     Any size may be a polynomial over the sizes of earlier values.
     """
 
-    def __init__(self, name: str) -> None:
-        super().__init__(Graph(name))
+    def __init__(self, graph: Graph | str) -> None:
+        """Build on a graph, or on a new one of this name."""
+        super().__init__(Graph(graph) if isinstance(graph, str) else graph)
         self._made: dict[Hashable, Node] = {}
         self._axes: dict[Number, tuple[Value, int]] = {}
         self._scalars: dict[Number, Value] = {}

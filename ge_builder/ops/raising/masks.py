@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ge_builder.importers.pytorch.builder import BOOL, VIEWS, Builder, literal, operand, shape_of
-from ge_builder.importers.raising.parts import number
 from ge_builder.ir import Array, DataType, Value, polynomial
 from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.polynomial import Number
+from ge_builder.ops.editing.builder import BOOL, VIEWS, Builder, literal, operand, shape_of
 from ge_builder.ops.inference.attrs import attr_value
+from ge_builder.ops.raising.parts import number
 
 _ROW, _COLUMN = -2, -1
 _AT_MOST = {"LessEqual": (1, 0), "Less": (1, 1), "GreaterEqual": (-1, 0), "Greater": (-1, 1)}

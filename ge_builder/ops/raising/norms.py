@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import Builder, literal, shape_of, unwidened
-from ge_builder.importers.raising.parts import FUSED_DTYPES
+from ge_builder.ops.editing.builder import Builder, literal, shape_of, unwidened
 from ge_builder.ops.editing.patterns import Call, Match, OneOf, Wildcard, maybe, rewrite
 from ge_builder.ops.inference.attrs import attr_value
+from ge_builder.ops.raising.parts import FUSED_DTYPES
 
 
 def raise_norms(b: Builder) -> None:

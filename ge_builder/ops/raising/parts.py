@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ge_builder.importers.pytorch.builder import FLOAT, literal, operand, shape_of
 from ge_builder.ir import Value
 from ge_builder.ir.dtypes import NARROW_FLOATS
+from ge_builder.ops.editing.builder import FLOAT, literal, operand, shape_of
 from ge_builder.ops.inference.attrs import attr_value
 
 FUSED_DTYPES = NARROW_FLOATS | {FLOAT}

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import FLOAT, INT32, VIEWS, Builder, literal, operand, shape_of, unwidened
-from ge_builder.importers.raising.parts import FUSED_DTYPES, number
 from ge_builder.ir import DataType, Node, Value
+from ge_builder.ops.editing.builder import FLOAT, INT32, VIEWS, Builder, literal, operand, shape_of, unwidened
 from ge_builder.ops.editing.patterns import Call, Match, Pattern, Wildcard, find, maybe, rewrite
 from ge_builder.ops.inference.attrs import attr_value
+from ge_builder.ops.raising.parts import FUSED_DTYPES, number
 
 _ENDS = 1
 _NUMBERED_BY_TOKEN = 2

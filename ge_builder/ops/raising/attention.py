@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ge_builder.importers.pytorch.builder import BOOL, Builder, literal, operand, shape_of, unviewed, unwidened
-from ge_builder.importers.raising.masks import Band, band_of, hides_scores
-from ge_builder.importers.raising.parts import FUSED_DTYPES, number, unscaled
 from ge_builder.ir import Value
 from ge_builder.ir.polynomial import Number
+from ge_builder.ops.editing.builder import BOOL, Builder, literal, operand, shape_of, unviewed, unwidened
 from ge_builder.ops.editing.patterns import Call, Match, OneOf, Wildcard, maybe, rewrite
 from ge_builder.ops.inference.attrs import attr_value
+from ge_builder.ops.raising.masks import Band, band_of, hides_scores
+from ge_builder.ops.raising.parts import FUSED_DTYPES, number, unscaled
 
 _COMPRESSED = 2048
 _BY_MASK, _FROM_START, _FROM_END, _WINDOW = 1, 2, 3, 4

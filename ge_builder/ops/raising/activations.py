@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ge_builder.importers.pytorch.builder import Builder, shape_of, unviewed
-from ge_builder.importers.raising.parts import FUSED_DTYPES, halved
+from ge_builder.ops.editing.builder import Builder, shape_of, unviewed
 from ge_builder.ops.editing.patterns import Call, Match, Pattern, Wildcard, rewrite
 from ge_builder.ops.inference.attrs import attr_value
+from ge_builder.ops.raising.parts import FUSED_DTYPES, halved
 
 
 def _by(op_type: str, x: Pattern, number: float) -> Pattern:
