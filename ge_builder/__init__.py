@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ge_builder.ops.registry import register_kernel
     from ge_builder.session._check import check
     from ge_builder.session._prove import prove
+    from ge_builder.session._quantize import quantize
     from ge_builder.session._simulator import Simulator, simulate
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "name_scope",
     "prove",
+    "quantize",
     "register_converter",
     "register_kernel",
     "simulate",
@@ -53,6 +55,7 @@ _HOMES = {
     "install_as_ge": "_alias.switch",
     "load": "graph.graph",
     "name_scope": "es.graph_builder",
+    "quantize": "session._quantize",
     "register_converter": "importers.pytorch.api",
     "prove": "session._prove",
     "register_kernel": "ops.registry",

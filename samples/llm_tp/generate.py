@@ -44,12 +44,14 @@ def say(text: str) -> None:
 class Model:
     """This rank's part of the model, in a Session, with room for `capacity` tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: DataType, capacity: int, dump: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: DataType, capacity: int, dump: bool = False, quantize: str | None = None
+    ) -> None:
         options = {"ge.exec.deviceId": os.environ.get("DEVICE_ID", "0"), "ge.graphRunMode": "0"}
         GeApi.ge_initialize(options | ({"ge.exec.rankTableFile": TABLE, "ge.exec.rankId": str(RANK)} if TABLE else {}))
         self.session = Session()
         for graph_id, name in enumerate(GRAPHS):
-            graph = build(checkpoint, name, RANK, WORLD_SIZE, dtype, capacity)
+            graph = build(checkpoint, name, RANK, WORLD_SIZE, dtype, capacity, quantize)
             self.session.add_graph(graph_id, graph)
             if dump:
                 say(f"dumped {graph.dump_to_file(DumpFormat.kOnnx, name)}")
@@ -80,7 +82,7 @@ def generate(args: argparse.Namespace) -> dict[str, Any]:
             f"{len(prompt)} prompt tokens and {args.max_new_tokens} new ones pass the model's {limit} positions; "
             "shorten the prompt or lower --max-new-tokens"
         )
-    model = Model(checkpoint, DTYPES[args.dtype], capacity, args.dump)
+    model = Model(checkpoint, DTYPES[args.dtype], capacity, args.dump, args.quantize)
 
     new: list[int] = []
     seconds: list[float] = []
@@ -110,7 +112,9 @@ def check_without_weights(args: argparse.Namespace) -> dict[str, Any]:
     capacity = min(2048, checkpoint.positions(2048))
     for name in GRAPHS:
         ranks = range(WORLD_SIZE) if RANK == 0 else [RANK]
-        graphs = [build(checkpoint, name, rank, WORLD_SIZE, DTYPES[args.dtype], capacity) for rank in ranks]
+        graphs = [
+            build(checkpoint, name, rank, WORLD_SIZE, DTYPES[args.dtype], capacity, args.quantize) for rank in ranks
+        ]
         say(f"dumped {graphs[0].dump_to_file(DumpFormat.kOnnx, name)}")
         if RANK == 0:
             report = ge_builder.check(graphs)
@@ -126,6 +130,7 @@ def main() -> None:
     parser.add_argument("--prompt", default="Tensor parallelism is")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--quantize", choices=("int8", "w8a8", "int4"), help="round the weights as they are loaded")
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     parser.add_argument("--dump", action="store_true", help="write each rank's graphs as ge_onnx_*.pbtxt")
     parser.add_argument("--no-weights", action="store_true", help="build, check and dump from config.json alone")

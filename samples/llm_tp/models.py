@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from checkpoint import Checkpoint
 
+import ge_builder
 from ge_builder.es import GraphBuilder, TensorHolder, name_scope
 from ge_builder.es.all import AddRmsNorm, GatherV2, Gelu, GeluV2, LayerNorm, Relu, RmsNorm
 from ge_builder.graph import DataType, Graph
@@ -97,11 +98,20 @@ def gpt2(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHol
 MODELS = {"llama": llama, "mistral": llama, "qwen2": llama, "gpt2": gpt2}
 
 
-def build(model: Checkpoint, name: str, rank: int, world_size: int, dtype: DataType, capacity: int) -> Graph:
+def build(
+    model: Checkpoint,
+    name: str,
+    rank: int,
+    world_size: int,
+    dtype: DataType,
+    capacity: int,
+    quantize: str | None = None,
+) -> Graph:
     """The graph "prefill" takes any number of tokens, and "decode" one. They share every variable."""
     builder = GraphBuilder(name)
     tokens = 1 if name == "decode" else -1
     ids = builder.create_input(0, name="ids", data_type=DataType.DT_INT64, shape=[1, tokens])
     at = builder.create_input(1, name="positions", data_type=DataType.DT_INT64, shape=[tokens])
     tp = TensorParallel(builder, rank, world_size, dtype=dtype)
-    return builder.build_and_reset([MODELS[model.config["model_type"]](tp, model, ids, at, KvCache(capacity, at[:1]))])
+    graph = builder.build_and_reset([MODELS[model.config["model_type"]](tp, model, ids, at, KvCache(capacity, at[:1]))])
+    return ge_builder.quantize(graph, quantize) if quantize else graph
