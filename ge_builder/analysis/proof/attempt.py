@@ -10,7 +10,7 @@ from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_togethe
 from ge_builder.analysis.proof.algebra import Algebra, Depth
 from ge_builder.analysis.proof.atoms import Atom, Leaf
 from ge_builder.analysis.proof.calls import Call, kind_of, shape_of, signature
-from ge_builder.analysis.proof.choices import Choices
+from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.collectives import Collectives, Side
 from ge_builder.analysis.proof.frames import differences, same
 from ge_builder.analysis.proof.laws import ALWAYS_DECOMPOSED, Laws
@@ -160,7 +160,7 @@ class _Formulas(Walker[Held]):
 
     def start(self, node: Node) -> Held:
         attempt, rank, x = self._attempt, self.label, node.outputs[0].type
-        attempt.at, site = (rank, node), (rank, node.name)
+        attempt.at, site = (rank, node), WeightSite.of(rank, node)
         if node.is_input or node in attempt.problem.state:
             held = Held(rank, node, x, attempt.unknown(node) if rank == REFERENCE else self._part(node))
             held.site = attempt.problem.site_of(rank, node)

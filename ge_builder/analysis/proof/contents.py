@@ -154,6 +154,8 @@ class _Search:
         boxes = self._in_entries(start, region, scaled=False)
         if max((box.size for box in boxes), default=0) < min(_PROBE, region.size) and region.size > 1 and first != 0:
             boxes += self._in_entries(start, region, scaled=True)
+        if any(box.size == region.size for box in boxes):
+            return [box for box in boxes if box.size == region.size][:_MOST_PLACES]
         if first == first and (first in (0, 1) or np.isinf(first) or not rounding(self._dtype)):
             even = Box(start, _leading(region == first), None, 0, (0,) * region.ndim, float(first))
             boxes.insert(0, even)

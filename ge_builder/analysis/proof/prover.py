@@ -93,6 +93,7 @@ class _Prover:
         self._nodes = sum(len(graph.nodes) for graph in (claim.reference, *claim.ranks))
         self._catalogue = Catalogue()
         self._retries = max(4, _MOST_NODES_RETRIED // max(self._nodes, 300))
+        self._choices = Choices()
         self._depth = Depth.FUSED
         """The depth that the latest case needed, at which the next one starts."""
 
@@ -126,7 +127,8 @@ class _Prover:
 
     def _decide(self, problem: Problem) -> Attempt | list[Case] | Proof:
         """An attempt that proves the case, cases to prove in its place, or the verdict."""
-        choices, best, witness = Choices(), None, None
+        choices = self._choices = Choices(self._choices)
+        best, witness = None, None
         for depth in sorted(Depth, key=lambda depth: depth != self._depth):
             if depth is Depth.SPELT_OUT and not problem.used_differently and self._nodes > _SMALL:
                 continue
@@ -174,7 +176,7 @@ class _Prover:
     def _other_choices(failure: _Failure, choices: Choices) -> Iterator[tuple[object, int]]:
         assert failure.blame is not None
         near = [*suspects(failure.blame.held), *(site for x in failure.attempt.wrong[:4] for site in suspects(x.held))]
-        outputs = [site for site in choices.sites if isinstance(site, tuple) and site[0] == "output"]
+        outputs = [site for site in choices.sites if isinstance(site, tuple) and site[:1] == ("output",)]
         for site in dict.fromkeys([*near, *outputs]):
             for number in range(32) if site in choices.sites else ():
                 if choices.option(site, number) is None:

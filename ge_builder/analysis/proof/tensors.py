@@ -21,7 +21,7 @@ from ge_builder.analysis.proof.terms import (
     stretched,
     summed_over,
 )
-from ge_builder.ir.polynomial import Number, Undecidable, exact_quotient, is_whole
+from ge_builder.ir.polynomial import Number, Undecidable, exact_quotient, is_whole, surely_at_most
 
 T = TypeVar("T")
 MOST_BLOCKS = 4096
@@ -88,6 +88,13 @@ def put(items: tuple[T, ...], at: int, *new: T, replaces: int = 1) -> tuple[T, .
     return items[:at] + new + items[at + replaces :]
 
 
+def _in_order(a: Number, b: Number) -> tuple[Number, Number]:
+    """The smaller and the larger. Sizes that may be equal need no case for that."""
+    if type(a) is type(b) is int:
+        return (a, b) if a <= b else (b, a)
+    return (a, b) if surely_at_most(a, b) else (b, a) if surely_at_most(b, a) or b <= a else (a, b)
+
+
 def clipped(block: Block, digit: int, low: Number, high: Number) -> Block | None:
     """The part of a block from `low` to `high` along a digit."""
     first, extent = block.start[digit], block.extent[digit]
@@ -95,8 +102,8 @@ def clipped(block: Block, digit: int, low: Number, high: Number) -> Block | None
         return block
     if high <= first or first + extent <= low:
         return None
-    start = first if low <= first else low
-    length = (high if high <= first + extent else first + extent) - start
+    start = _in_order(first, low)[1]
+    length = _in_order(first + extent, high)[0] - start
     terms = []
     for coefficient, error, factors, offset, steps, sums in block.terms:
         offset = moved(offset, steps[digit], start - first)

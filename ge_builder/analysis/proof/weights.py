@@ -85,7 +85,9 @@ class Catalogue:
         return next((box for x in self._by_summary.get(_summary(array), ()) if (box := copy_of(array, x))), None)
 
     def places(self, array: Array, name: str) -> Iterator[list[Box]]:
-        if box := self._as_copy(array):
+        sources = (x for x in self.entries.values() if x.key in self._uses and math.prod(x.shape) == array.size)
+        namesakes = (box for x in sources if x.name == name and (box := copy_of(array, x)))
+        if box := self._as_copy(array) or next(namesakes, None):
             yield [box]
         # Ranks use their weights in the one-rank graph's order, so the search goes on from the latest find.
         listed = list(self.entries.values())

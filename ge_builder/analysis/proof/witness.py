@@ -15,6 +15,7 @@ import numpy as np
 from ge_builder.analysis.proof.attempt import Attempt
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.cases import Case
+from ge_builder.analysis.proof.choices import WeightSite
 from ge_builder.analysis.proof.contents import rounding, rounding_of
 from ge_builder.analysis.proof.placement import Part, part_of_array
 from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
@@ -226,7 +227,9 @@ class _Search:
             value: Any = feeds.get(node) if rank == REFERENCE else self._part_of_feed(rank, node, feeds)
         else:
             value = self._weight(node, folder)
-            error = max(error, self._catalogue.inexact.get((rank, node.name), 0), self._rounding_alone(rank, node))
+            error = max(
+                error, self._catalogue.inexact.get(WeightSite.of(rank, node), 0), self._rounding_alone(rank, node)
+            )
         if value is None:
             raise _NoRun
         if isinstance(value, LowRank):
