@@ -18,6 +18,7 @@ for _name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
 for _name in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):  # tests import these libraries themselves too
     os.environ.setdefault(_name, "1")
 os.environ["GE_BUILDER_BACKEND"] = "cpu"  # so the tests also pass on a machine with boards
+os.environ["GE_BUILDER_CACHE_DIR"] = os.path.abspath(f"{os.path.dirname(__file__)}/../build/cache")
 
 
 @pytest.fixture(autouse=True)

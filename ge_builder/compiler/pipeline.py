@@ -8,10 +8,12 @@ from ge_builder._source import Source
 from ge_builder.analysis.hazards import warn_of_hazards
 from ge_builder.analysis.state import State
 from ge_builder.analysis.unspecified import watch_unspecified
+from ge_builder.compiler.launches.choice import uses_kernels
 from ge_builder.compiler.passes.expand import expand
 from ge_builder.compiler.passes.fold_constants import fold_constants
 from ge_builder.compiler.passes.fuse_collectives import fuse_collectives
 from ge_builder.compiler.passes.prune import prune
+from ge_builder.compiler.passes.read_weights_in_place import read_weights_in_place
 from ge_builder.compiler.plan import Plan, describe_steps
 from ge_builder.compiler.schedule import schedule
 from ge_builder.formats.stages import Stage, StageDumps
@@ -56,13 +58,14 @@ def compile_graph(
     dumps.write(Stage.FOLDED, graph)
     state = State(graph)
     for member in graphs:
+        read_weights_in_place(member, state)
         prune(member, state)
     dumps.write(Stage.PRUNED, graph)
     if not node_by_node:
         for member in graphs:
             fuse_collectives(member, state)
     dumps.write(Stage.FUSED, graph)
-    plan = schedule(graph, unwritten, node_by_node)
+    plan = schedule(graph, unwritten, node_by_node, uses_kernels(graph))
     if Stage.BUILD in dumps.stages:
         dumps.write(Stage.BUILD, graph, describe_steps(plan.steps))
     return plan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ge_builder.ir import Array, Node, Value
@@ -51,6 +51,15 @@ class Kernel(NodeStep):
 
     copies: Sequence[int] = ()
     """The operands that are copied first, because the kernel writes to them and they are not buffers."""
+
+
+@dataclass(eq=False)
+class Compiled(NodeStep):
+    """One node, computed by a compiled kernel."""
+
+    form: Hashable
+    """Equal for steps that have the same launch on operands of the same sizes."""
+    is_static: bool
 
 
 @dataclass(eq=False)
@@ -120,7 +129,8 @@ def describe_steps(steps: Sequence[Step], prefix: str = "") -> dict[Node, str]:
         if isinstance(step, Segment):
             places |= {op.node: f"{place}: ONNX Runtime" for op in step.ops}
         elif isinstance(step, NodeStep):
-            places[step.op.node] = f"{place}: {'communication' if isinstance(step, Communicate) else 'NumPy'}"
+            runner = {Communicate: "communication", Compiled: "compiled kernel"}.get(type(step), "NumPy")
+            places[step.op.node] = f"{place}: {runner}"
         elif isinstance(step, Branch | Loop):
             places[step.node] = f"{place}: control flow"
             for index, block in enumerate(step.blocks if isinstance(step, Branch) else (step.test, step.body)):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from ge_builder.analysis.state import Buffer, State, aliased_slots, passed_operands
 from ge_builder.compiler import plan
+from ge_builder.compiler.launches.choice import form_of, has_kernel
 from ge_builder.compiler.segments import SegmentBuilder
 from ge_builder.formats.constants import constant_array
 from ge_builder.ir import Array, Graph, Node, Value
@@ -16,9 +17,9 @@ from ge_builder.ops.inference.vet import require_runnable
 from ge_builder.ops.registry import op_for
 
 
-def schedule(graph: Graph, unwritten: Collection[str], node_by_node: bool) -> plan.Plan:
+def schedule(graph: Graph, unwritten: Collection[str], node_by_node: bool, uses_kernels: bool = False) -> plan.Plan:
     """The graph's plan. `unwritten` names the variables with no value yet; `node_by_node` gives each node a step."""
-    slots = _Slots(State(graph), graph.folder, unwritten, node_by_node)
+    slots = _Slots(State(graph), graph.folder, unwritten, node_by_node, uses_kernels)
     feeds = [slots.of(node.outputs[0]) for node in graph.inputs]
     block = _Block(slots, graph, feeds)
     outputs = [slots.of(value) for value in graph.outputs]
@@ -37,8 +38,13 @@ def schedule(graph: Graph, unwritten: Collection[str], node_by_node: bool) -> pl
 class _Slots:
     """The slot of each value, in a graph and its subgraphs. All aliases of a buffer share one slot."""
 
-    def __init__(self, state: State, folder: str, unwritten: Collection[str], node_by_node: bool) -> None:
+    def __init__(
+        self, state: State, folder: str, unwritten: Collection[str], node_by_node: bool, uses_kernels: bool
+    ) -> None:
         self.state, self.folder, self.unwritten, self.node_by_node = state, folder, unwritten, node_by_node
+        self.uses_kernels = uses_kernels
+        self.has_kernel: dict[Hashable, bool] = {}
+        """By the form of a call."""
         self.initial: list[Array | None] = []
         self.values: dict[Value, int] = {}
         self.buffers: dict[Buffer, int] = {}
@@ -97,9 +103,18 @@ class _Block:
         if node.subgraphs:
             self._close_segment()
             self._add_control_flow(node)
-        elif op.aliases or op.communicate is not None or not self._lower(op):
+        elif (form := self._compiled_form(op)) or op.aliases or op.communicate is not None or not self._lower(op):
             self._close_segment()
-            self._add_call(op)
+            self._add_call(op, form)
+
+    def _compiled_form(self, op: Op) -> Hashable:
+        """The form of a call that a compiled kernel computes; None for any other."""
+        slots = self._slots
+        if not slots.uses_kernels or any(op.node.outputs[k] not in slots.state.buffer for k in aliased_slots(op)):
+            return None
+        if (form := form_of(op)) not in slots.has_kernel:
+            slots.has_kernel[form] = has_kernel(op)
+        return form if slots.has_kernel[form] else None
 
     def _require_written(self, node: Node) -> None:
         # A subgraph checks for itself, since it may be the one that writes first.
@@ -133,7 +148,7 @@ class _Block:
         if segment is not None:
             self._append(segment, list(segment.inputs.values()), list(segment.outputs.values()))
 
-    def _add_call(self, op: Op) -> None:
+    def _add_call(self, op: Op, form: Hashable) -> None:
         node, slots = op.node, self._slots
         inputs = [None if value is None else slots.of(value) for value in node.inputs]
         outputs = [slots.of(value) for value in node.outputs]
@@ -141,6 +156,9 @@ class _Block:
         step: plan.Step
         if op.communicate is not None:
             step = plan.Communicate(op, inputs, outputs)
+        elif form:
+            is_static = all(value is None or value.type.static for value in (*node.inputs, *node.outputs))
+            step = plan.Compiled(op, inputs, outputs, form, is_static)
         elif buffer is not None and buffer.is_variable:
             step = plan.Store(op, inputs, outputs, buffer.name)
             self._checked.add(buffer.name)

@@ -72,9 +72,9 @@ class KernelRunner:
         return as_list(op.kernel(*op.operands(operands)))
 
     def bind(self, slots: Sequence[Any]) -> Callable[[], None]:
-        operands, outputs = _arrays_of(self._step, slots)
+        operands, outputs = arrays_of(self._step, slots)
         if self._watched is None or self._copies or self._op.kernel is None:
-            return lambda: _fill(outputs, self.run(operands.copy()))
+            return lambda: fill(outputs, self.run(operands.copy()))
         kernel, verdict = functools.partial(self._op.kernel, *self._op.operands(operands)), self._verdict
         watched = [operands[slot] for slot in self._watched]
 
@@ -87,11 +87,11 @@ class KernelRunner:
         return write_in_place
 
 
-def _arrays_of(step: plan.NodeStep, slots: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+def arrays_of(step: plan.NodeStep, slots: Sequence[Any]) -> tuple[list[Any], list[Array]]:
     return [None if slot is None else slots[slot] for slot in step.inputs], [slots[slot] for slot in step.outputs]
 
 
-def _fill(outputs: Sequence[Array], results: Sequence[Array]) -> None:
+def fill(outputs: Sequence[Array], results: Sequence[Array]) -> None:
     for output, result in zip(outputs, results, strict=True):
         if result is not output:
             output[...] = result
@@ -137,17 +137,17 @@ class CommunicationRunner:
             raise explained(error, op.node, [None if x is None else TensorType.of(x) for x in operands]) from None
 
     def bind(self, slots: Sequence[Any]) -> Callable[[], Generator[Request, Any, None] | None]:
-        operands, outputs = _arrays_of(self._step, slots)
+        operands, outputs = arrays_of(self._step, slots)
         direct: Callable[[], None] | None = None
         merged: Callable[[], Exchange] | None = None
 
         def through_driver() -> Generator[Request, Any, None]:
             nonlocal direct, merged
             if merged is not None:
-                _fill(outputs, (yield from merged()))
+                fill(outputs, (yield from merged()))
                 return
             # The first run makes the checks, and shows whether a shorter way will do from now on.
-            _fill(outputs, (yield from self.run(operands)))
+            fill(outputs, (yield from self.run(operands)))
             if self._repeated and self._bind_request and operands[0] is not outputs[0]:
                 direct = self._bind_request(dataclasses.replace(self._repeated, data=operands[0]), outputs[0])
             elif isinstance(self._op, Merged) and self._watched == []:

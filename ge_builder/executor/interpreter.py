@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,16 @@ import numpy as np
 from ge_builder.compiler import plan
 from ge_builder.error import OperatorError, VariableError
 from ge_builder.exchange.request import Request
-from ge_builder.executor.bound_plan import BoundPlan, lay_out
+from ge_builder.executor.bound_plan import BoundPlan, Runner, lay_out
 from ge_builder.executor.calls import BindRequest, CommunicationRunner, KernelRunner, Verdict
+from ge_builder.executor.compiled import CompiledRunner
 from ge_builder.executor.numerics import require_finite
 from ge_builder.executor.ort import SegmentRunner
 from ge_builder.executor.replay import replay, unexplained
 from ge_builder.executor.trace import COMPUTE, PREPARE, TRANSFER, Recorder
 from ge_builder.executor.variables import Variables
 from ge_builder.ir import Array, TensorType
+from ge_builder.kernels.program import Workspace
 from ge_builder.ops.families.collective.base import PlaceIn
 from ge_builder.ops.inference.infer import explained
 from ge_builder.ops.inference.rules import integer_scalar
@@ -39,6 +42,10 @@ class Rank:
     recorder: Recorder | None
     bind_request: BindRequest | None = None
 
+    @functools.cached_property
+    def workspace(self) -> Workspace:
+        return Workspace(self.threads)
+
 
 class Interpreter:
     """Runs one plan on one rank, step by step or as a bound plan."""
@@ -49,6 +56,7 @@ class Interpreter:
         self._segments: dict[plan.Step, SegmentRunner] = {}
         self._communications: dict[plan.Step, CommunicationRunner] = {}
         self._kernels: dict[plan.Step, KernelRunner] = {}
+        self._compiled = CompiledRunner(rank.workspace)
         verdicts: dict[Hashable, Verdict] = {}
         repeats = Counter(step.model for step in _all_steps(compiled.steps) if isinstance(step, plan.Segment))
         for step in _all_steps(compiled.steps):
@@ -56,7 +64,7 @@ class Interpreter:
                 self._segments[step] = SegmentRunner(step, rank.threads, repeats[step.model])
             elif isinstance(step, plan.Communicate):
                 self._communications[step] = CommunicationRunner(step, rank.place_in, rank.bind_request)
-            elif isinstance(step, plan.NodeStep):
+            elif isinstance(step, plan.Kernel | plan.Store):
                 self._kernels[step] = KernelRunner(step, verdicts)
         self._buffers = None if checks else lay_out(compiled)
         self._bound: BoundPlan | None = None
@@ -96,7 +104,8 @@ class Interpreter:
             slots, self._bound = self._load(), None
             if all(slots[slot] is not None for slot in self._plan.variables.values()):
                 slots = [self._buffers.get(slot, array) for slot, array in enumerate(slots)]
-                self._bound = BoundPlan(self._plan, {**self._segments, **self._communications, **self._kernels}, slots)
+                runners: dict[plan.Step, Runner] = {**self._segments, **self._communications, **self._kernels}
+                self._bound = BoundPlan(self._plan, runners, self._compiled, slots)
             self._bound_at = variables.replacements
         return self._bound
 
@@ -112,6 +121,8 @@ class Interpreter:
                 operands: list[Any] = [None if slot is None else slots[slot] for slot in step.inputs]
                 if isinstance(step, plan.Communicate):
                     results = yield from self._communications[step].run(operands)
+                elif isinstance(step, plan.Compiled):
+                    results = self._compiled.run(step, operands)
                 elif isinstance(step, plan.Store) and operands[0] is None:
                     results = [self._rank.variables.write(step.variable, operands[1], step.op.node.label)]
                 else:

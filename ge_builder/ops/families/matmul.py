@@ -49,7 +49,7 @@ def _transposed(onnx: Emitter, x: Operand, rank: int) -> Operand:
     return onnx.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
-class _Product(Op):
+class Product(Op):
     promotes = ("x1", "x2")
     notes = ("Warns when x1 and x2 differ in dtype, and of a bias that is not one row as wide as the product.",)
     most_axes = 8
@@ -134,7 +134,7 @@ class _Product(Op):
         return y if bias is None else y + onnx.cast(bias, y.dtype)
 
 
-class MatMul(_Product):
+class MatMul(Product):
     """y = x1 @ x2 + bias, for two matrices; `transpose_x1` and `transpose_x2` transpose an operand first.
 
     Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add (a guess).
@@ -145,7 +145,7 @@ class MatMul(_Product):
     )
 
 
-class MatMulV2(_Product):
+class MatMulV2(Product):
     """y = x1 @ x2 + bias, as MatMul; int8 and int4 operands give int32.
 
     `offset_x` changes nothing, as in GE's reference functions. For int8 and int4 that is a guess, and warns.
@@ -155,7 +155,7 @@ class MatMulV2(_Product):
     refuses = RESERVED_OFFSET
 
 
-class BatchMatMul(_Product):
+class BatchMatMul(Product):
     """y = x1 @ x2 over the last two axes; the others broadcast. `adj_x1` and `adj_x2` transpose an operand first.
 
     Half-precision products are summed in float32. Operands of two dtypes are promoted as in Add, so int8 times float16
@@ -166,7 +166,7 @@ class BatchMatMul(_Product):
     batched = True
 
 
-class BatchMatMulV2(_Product):
+class BatchMatMulV2(Product):
     """y = x1 @ x2 + bias, as BatchMatMul; int8 and int4 operands give int32. `offset_x` is as in MatMulV2."""
 
     proto = Proto(_V2_INPUTS, [Output("y", _RESULTS)], [*_ADJOINTS, Attr("offset_x", d.Int, 0)])

@@ -1,0 +1,1 @@
+"""Which calls the compiled kernels take, and with what arguments."""
