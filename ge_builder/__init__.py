@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ge_builder.importers.pytorch.api import from_torch, register_converter
     from ge_builder.ops.registry import register_kernel
     from ge_builder.session._check import check
+    from ge_builder.session._estimate import estimate
     from ge_builder.session._prove import prove
     from ge_builder.session._quantize import quantize
     from ge_builder.session._simulator import Simulator, simulate
@@ -32,6 +33,7 @@ __all__ = [
     "PortabilityWarning",
     "Simulator",
     "check",
+    "estimate",
     "from_torch",
     "from_transformers",
     "install_as_ge",
@@ -50,6 +52,7 @@ _HOMES = {
     "PortabilityWarning": "error",
     "Simulator": "session._simulator",
     "check": "session._check",
+    "estimate": "session._estimate",
     "from_torch": "importers.pytorch.api",
     "from_transformers": "importers.causal.api",
     "install_as_ge": "_alias.switch",

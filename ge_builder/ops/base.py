@@ -12,6 +12,7 @@ from ge_builder.ir import AttrType, DataType, Graph, Kind, Node, Proto, TensorTy
 
 if TYPE_CHECKING:
     from ge_builder.ops.indexing.rule import IndexRule
+    from ge_builder.ops.indexing.work import CacheUse, Work
 
 _FAMILIES = "ge_builder.ops.families."
 DECLARED: dict[str, type[Op]] = {}
@@ -48,6 +49,8 @@ class Op:
         `self.results` has the inferred types.
     decompose: like `expand`, but beside a `kernel`: a fused operator in simpler ones, equal over the reals, or None if
         this call has no such form. The prover and the partitioner use it where the index rule keeps a factor whole.
+    work: a `Load` and `TensorType`s of fixed sizes to a `Work`, where neither of the two above gives the call's cost.
+    cache_use: `TensorType`s of known ranks to a `CacheUse`, for an operator that reads or writes a KV cache.
     """
 
     proto: ClassVar[Proto]
@@ -73,6 +76,8 @@ class Op:
     """Inputs whose elements are only moved or stored: they arrive in their own dtype, not widened."""
     reads_part_of: ClassVar[Sequence[str]] = ()
     """Inputs of which the results may depend on only some elements, as in a gather or a slice."""
+    passes_on: ClassVar[bool] = False
+    """Whether each result is the operand of the same slot, so that a board needs no copy."""
     has_unused_outputs: ClassVar[bool] = False
     """Whether outputs that were not asked for are empty vectors, which `lower` gives as constants."""
     any_rank: ClassVar[bool] = False
@@ -97,6 +102,8 @@ class Op:
     expand: ClassVar[Callable[..., Any] | None] = None
     index_rule: ClassVar[Callable[..., IndexRule | None] | None] = None
     decompose: ClassVar[Callable[..., Any] | None] = None
+    work: ClassVar[Callable[..., Work] | None] = None
+    cache_use: ClassVar[Callable[..., CacheUse | None] | None] = None
     on_sizes: ClassVar[Callable[..., Any] | None] = None
     """For an element-wise operator, its result for integers of which some are polynomials, as in a shape tensor."""
     size_elements: ClassVar[Callable[..., Sequence[int | None] | None] | None] = None

@@ -87,7 +87,7 @@ class Sites:
         if node.is_loop and len(graphs) == 2:
             yield from self._walk(graphs[0], path)
             yield from self._walk(graphs[1], (*path, LOOP_BODY))
-        elif (taken := _known_branch(node)) is not None:
+        elif (taken := known_branch(node)) is not None:
             yield from self._walk(graphs[taken], path)
         else:
             branches = [list(self._walk(graph, path)) for graph in graphs]
@@ -116,7 +116,7 @@ def _require_connected(node: Node, types: Sequence[TensorType | None]) -> None:
             raise GeError(f"its input {port.name} is not connected")
 
 
-def _known_branch(node: Node) -> int | None:
+def known_branch(node: Node) -> int | None:
     last = len(node.subgraphs) - 1
     selector = node.inputs[0] if node.inputs else None
     if selector is None or node.op_type not in ("If", "Case"):

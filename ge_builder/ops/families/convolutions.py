@@ -18,6 +18,7 @@ from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.conv_pool.sliding import Slide, above_limit, axis_order, relaid
 from ge_builder.ops.families.matmul import RESERVED_OFFSET, accumulator
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, convolution
 from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
@@ -227,6 +228,9 @@ class Conv3D(_Convolution):
         taken = product([inputs, self.groups])
         return self.result(x, taken, bias, [outputs, *(slide.steps for slide in slides)])
 
+    def work(self, load: Load, x: TensorType, weights: TensorType, *_: object) -> Work:
+        return convolution(x, weights, self.results[0], self.data_format)
+
     def index_rule(self, *_: object) -> IndexRule:
         return self.rule("o", "c")
 
@@ -306,6 +310,9 @@ class Conv2DTranspose(_Convolution):
         if not derived and any(map(differ, stated, y.shape)):
             raise ShapeError(f"input_size {list(stated)} must have the batch and the channels of the result {y}")
         return y
+
+    def work(self, load: Load, input_size: TensorType, x: TensorType, weights: TensorType, *_: object) -> Work:
+        return convolution(x, weights, x, self.data_format)
 
     def index_rule(self, input_size: TensorType, *_: object) -> IndexRule:
         derived = input_size.value is not None and not input_size.value.any()

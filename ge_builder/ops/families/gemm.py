@@ -14,6 +14,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, Output
 from ge_builder.ops.families.matmul import accumulator
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, matrix_product
 from ge_builder.ops.inference.rules import (
     broadcasts_to,
     differ,
@@ -66,6 +67,9 @@ class GEMM(Op):
             if y.dtype in INTEGRAL:
                 require_dtype(name, factor, INTEGRAL, "an integer")
         return y
+
+    def work(self, load: Load, a: TensorType, *_: object) -> Work:
+        return matrix_product(a, self.results[0].shape[-1])
 
     def index_rule(self, a: TensorType, b: TensorType, c: TensorType, *_: TensorType) -> IndexRule:
         inputs = {"a": "k m" if self.transpose_a else "m k", "b": "n k" if self.transpose_b else "k n"}

@@ -186,7 +186,7 @@ class AssignAdd(_Write):
 
 class _PassOn(Op):
     moves = ("x",)
-    any_rank = any_dtype = True
+    any_rank = any_dtype = passes_on = True
 
     def infer(self, x: Any) -> Any:
         return x

@@ -14,6 +14,7 @@ from ge_builder.ops.families.quant.arithmetic import NumPyArithmetic, requantise
 from ge_builder.ops.families.quant.checks import require_inner
 from ge_builder.ops.families.quant.limits import LONGEST_AXIS, above
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, matrix_product
 from ge_builder.ops.inference.rules import differ, require_float, require_rank, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
@@ -88,6 +89,9 @@ class TransposeBatchMatMul(Op):
             raise OperatorError("scale needs batch_split_factor=1")
         require_shape("scale", scale, (width,), "a number for each column of each product")
         return TensorType(d.INT8, (m, 1, width))
+
+    def work(self, load: Load, x1: TensorType, x2: TensorType, *_: object) -> Work:
+        return matrix_product(x1, x2.shape[self._perms[1][-1]])
 
     def index_rule(self, x1: TensorType, x2: TensorType, bias: Any, scale: Any) -> IndexRule:
         split = self.batch_split_factor

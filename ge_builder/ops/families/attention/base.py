@@ -22,7 +22,9 @@ from ge_builder.ops.families.attention.call import (
 )
 from ge_builder.ops.families.attention.decomposition import SpeltOut, spell_out
 from ge_builder.ops.families.attention.indexing import attention_rule, query_axes
+from ge_builder.ops.families.attention.work import attention_work, cache_use
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import CacheUse, Load, Work
 from ge_builder.ops.inference.attrs import refusal_of
 from ge_builder.ops.inference.rules import require_float
 from ge_builder.ops.lowering.emitter import Emitter, Operand
@@ -56,6 +58,12 @@ class Attention(Op):
 
     def guesses(self, *operands: Any) -> Iterable[str]:
         return () if refusal_of(self) else limits.open_points(self.args(operands))
+
+    def work(self, load: Load, *operands: Any) -> Work:
+        return attention_work(self.args(operands), load)
+
+    def cache_use(self, *operands: Any) -> CacheUse | None:
+        return cache_use(self.args(operands))
 
     def spelt_out(self, parts: Expansion, operands: Sequence[Any]) -> SpeltOut | None:
         types = [None if value is None else value.type for value in self.node.inputs]

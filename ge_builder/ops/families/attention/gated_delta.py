@@ -14,6 +14,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import widened
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work
 from ge_builder.ops.inference.rules import (
     require_float,
     require_in_range,
@@ -79,6 +80,12 @@ class RecurrentGatedDeltaRule(Op):
             yield "a board takes at most 256 heads, of at most 256 elements"
         if (lengths := others[2].value) is not None and (lengths > 8).any():
             yield f"a sequence has {lengths.max()} tokens, and a board takes at most 8"
+
+    def work(self, load: Load, query: TensorType, key: TensorType, value: TensorType, *others: Any) -> Work:
+        """For each token, the state is decayed, read by the key, updated and read by the query."""
+        elements, state = value.size * key.shape[-1], others[1]
+        sequences = min(others[2].size, value.shape[0]) / max(state.shape[0], 1)
+        return Work(3 * elements, value.dtype, others=elements, shares={"state": min(sequences, 1)})
 
     def index_rule(self, *_: object) -> IndexRule:
         outputs = {"out": "_ (g r) e", "state": "_ (g r) e _"}

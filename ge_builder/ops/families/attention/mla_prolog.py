@@ -27,6 +27,7 @@ from ge_builder.ops.families.quant.arithmetic import NumPyArithmetic
 from ge_builder.ops.families.quant.dynamic import quantised_rows
 from ge_builder.ops.families.rotary.rotation import REORDERED, rotate
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work
 from ge_builder.ops.inference.attrs import refusal_of
 from ge_builder.ops.inference.rules import may_equal, require_float, require_rank, require_shape
 
@@ -192,6 +193,10 @@ class MlaProlog(Op):
             yield "a board takes only blocks of 16 or 128 tokens"
         if x.dtype is d.INT8 and _QUERY_SCALE not in self.proto.outputs:
             yield "an int8 token_x needs MlaPrologV2 or MlaPrologV3 on a board"
+
+    def work(self, load: Load, x: TensorType, *others: Any) -> Work:
+        tokens = product(x.shape[:-1])
+        return Work(tokens * sum(weight.size for weight in others[:4]), x.dtype, others=self.results[0].size)
 
     def index_rule(self, *operands: Any) -> IndexRule:
         given = self._by_name(operands)

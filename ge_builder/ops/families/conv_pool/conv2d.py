@@ -23,6 +23,7 @@ from ge_builder.ops.families.conv_pool.sliding import (
 )
 from ge_builder.ops.families.matmul import RESERVED_OFFSET, accumulator
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, convolution
 from ge_builder.ops.inference.formats import tagged_format
 from ge_builder.ops.inference.rules import (
     differ,
@@ -137,6 +138,9 @@ class Conv2D(Sliding):
             if x.dtype in INTEGRAL:
                 require_integer("bias", bias)
         return TensorType(accumulator(x.dtype), self.result_shape(x, self._slides(x.shape, weights.shape), outputs))
+
+    def work(self, load: Load, x: TensorType, weights: TensorType, *_: object) -> Work:
+        return convolution(x, weights, self.results[0], self.data_format)
 
     def index_rule(self, x: TensorType, weights: TensorType, *_: object) -> IndexRule:
         inputs, outputs = ("c", "o") if self.groups == 1 else ("(g c)", "(g o)")

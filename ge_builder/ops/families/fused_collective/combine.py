@@ -24,6 +24,7 @@ from ge_builder.ops.families.fused_collective.distribute import (
     Distribute,
 )
 from ge_builder.ops.families.quant.steps import cast
+from ge_builder.ops.indexing.work import Load, Work
 from ge_builder.ops.inference.rules import require_float, require_integer, require_rank, require_shape
 
 _INT32, _FLOAT, _RESULTS = {d.INT32}, {d.FLOAT}, d.HALVES | {d.INT32}
@@ -60,6 +61,11 @@ class _Combine(Distribute):
             flat = TensorType(shared.dtype, (sizes.product(shared.shape[:-1]), *shared.shape[-1:]))
             require_shape("shared_expert_x", flat, y.shape, "a row for each token")
         return [y]
+
+    def work(self, load: Load, x: TensorType, expert_ids: TensorType, *_: object) -> Work:
+        copies = self.copies(x, expert_ids)
+        shares = {"expand_x": min(copies.size / max(x.size, 1), 1), self.index_port: 0}
+        return Work(others=2 * copies.size, shares=shares, exchanged=copies)
 
     def expand(
         self, parts: Expansion, x: Value, ids: Value, index: Value, ends: Value, weights: Value, *rest: Any

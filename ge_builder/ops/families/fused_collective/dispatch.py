@@ -24,6 +24,7 @@ from ge_builder.ops.families.fused_collective.distribute import (
     Distribute,
 )
 from ge_builder.ops.families.quant.steps import cast
+from ge_builder.ops.indexing.work import Load, Routed, Work
 from ge_builder.ops.inference.rules import require_float, require_shape
 
 _INT32, _FLOAT = {d.INT32}, {d.FLOAT}
@@ -81,6 +82,17 @@ class _Dispatch(Distribute):
         vectors = rows, index, self.local_experts, counts, self.tp_world_size, rows if has_scales else 0
         shapes = (rows, x.shape[1]), *((length,) for length in vectors)
         return [TensorType(*pair) for pair in zip(self.result_dtypes(x), shapes, strict=True)]
+
+    def work(self, load: Load, x: TensorType, expert_ids: TensorType, *_: object) -> Work:
+        (tokens, k), y = expert_ids.shape, self.results[0]
+        ranks, shared = self.ep_world_size, self.shared_expert_rank_num
+        rows = tokens * ranks * (self.shared_expert_num / shared if self.is_shared else k / (ranks - shared))
+        return Work(
+            others=expert_ids.size,
+            shares={"expand_x": min(rows / max(y.shape[0], 1), 1), self.index_port: 0},
+            routes=Routed(rows, 1 if self.is_shared else self.moe_expert_num),
+            exchanged=self.copies(y, expert_ids),
+        )
 
     def expand(self, parts: Expansion, x: Value, ids: Value, scales: Any, mask: Any, weights: Any, *others: Any) -> Any:
         ranks, slots = self.ep_world_size, self.ep_world_size * self.per_rank

@@ -141,6 +141,11 @@ class Distribute(Fused):
         tokens, slots = self.global_bs // self.ep_world_size or expert_ids.shape[0], self.ep_world_size * self.per_rank
         return [TensorType(self.node.outputs[0].type.dtype, (slots, tokens, expert_ids.shape[-1], x.shape[-1]))]
 
+    def copies(self, rows: TensorType, expert_ids: TensorType) -> TensorType:
+        """The rows that this rank's tokens become: one for each routed and each shared expert of each."""
+        tokens, k = expert_ids.shape
+        return TensorType(rows.dtype, (tokens * (k + len(self.shared_ranks)), rows.shape[1]))
+
     def active_ids(self, parts: Expansion, ids: Value, mask: Value | None) -> Value:
         """`expert_ids`, with `all_experts` for each copy that is masked out."""
         if mask is None:

@@ -17,6 +17,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.declare import DynamicInput, DynamicOutput, Input, OptionalInput, Output
 from ge_builder.ops.families.kv_cache.slots import quantised, require_same_dtype, require_scale, strip_width
 from ge_builder.ops.indexing.rule import IndexRule, axes
+from ge_builder.ops.indexing.work import CacheUse
 from ge_builder.ops.inference.rules import (
     axis_of,
     differ,
@@ -47,6 +48,9 @@ def _unaligned_rows(var: TensorType) -> Iterator[str]:
 
 class _AtPositions(Op):
     most_axes = 8
+
+    def cache_use(self, var: TensorType, indices: TensorType, updates: TensorType, *_: object) -> CacheUse:
+        return CacheUse(["var"], var.shape[0], var.shape[self.axis], updates.shape[self.axis])
 
     def checked(self, var: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         require_integer("indices", indices)

@@ -18,6 +18,7 @@ from ge_builder.ops.families.quant.checks import group_ends, matrix_shape, outpu
 from ge_builder.ops.families.quant.dynamic import lower_quantised_rows, quantised_rows
 from ge_builder.ops.families.quant.limits import LONGEST_AXIS, above, odd_int4, quantised_output, unlisted_dtypes
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, busy_share, expert_products
 from ge_builder.ops.inference.rules import differ, require_rank, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 
@@ -146,6 +147,11 @@ class FFN(GroupedFormula):
             if factor is not None:
                 require_rank(f"{name}{layer}", factor, *range(weight.rank - 1, weight.rank + ("anti" in name)))
                 require_factor_shape(f"{name}{layer}", factor, weight.shape[:-2], *weight.shape[-2:])
+
+    def work(self, load: Load, x: TensorType, first: TensorType, second: TensorType, *_: object) -> Work:
+        most, experts = sizes.product(x.shape[:-1]), sizes.product(first.shape[:-2])
+        rows, per_row = load.rows(most, experts), (first.size + second.size) // max(experts, 1)
+        return expert_products(x, most, rows, per_row, busy_share(rows, experts), "x y", "weight1 weight2")
 
     def index_rule(self, x: TensorType, *others: Any) -> IndexRule | None:
         named = self._named((x, *others))

@@ -15,6 +15,7 @@ from ge_builder.ops.families.quant.arithmetic import Tensor, require_factor
 from ge_builder.ops.families.quant.checks import group_ends, matrix_shape, require_inner
 from ge_builder.ops.families.quant.limits import unlisted_dtypes
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, busy_share, expert_products
 from ge_builder.ops.inference.rules import differ, require_in_range, require_integer, require_rank, require_shape
 
 _FACTORS = d.FLOAT8S | d.dtypes("INT8 FLOAT4_E2M1")
@@ -130,6 +131,11 @@ class GroupedMatmulFinalizeRouting(GroupedFormula):
         require_integer("row_index", row_index)
         if row_index.value is not None and used >= 0:
             require_in_range("row_index", TensorType.of(row_index.value[:used]), 0, y.shape[0], f"the rows of y {y}")
+
+    def work(self, load: Load, x: TensorType, w: TensorType, *_: object) -> Work:
+        most, experts = x.shape[int(self.transpose_x)], w.shape[0]
+        rows, per_row = load.rows(most, experts), x.size // max(most, 1) * self.results[0].shape[-1]
+        return expert_products(x, most, rows, per_row, busy_share(rows, experts), "x", "w scale bias offset")
 
     def index_rule(self, x: TensorType, w: TensorType, scale: TensorType | None, *others: Any) -> IndexRule | None:
         if scale is not None and scale.dtype is _BLOCK_SCALE:

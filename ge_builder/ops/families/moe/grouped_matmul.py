@@ -33,6 +33,7 @@ from ge_builder.ops.families.quant.checks import (
     second_column,
 )
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, busy_share, expert_products
 from ge_builder.ops.inference.rules import differ, may_equal, require_rank, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm
 
@@ -268,6 +269,22 @@ class GroupedMatmul(GroupedFormula):
                 require_shape("antiquant_offset", offset, scale.shape, "that of antiquant_scale")
         if given.per_token_scale is not None:
             require_shape("per_token_scale", given.per_token_scale, (self._rows(given),), "a number for each row of x")
+
+    def work(self, load: Load, *operands: Any) -> Work:
+        given = _Operands.of(operands)
+        x, listed, experts = given.x[0], given.group_list, self._members(given)
+        if self.group_type != _BY_ROWS or not self._cuts(given):
+            columns = itertools.cycle(y.shape[-1] for y in self.results)
+            return Work(sum(own.size * n for own, n in zip(given.x, columns, strict=False)), x.dtype)
+        most = self._rows(given)
+        rows = load.rows(most, experts)
+        used = busy_share(rows, experts)
+        if listed.value is not None:
+            counts = listed.value.reshape(listed.shape[0], -1)[:, -1]
+            counts = np.diff(counts, prepend=0) if self.group_list_type == _ENDS else counts
+            rows, used = int(counts.sum()), np.count_nonzero(counts) / experts
+        per_row = x.size // max(most, 1) * self.results[0].shape[-1]
+        return expert_products(x, most, rows, per_row, used, "x y", " ".join(("weight", *Factors._fields)))
 
     def index_rule(self, *operands: Any) -> IndexRule | None:
         given = _Operands.of(operands)

@@ -18,6 +18,7 @@ from ge_builder.ops.families.quant.arithmetic import NumPyArithmetic
 from ge_builder.ops.families.quant.dynamic import quantised_rows
 from ge_builder.ops.families.quant.limits import above
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Routed, Work
 from ge_builder.ops.inference.rules import require_in_range, require_integer, require_rank, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm, Operand
 
@@ -79,6 +80,17 @@ class _InitRouting(Op):
         flat, experts = onnx.Reshape(onnx.cast(expert_idx, d.INT64), [-1]), np.arange(max(self.expert_num, 1))[:, None]
         counted = (onnx.LessOrEqual if cumulative else onnx.Equal)(flat, experts)
         return [onnx.Gather(x, tokens), tokens, inverse, onnx.ReduceSum(onnx.cast(counted, d.INT64), [-1], keepdims=0)]
+
+    @property
+    def active(self) -> tuple[int, int]:
+        """The first expert whose rows are kept, and the end of those."""
+        return 0, self.expert_num
+
+    def work(self, load: Load, x: TensorType, expert_idx: TensorType, *_: object) -> Work:
+        first, end = self.active
+        share = (end - first) / self.expert_num if self.expert_num > 0 else 1
+        routed = Routed(expert_idx.size * share, self.expert_num)
+        return Work(others=expert_idx.size, shares={"expanded_x": share}, routes=routed)
 
     def hidden_rule(self) -> IndexRule:
         return IndexRule({"x": "_ h"}, {"expanded_x": "_ _ h" if self.drop_pad_mode else "_ h"})

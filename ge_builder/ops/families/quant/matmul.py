@@ -31,6 +31,7 @@ from ge_builder.ops.families.quant.checks import (
 )
 from ge_builder.ops.families.quant.limits import LONGEST_AXIS, above, long_rows, unlisted_dtypes
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Work, matrix_product
 from ge_builder.ops.inference.rules import (
     broadcast_shapes,
     broadcasts_to,
@@ -159,6 +160,11 @@ class QuantBatchMatmulV3(Formula):
         if pertoken_scale is None or dtype_of(x1) in INTEGRAL or dtype_of(scale) is _BLOCK_SCALE:
             return False
         return (len(pertoken_scale.shape), len(scale.shape)) == (len(x1.shape), len(x2.shape))
+
+    def work(self, load: Load, x1: TensorType, *_: object) -> Work:
+        is_packed = x1.dtype is d.INT32
+        inner = x1.shape[-2 if self.transpose_x1 else -1] * (packing.NIBBLES if is_packed else 1)
+        return Work(self.results[0].size * inner, DataType.DT_INT4 if is_packed else x1.dtype)
 
     def index_rule(self, x1: TensorType, x2: TensorType, *factors: Any) -> IndexRule | None:
         scale, offset, bias, pertoken_scale = factors
@@ -331,6 +337,9 @@ class WeightQuantBatchMatmulV2(Formula):
         if (dtype is d.INT8) != (quant_scale is not None) or (quant_offset is not None and quant_scale is None):
             raise OperatorError("quant_scale, any quant_offset and an int8 result go together; give all or none")
         return TensorType(dtype, (*a[:-1], n))
+
+    def work(self, load: Load, x: TensorType, *_: object) -> Work:
+        return matrix_product(x, self.results[0].shape[-1])
 
     def index_rule(self, x: TensorType, weight: TensorType, *factors: Any) -> IndexRule | None:
         scale, offset, quant_scale, quant_offset, bias = map(given, factors)
