@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import mmap
 import os
 import re
@@ -80,13 +79,13 @@ class WeightFolder:
         staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=self._folder))
         self._cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
         with contextlib.suppress(OSError):  # where files can't be locked, no later save removes it either
-            fcntl.flock(self._cleanup.enter_context((staging / "lock").open("wb")), fcntl.LOCK_EX)
+            _lock(self._cleanup.enter_context((staging / "lock").open("wb")).fileno(), wait=True)
         return staging
 
     def _remove_abandoned(self) -> None:
         for staging in self._folder.glob(f"{_STAGING}*"):
             with contextlib.suppress(OSError), (staging / "lock").open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(lock.fileno(), wait=False)
                 shutil.rmtree(staging)
 
     def _named_in_model(self) -> set[str]:
@@ -98,6 +97,14 @@ class WeightFolder:
             tails = re.findall(re.escape(os.fsencode(self._prefix)) + rb"(?=([^/]{1,255}))", content)
         named = {tail[: end.end()] for tail in tails for end in re.finditer(b"_file", tail)}
         return set(map(os.fsdecode, named & present))
+
+
+def _lock(descriptor: int, *, wait: bool) -> None:
+    try:
+        import fcntl
+    except ImportError:
+        raise OSError("this system has no file locks") from None
+    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def _plain(name: str) -> str:
