@@ -9,7 +9,8 @@ from ge_builder._text import printable_lines
 
 GOOD, BAD, UNSURE = "#2e8540", "#c62828", "#a66b00"
 """Colours that read on light and dark themes."""
-_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;padding:2px 10px"
+_WRAPPED = "white-space:pre-wrap"
+_CELL = f"text-align:left;vertical-align:top;padding:2px 10px;{_WRAPPED}"
 
 
 class Markup(str):
@@ -29,7 +30,7 @@ def page(*children: object) -> str:
 
 
 def heading(title: str, rest: str = "", colour: str = "inherit") -> Markup:
-    return element("p", element("b", title, style=f"color:{colour}"), f" {rest}" if rest else "")
+    return element("p", element("b", title, style=f"color:{colour}"), f" {rest}" if rest else "", style=_WRAPPED)
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:

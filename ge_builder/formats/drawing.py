@@ -21,11 +21,13 @@ from ge_builder.ir import DataType, Graph, Node, TensorData, TensorType, Value
 
 def drawing(root: Graph) -> bytes:
     members(root)
-    model = helper.make_model(
-        _graph(root, ""), producer_name="ge_builder", opset_imports=[helper.make_opsetid("ge", 1)]
-    )
-    serialised: bytes = model.SerializeToString()
-    return serialised
+    return serialised(_graph(root, ""))
+
+
+def serialised(graph: onnx.GraphProto) -> bytes:
+    model = helper.make_model(graph, producer_name="ge_builder", opset_imports=[helper.make_opsetid("ge", 1)])
+    content: bytes = model.SerializeToString()
+    return content
 
 
 def _graph(graph: Graph, prefix: str) -> onnx.GraphProto:
@@ -40,9 +42,9 @@ def _graph(graph: Graph, prefix: str) -> onnx.GraphProto:
     awaited = {before for node in drawn for before in node.control_inputs}
     result = onnx.GraphProto(name=graph.name)
     result.node.extend(_node(node, names, node in awaited) for node in drawn)
-    result.input.extend(_typed(names[node], node.outputs[0].type, f"{node.op_type} {node.label}") for node in boxes)
-    result.output.extend(_typed(names[value], value.type) for value in dict.fromkeys(graph.results()))
-    result.value_info.extend(_typed(names[value], value.type) for node in drawn for value in node.outputs)
+    result.input.extend(typed(names[node], node.outputs[0].type, f"{node.op_type} {node.label}") for node in boxes)
+    result.output.extend(typed(names[value], value.type) for value in dict.fromkeys(graph.results()))
+    result.value_info.extend(typed(names[value], value.type) for node in drawn for value in node.outputs)
     if graph.loose_subgraphs:  # GE's ge_onnx does not say who calls them
         callers = [twin for node, twin in zip(drawn, result.node, strict=True) if node.proto.subgraphs]
         host = callers[0] if len(callers) == 1 else result.node.add(op_type="subgraphs", domain="ge", name="subgraphs")
@@ -54,12 +56,12 @@ def _node(node: Node, names: Mapping[Value | Node, str], awaited: bool) -> onnx.
     result = onnx.NodeProto(name=node.name, op_type=node.op_type, domain="ge")
     result.input.extend(names[source] for source in (*node.inputs, *node.control_inputs) if source is not None)
     result.output.extend([names[value] for value in node.outputs] + [names[node]] * awaited)
-    result.attribute.extend(_attribute(name, value) for name, value in _shown_attrs(node))
+    result.attribute.extend(attribute(name, value) for name, value in shown_attrs(node))
     result.attribute.extend(map(_subgraph, subgraph_roles(node), node.subgraphs))
     return result
 
 
-def _shown_attrs(node: Node) -> Iterator[tuple[str, Any]]:
+def shown_attrs(node: Node) -> Iterator[tuple[str, Any]]:
     yield from node.attrs.items()
     if node.source:
         yield "source", str(node.source)
@@ -67,7 +69,7 @@ def _shown_attrs(node: Node) -> Iterator[tuple[str, Any]]:
         yield "scope", node.scope
 
 
-def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+def attribute(name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, TensorData):
         value = f"{value.type} {value_text(value) if value.present else '(not dumped)'}"
     elif isinstance(value, Opaque):
@@ -85,6 +87,6 @@ def _subgraph(name: str, graph: Graph) -> onnx.AttributeProto:
     return helper.make_attribute(name, _graph(graph, f"{graph.name}/"))
 
 
-def _typed(name: str, x: TensorType, description: str = "") -> onnx.ValueInfoProto:
+def typed(name: str, x: TensorType, description: str = "") -> onnx.ValueInfoProto:
     shape = [size if size >= 0 else "?" for size in storable(x.shape)] if x.ranked else None
     return helper.make_tensor_value_info(name, ELEMENT_TYPES.get(x.dtype, 0), shape, _printable(description))

@@ -185,3 +185,8 @@ class Graph(NotCopyable):
 
     def __repr__(self) -> str:
         return f'<Graph "{self.name}" of {len(self._graph.nodes)} nodes>'
+
+    def _repr_html_(self) -> str:
+        from ge_builder.formats.notebook import graph_html
+
+        return graph_html(self._graph)

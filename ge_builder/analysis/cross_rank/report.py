@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from ge_builder import _html
 from ge_builder.error import CollectiveMismatch, Deadlock
 from ge_builder.exchange.wording import name_ranks
 
@@ -84,15 +85,27 @@ class Report:
             lines += map(str, findings[:_MOST_SHOWN])
             if len(findings) > _MOST_SHOWN:
                 lines.append(f"... and {len(findings) - _MOST_SHOWN} more")
+        return "\n".join([*lines, self._summary()])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        rows: list[tuple[str, str, str]] = []
+        for findings in (self.errors, self.warnings, self.not_compared):
+            rows += [(x.severity, x.kind.replace("_", " "), x.message) for x in findings[:_MOST_SHOWN]]
+            if len(findings) > _MOST_SHOWN:
+                rows.append(("", "", f"... and {len(findings) - _MOST_SHOWN} more"))
+        colour = _html.BAD if self.errors else _html.UNSURE if self.findings else _html.GOOD
+        return _html.page(_html.heading(self._summary(), colour=colour), _html.table((), rows))
+
+    def _summary(self) -> str:
         summary = [_some(len(self.errors), "error") if self.errors else "no errors"]
         if self.warnings:
             summary.append(_some(len(self.warnings), "warning"))
         if self.not_compared:
             summary.append("not everything could be compared")
         heading = f"{_some(self.world_size, 'rank')}, {_some(self.matched, 'call')} matched"
-        return "\n".join([*lines, f"{heading}: {', '.join(summary)}"])
-
-    __repr__ = __str__
+        return f"{heading}: {', '.join(summary)}"
 
 
 def _some(count: int, noun: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ge_builder import _html
 from ge_builder.error import ShardingError
 from ge_builder.ir import Node
 
@@ -93,3 +94,12 @@ class Proof:
         return "\n".join([f"{self.verdict}: {textwrap.indent(self.reason, '  ').lstrip()}", *lines])
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        colour = {"proved": _html.GOOD, "refuted": _html.BAD, "undecided": _html.UNSURE}[self.verdict]
+        facts = [("mistake", self.kind), ("seen", self.evidence), *(("note", note) for note in self.notes)]
+        return _html.page(
+            _html.heading(f"{self.verdict}:", self.reason, colour),
+            _html.table(("operand", "type", "holds"), self.node.operands if self.node else ()),
+            _html.table((), [(name, text) for name, text in facts if text]),
+        )
