@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -23,6 +24,7 @@ _CONVINCING = 64
 _MOST_SCANNED_FOR_SCALE = 1 << 24
 
 
+@functools.cache
 def rounding(dtype: np.dtype[Any]) -> float:
     """The largest relative error of a number that is rounded to `dtype`."""
     return float(ml_dtypes.finfo(dtype).eps) / 2 if "float" in dtype.name else 0.0
@@ -193,17 +195,21 @@ class _Search:
         )
 
         def equal(a: Any, b: Any) -> Any:
-            with np.errstate(all="ignore"):
-                return (a == b) | (np.abs(a - b) <= error * np.abs(b) + least) if error else a == b
+            return (a == b) | (np.abs(a - b) <= error * np.abs(b) + least) if error else a == b
 
         addresses = np.flatnonzero(np.isfinite(elements) & (elements != 0) if scaled else equal(elements, first))
+        if not addresses.size:
+            return
         scales = first / elements[addresses].astype(np.float64) if scaled else np.ones(len(addresses), elements.dtype)
         strides = _strides(entry.shape, region.shape, few=scaled)
         lines = [region[(0,) * axis + (slice(None),) + (0,) * (region.ndim - axis - 1)] for axis in range(region.ndim)]
-        for line in sorted(lines, key=len, reverse=True):
-            if len(addresses) > 1:
-                reach = _reach(elements, addresses, scales, line[:_PROBE], strides, equal).max(axis=0)
-                addresses, scales = addresses[reach == reach.max()], scales[reach == reach.max()]
+        most = 1
+        for line in sorted(lines, key=len, reverse=True) if scaled or len(addresses) > 1 else ():
+            reach = _reach(elements, addresses, scales, line[:_PROBE], strides, equal).max(axis=0)
+            addresses, scales = addresses[reach == reach.max()], scales[reach == reach.max()]
+            most *= int(reach.max())
+        if scaled and most < min(2, elements.size):
+            return
         for address, scale in zip(addresses[:_MOST_PLACES], scales, strict=False):
             reaches = [_line_lengths(elements, address, scale, line, strides, equal) for line in lines]
             extent = [max(reach) for reach in reaches]
@@ -216,6 +222,7 @@ class _Search:
             yield Box(start, found, entry, int(address), steps, float(scale), error * scaled)
 
 
+@functools.lru_cache(maxsize=1024)
 def _strides(shape: tuple[int, ...], wanted: tuple[int, ...], *, few: bool) -> list[int]:
     """The strides of an array's axes, and those of the axes that a reshape or a step could make of them."""
     own = [math.prod(shape[axis + 1 :]) for axis in reversed(range(len(shape))) if shape[axis] > 1] or [1]
@@ -242,6 +249,9 @@ def _line_lengths(elements: Array, address: int, scale: Any, line: Array, stride
     lengths = []
     for stride in strides:
         there = elements[address::stride][: len(line)]
+        if len(there) < 2 or len(line) in lengths or not equal(there[1] * scale, line[1]):
+            lengths.append(1)
+            continue
         same = equal(there * scale, line[: len(there)])
         lengths.append(max(len(there) if same.all() else int(same.argmin()), 1))
     return lengths

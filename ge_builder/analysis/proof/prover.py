@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ge_builder.analysis.cross_rank.checker import check_graphs, groups_in_use
 from ge_builder.analysis.proof.algebra import Depth
 from ge_builder.analysis.proof.attempt import Attempt, Stuck
@@ -56,7 +58,7 @@ def prove_graphs(
     sharded: Mapping[int, int],
     split_inputs: Mapping[int, int],
 ) -> Proof:
-    with warnings.catch_warnings(action="ignore"):  # the graphs gave theirs when they were built
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # the graphs gave theirs when they were built
         report = check_graphs(ranks, groups)
         if report.errors:
             verdict = "undecided" if report.errors[0].kind == "invalid" else "refuted"
@@ -130,7 +132,7 @@ class _Prover:
         choices = self._choices = Choices(self._choices)
         best, witness = None, None
         for depth in sorted(Depth, key=lambda depth: depth != self._depth):
-            if depth is Depth.SPELT_OUT and not problem.used_differently and self._nodes > _SMALL:
+            if depth is Depth.SPELT_OUT and not problem.used_differently:
                 continue
             failure = self._attempt(problem, depth, choices)
             attempt = failure.attempt
