@@ -362,9 +362,8 @@ def int8(name, *shape):
 def quantised_weights(p):
     x, own = ge.Cast(p.input(T, H), dst_type=DataType.DT_FLOAT16), p.span(F)
     scales = [(np.abs(p.w(name, size)) / 100).astype(np.float16) for name, size in (("s1", F), ("s2", H))]
-    h = ge.WeightQuantBatchMatmulV2(
-        x, int8("up", H, F)[:, own], scales[0][p.span(F, rank=0) if p.m else own]
-    )  # blame: scales
+    mine = scales[0][p.span(F, rank=0) if p.m else own]
+    h = ge.WeightQuantBatchMatmulV2(x, int8("up", H, F)[:, own], mine)  # blame: scales
     return p.sum(ge.WeightQuantBatchMatmulV2(ge.Relu(h), int8("down", F, H)[own], scales[1]))
 
 
@@ -423,3 +422,83 @@ def cache(p):
         q, [k], [v], actual_seq_lengths=start + 1, num_heads=heads, num_key_value_heads=heads, input_layout="BNSD"
     )
     return p.sum(ge.Reshape(y, [1, -1]) @ p.w("o", HEADS * D, H)[own])
+
+
+EXPERTS = 12
+
+
+def routed(p, x):
+    gates, ids, *_ = ge.MoeGatingTopKSoftmax(x @ p.w("router", H, EXPERTS), k=2)
+    return gates, ids
+
+
+def grouped(p, rows, counts, own=slice(None)):
+    def product(x, weight):
+        options = {"split_item": 3, "group_type": 0, "group_list_type": 1}
+        return ge.GroupedMatmul([x], [weight[own]], [], [], [], [], [], counts, None, y_num=1, **options)[0]
+
+    return product(ge.SwiGlu(product(rows, p.w("up", EXPERTS, H, 16))), p.w("down", EXPERTS, 8, H))
+
+
+def sorted_rows(x, ids, experts=EXPERTS):
+    rows, back, counts, _ = ge.MoeInitRoutingV2(x, ids, expert_num=experts, expert_tokens_count_or_cumsum_flag=2)
+    return rows, back, ge.Cast(counts, dst_type=DataType.DT_INT64)
+
+
+def finalized(rows, back, gates):
+    return ge.MoeFinalizeRoutingV2(rows, back, scales=gates, drop_pad_mode=2)  # blame: experts unreduced
+
+
+def exchange(rows, sent, received):
+    vectors = [x for counts in (sent * H, received * H) for x in (counts, ge.Cumsum(counts, 0, exclusive=True))]
+    return ge.Reshape(ge.HcomAllToAllV(rows, *vectors, group=WORLD), [-1, H])
+
+
+@sharding("experts: wrong offset", sharded={0: 0})
+def routed_by_all_to_all(p):
+    x = p.input(T // p.n, H)
+    gates, ids = routed(p, x)
+    rows, back, counts = sorted_rows(x, ids)
+    if p.one:
+        return finalized(grouped(p, rows, counts), back, gates)
+    counts = ge.Reshape(counts, [p.n, -1])
+    arriving = ge.HcomAllToAll(counts, group=WORLD)
+    sent, received = ge.ReduceSum(counts, [1]), ge.ReduceSum(arriving, [1])
+    rows, _, _, counts = ge.MoeReRouting(exchange(rows, sent, received), arriving)
+    rows = grouped(p, rows, counts, p.span(EXPERTS, rank=0 if p.m else None))
+    rows = ge.MoeReRouting(rows, ge.Transpose(arriving, [1, 0]))[0]
+    return finalized(exchange(rows, received, sent), back, gates)
+
+
+@sharding("unreduced: missing reduction")
+def routed_to_a_range_of_experts(p):
+    x, own = p.input(T, H), p.span(EXPERTS)
+    gates, ids = routed(p, x)
+    options = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "expert_num": EXPERTS}
+    rows, back, counts, _ = ge.MoeInitRoutingV3(x, ids, active_expert_range=[own.start, own.stop], **options)
+    y = finalized(grouped(p, rows, counts, own), back, gates)
+    return y if p.m else p.sum(y)
+
+
+@sharding()
+def routed_with_masked_gates(p):
+    x, own = p.input(T, H), p.span(EXPERTS)
+    gates, ids = routed(p, x)
+    if not p.one:
+        local = ge.ClipByValue(ids - np.int32(own.start), np.int32(0), np.int32(EXPERTS // p.n - 1))
+        gates, ids = gates * ge.Cast(ge.Equal(local, ids - np.int32(own.start)), dst_type=gates.dtype), local
+    rows, back, counts = sorted_rows(x, ids, EXPERTS // p.n)
+    return p.sum(finalized(grouped(p, rows, counts, own), back, gates))
+
+
+@sharding(sharded={0: 0})
+def routed_by_dispatch_and_combine(p):
+    x = p.input(T // p.n, H)
+    gates, ids = routed(p, x)
+    if p.one:
+        rows, back, counts = sorted_rows(x, ids)
+        return finalized(grouped(p, rows, counts), back, gates)
+    layout = {"group_ep": WORLD, "ep_world_size": p.n, "ep_rank_id": p.r, "moe_expert_num": EXPERTS}
+    rows, _, index, counts, ends, *_ = ge.MoeDistributeDispatchV2(x, ids, **layout)
+    rows = grouped(p, rows, counts, p.span(EXPERTS))
+    return ge.MoeDistributeCombineV2(rows, ids, index, ends, ge.Cast(gates, dst_type=DataType.DT_FLOAT), **layout)

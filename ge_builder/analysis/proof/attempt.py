@@ -17,6 +17,7 @@ from ge_builder.analysis.proof.laws import ALWAYS_DECOMPOSED, Laws
 from ge_builder.analysis.proof.lookups import OutOfRange
 from ge_builder.analysis.proof.placement import Part, covers, part_of
 from ge_builder.analysis.proof.problem import REFERENCE, Problem
+from ge_builder.analysis.proof.routing import Routes
 from ge_builder.analysis.proof.tensors import Block, Tensor, of_blocks, whole
 from ge_builder.analysis.proof.terms import Term, Unsupported
 from ge_builder.analysis.proof.values import Held
@@ -56,13 +57,15 @@ class Wrong(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, problem: Problem, depth: Depth, catalogue: Catalogue, choices: Choices) -> None:
+    def __init__(self, problem: Problem, depth: Depth, routed: bool, catalogue: Catalogue, choices: Choices) -> None:
+        """With `routed`, rows that are sorted by expert are followed; without, the sort is one more function."""
         self.problem, self.choices = problem, choices
         self.algebra = Algebra(depth)
         self.laws = Laws(self.algebra)
         self.weights = Weights(self.algebra, catalogue, choices)
         self.decomposed = problem.used_differently | ALWAYS_DECOMPOSED if depth else ALWAYS_DECOMPOSED
         self.calls = problem.calls
+        self.routes = Routes(self.laws, self.calls) if routed else None
         self.results: dict[Hashable, Tensor] = {}
         self.reference = _Formulas(self, REFERENCE, problem.reference)
         self.ranks = [_Formulas(self, rank, graph) for rank, graph in enumerate(problem.ranks)]
@@ -196,7 +199,8 @@ class _Formulas(Walker[Held]):
         return attempt.results[key]
 
     def decomposes(self, op: Op, operands: Sequence[Held | None]) -> bool:
-        return op.proto.name in self._attempt.decomposed or self._attempt.algebra.depth is Depth.MULTIPLIED_OUT
+        always = op.index_rule is None or self._attempt.algebra.depth is Depth.MULTIPLIED_OUT
+        return always or op.proto.name in self._attempt.decomposed
 
     def unrounded(self, scaled: Held, node: Node, at: Node) -> Held:
         return Held(self.label, at, node.outputs[0].type, scaled.tensor, [scaled])
@@ -216,6 +220,8 @@ class _Formulas(Walker[Held]):
         attempt.at = self.label, at
         if isinstance(op, Foreign):
             raise Unsupported(f"{node.op_type} is not built in, so nothing is known of what it computes")
+        if attempt.routes is not None and (routed := attempt.routes.results(op, operands, self.graph)) is not None:
+            return [Held.routed(self.label, at, x.type, y, operands) for x, y in zip(node.outputs, routed, strict=True)]
         if (known := self._known(op, operands, at)) is not None:
             return known
         if node is not at and at.outputs[0].type.dtype in QUANTISED and _replaces_zero(node):

@@ -41,7 +41,7 @@ def _type_key(x: TensorType) -> Hashable:
     return x.dtype, shape_of(x), elements
 
 
-def signature(node: Node) -> Hashable:
+def signature(node: Node) -> tuple[Hashable, ...]:
     """Equal for calls that do the same to their operands."""
     attrs = [(name, _frozen(value)) for name, value in node.attrs.items() if name[0] != "_"]
     formats = [(k, x.desc.format) for k, x in enumerate(node.inputs) if x and x.desc and x.desc.format is not _ND]

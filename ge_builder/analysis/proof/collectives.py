@@ -10,6 +10,8 @@ from ge_builder.analysis.proof.atoms import Leaf
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.frames import same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, is_sum
+from ge_builder.analysis.proof.routing import exchanged, summed
+from ge_builder.analysis.proof.segments import Rows
 from ge_builder.analysis.proof.tensors import Tensor, count, divided, joined, narrowed, whole
 from ge_builder.analysis.proof.terms import Term, Unsupported
 from ge_builder.analysis.proof.values import Held
@@ -53,6 +55,8 @@ class Collectives:
     def complete(self, sides: Sequence[Side]) -> list[list[Held]]:
         """Each rank's results."""
         first, op = sides[0], sides[0].op
+        if any(x is not None and x.sorted is not None for side in sides for x in side.operands):
+            return self._of_routed_rows(sides)
         if op.method == "send":
             return [[], [self._result(sides[1], sides, first.operands[0].tensor, first.operands[:1])]]
         if op.method == "barrier":
@@ -76,6 +80,20 @@ class Collectives:
                 done[blocks] = _placed(blocks, data, count(shape_of(side.op.node.outputs[0].type)))
             results.append([self._result(side, sides, done[blocks], data)])
         return results
+
+    @staticmethod
+    def _of_routed_rows(sides: Sequence[Side]) -> list[list[Held]]:
+        op, sent = sides[0].op, [side.operands[0].sorted for side in sides if side.operands]
+        if not all(isinstance(rows, Rows) for rows in sent):
+            raise Unsupported("it sends indices that depend on the routing")
+        if op.method == "all_reduce" and op.reduction == "sum":
+            results = [summed(sent)] * len(sides)
+        elif op.method == "all_to_all_v":
+            results = [exchanged(sent, [side.operands[1:] for side in sides], k) for k in range(len(sides))]
+        else:
+            raise Unsupported("it is no sum or all-to-all, and takes rows that are sorted by expert")
+        pairs = zip(sides, results, strict=True)
+        return [[Held.routed(x.rank, x.at, x.op.node.outputs[0].type, rows, x.operands)] for x, rows in pairs]
 
     def _blocks(self, sides: Sequence[Side], k: int) -> tuple[tuple[Number, Number, Number], ...]:
         """For each sender: where its block for rank `k` starts, its length and where it lands, all in elements."""
@@ -152,8 +170,8 @@ class Collectives:
         assert first.call is not None
         for slot in slots:
             tensor, parts = self._sum([peer.operands[slot] for peer in peers], sides)  # type: ignore[misc]
-            operands[slot] = summed = Held(first.rank, sides[0].at, parts[0].type, tensor, parts)
-            summed.group = "sum", sides[0].op.group, len(sides)
+            operands[slot] = added = Held(first.rank, sides[0].at, parts[0].type, tensor, parts)
+            added.group = "sum", sides[0].op.group, len(sides)
         result = self._laws.apply_to(first.call, operands, first.slot)
         return Held(first.rank, first.at, first.type, result, operands, first.call, first.slot)
 

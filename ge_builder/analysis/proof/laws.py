@@ -17,7 +17,7 @@ from ge_builder.analysis.proof.algebra import MAX, MIN, Algebra, Depth, common_l
 from ge_builder.analysis.proof.calls import Call, flat, kind_of, shape_of
 from ge_builder.analysis.proof.frames import Frame, Operand, Shape, total, zeros
 from ge_builder.analysis.proof.lookups import Lookups, is_gathered, is_lookup, taken
-from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count, narrowed, regrouped, whole
+from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count, joined, narrowed, regrouped, whole
 from ge_builder.analysis.proof.terms import Term, Terms, constant, number_in
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir import Array, DataType, TensorType
@@ -35,7 +35,21 @@ _SIGNS = {"Add": (1, 1), "AssignAdd": (1, 1), "Sub": (1, -1), "Neg": (-1,)}
 _POWERS = {"Reciprocal": -1.0, "Sqrt": 0.5, "Rsqrt": -0.5}
 _GATHERS = {"GatherV2", "GatherElements"}
 _EXTREMES = {Role.MAX: MAX, Role.MIN: MIN, "Maximum": MAX, "Minimum": MIN}
-_ARITHMETIC = {*_SIGNS, *_POWERS, "Mul", "Muls", "Div", "RealDiv", "Pow", "Maximum", "Minimum", "SelectV2", "Cast"}
+_ARITHMETIC = {
+    *_SIGNS,
+    *_POWERS,
+    "Mul",
+    "Muls",
+    "Div",
+    "RealDiv",
+    "Pow",
+    "Maximum",
+    "Minimum",
+    "SelectV2",
+    "Cast",
+    "Pack",
+    "Unpack",
+}
 _TAKES_EVERY_ID = {DataType.DT_INT32, DataType.DT_INT64}
 
 
@@ -92,11 +106,15 @@ class Laws:
         if name in ("ZerosLike", "OnesLike"):
             return whole([count(shape_of(y))], constant(float(name == "OnesLike"), 1))
         if name == "Fill":
-            return self._cellwise([(operands[1], [])], [("all", count(shape_of(y)))], lambda x, _: x[0])
-        if name == "Range" and (delta := _number(operands[2])) is not None:
+            return self.cellwise([(operands[1], [])], [("all", count(shape_of(y)))], lambda x, _: x[0])
+        if name == "Range" and (delta := number_held(operands[2])) is not None:
             steps = whole(shape_of(y), self.algebra.counting((0,), [(1,)]))
             shape = [("all", shape_of(y)[0])]
-            return self._cellwise([(operands[0], []), (steps, shape)], shape, self._linear((1, delta)))
+            return self.cellwise([(operands[0], []), (steps, shape)], shape, self._linear((1, delta)))
+        if name == "Pack" and y.rank == 1:  # scalars have no axis for an index rule to name
+            return joined([(x, 1) for x in operands], 1, 1)
+        if name in ("Unpack", "StridedSlice") and not y.rank and (at := _picked_element(call, slot)) is not None:
+            return narrowed(operands[0], [count(operands[0].digits)], 0, at, 1)
         if found is None:
             return self._function(call, operands, slot)
         if found.rule.reshapes:
@@ -112,7 +130,8 @@ class Laws:
             return self._reduce_to_extreme(call, operands[0], _EXTREMES[kinds.pop()])
         return self._arithmetic(call, operands) or self._function(call, operands, slot)
 
-    def _cellwise(self, operands: Sequence[Operand], shape: Shape, function: Cellwise, summed: Shape = ()) -> Tensor:
+    def cellwise(self, operands: Sequence[Operand], shape: Shape, function: Cellwise, summed: Shape = ()) -> Tensor:
+        """`function` of the operands' terms, as a tensor of `shape`, summed over the factors of `summed`."""
         if any(tensor is EMPTY for tensor, _ in operands):
             return zeros(count(size for _, size in shape))
         frame = Frame(operands, [*shape, *summed])
@@ -121,7 +140,7 @@ class Laws:
     def _each(self, call: Call, operands: Operands, function: Cellwise) -> Tensor:
         call.require_equal_sizes()
         shaped = [(tensor, call.shape(slot)) for slot, tensor in enumerate(operands)]
-        return self._cellwise(shaped, flat(call.outputs[0]), function)
+        return self.cellwise(shaped, flat(call.outputs[0]), function)
 
     def _linear(self, weights: Sequence[float], error: float = 0.0) -> Cellwise:
         def function(operands: Sequence[Terms], _: int) -> Terms:
@@ -169,7 +188,7 @@ class Laws:
             return self._each(
                 call, [self._as_factor(a, [b]), b], lambda x, n: self._multiply([x[0], algebra.power(x[1], -1, n)], n)
             )
-        exponent = _number(operands[1]) if name == "Pow" else _POWERS.get(name)
+        exponent = number_held(operands[1]) if name == "Pow" else _POWERS.get(name)
         if exponent:
             return self._each(call, operands, lambda x, digits: algebra.power(x[0], exponent, digits))
         if name == "Exp" and (op.base, op.scale, op.shift) == (-1, 1, 0):
@@ -180,7 +199,7 @@ class Laws:
         """The "max", "min" or "prod" of tensors of one shape."""
         shape = [("all", count(tensors[0].digits))]
         extreme = functools.partial(self._extreme_of, MAX if reduction == "max" else MIN)
-        return self._cellwise([(x, shape) for x in tensors], shape, self._multiply if reduction == "prod" else extreme)
+        return self.cellwise([(x, shape) for x in tensors], shape, self._multiply if reduction == "prod" else extreme)
 
     def _extreme_of(self, kind: Any, operands: Sequence[Terms], digits: int) -> Terms:
         members = [member for terms in operands for member in self.algebra.member(kind, terms, digits)]
@@ -211,7 +230,7 @@ class Laws:
                 for part in call.pieces(k, tensor, lambda own: names.issuperset(dict(own))) if tensor else ():
                     if [x for x in part[1] if x[1] != 1] == [x for x in shape if x[1] != 1]:
                         return part[0]
-                    return self._cellwise([part], shape, lambda x, _: x[0])
+                    return self.cellwise([part], shape, lambda x, _: x[0])
             return zeros(count(size for _, size in shape))
 
         return call.assembled(slot, box)
@@ -226,10 +245,10 @@ class Laws:
         ]
         shape = flat(call.outputs[0])
         summed = {name: size for _, own in factors for name, size in own if name not in dict(shape)}
-        result = self._cellwise(factors, shape, self._multiply, list(summed.items()))
+        result = self.cellwise(factors, shape, self._multiply, list(summed.items()))
         added = [(operands[slot], call.shape(slot)) for slot in call.found.added]
         return (
-            self._cellwise([(result, shape), *added], shape, self._linear([1] * (1 + len(added)))) if added else result
+            self.cellwise([(result, shape), *added], shape, self._linear([1] * (1 + len(added)))) if added else result
         )
 
     def _reduce_to_extreme(self, call: Call, x: Tensor, kind: Any) -> Tensor:
@@ -251,11 +270,18 @@ class Laws:
         first = self._first_of_a_range(operands[slot])
         if first is not None and not dict(picks).keys() & dict(own).keys():
             return narrowed(x, sizes, axis, first, count(size for _, size in picks))
+        if (
+            len(own) == 1
+            and (first := self._first_of_a_range(x)) is not None
+            and sizes[0] == self.lookups.bound(operands[slot])
+        ):
+            shift = whole((), self.algebra.counting((first,), ()))  # a table that only renumbers
+            return self.cellwise([(operands[slot], picks), (shift, [])], shape, self._linear((1, 1)))
         hot, size, rows = self.lookups.picks(operands[slot], sizes[axis])
         x = self.algebra.seal(x) if self.algebra.depth is not Depth.MULTIPLIED_OUT else x
         x = x if rows is None else taken(x, sizes, axis, rows)
         factors = [(hot, [*picks, (factor, size)]), (x, [(name, size if name == factor else n) for name, n in own])]
-        return self._cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
+        return self.cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
 
     def _first_of_a_range(self, indices: Tensor) -> Number | None:
         terms = list(indices.terms)
@@ -343,7 +369,20 @@ def _settings(call: Call) -> frozenset[int]:
         return frozenset([0] * (call.name != "Range"))
     if call.name in _GATHERS and found and found.indexed:
         return call.settings[1] - {0, 1}
+    if call.name == "StridedSlice":
+        return call.settings[1] - {0}
     return call.settings[1] if call.name not in _ARITHMETIC else frozenset()
+
+
+def _picked_element(call: Call, slot: int) -> Number | None:
+    """The place of the one element that an Unpack or a slice of a vector gives."""
+    x, *bounds = call.types
+    if x is None or x.rank != 1 or any(bound is None or bound.size != 1 for bound in bounds):
+        return None
+    if not bounds:
+        return slot
+    index = None if bounds[0] is None or bounds[0].value is None else int(bounds[0].value.item())
+    return index if index is None or index >= 0 else shape_of(x)[0] + index
 
 
 def _whole_sizes(call: Call, axes: Any, passing: set[str], summed: Sequence[str]) -> tuple[object, ...]:
@@ -366,7 +405,8 @@ def _is_zero(tensor: Tensor | None) -> bool:
     return tensor is not None and next(tensor.terms, None) is None
 
 
-def _number(tensor: Tensor | None) -> float | None:
+def number_held(tensor: Tensor | None) -> float | None:
+    """The number that all elements are, if they are one."""
     numbers = {number_in(block.terms) for block in tensor.blocks} if tensor else set()
     return numbers.pop() if len(numbers) == 1 else None
 

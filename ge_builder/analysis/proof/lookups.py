@@ -44,8 +44,11 @@ class Lookups:
         """For an integer tensor, the numbers on both sides of where a rank's index or mask changes its course."""
         self._tables: dict[Atom, tuple[Atom, Array] | None] = {}
 
-    def picks(self, indices: Tensor, size: Number) -> tuple[Tensor, Number, Array | None]:
-        """A tensor [indices, v] that is 1 where v is picked, the number of v, and the row that each v stands for."""
+    def picks(self, indices: Tensor, size: Number, *, spare: bool = False) -> tuple[Tensor, Number, Array | None]:
+        """A tensor [indices, v] that is 1 where v is picked, the number of v, and the row that each v stands for.
+
+        With `spare`, the index `size` is valid too.
+        """
         digits = len(indices.digits)
         sources = [self._source(block.terms, digits) for block in indices.blocks]
         found = {(term.factors[0][0], shift) for term, shift in sources}
@@ -65,7 +68,7 @@ class Lookups:
                 raise Unsupported("its indices are computed differently in different places")
             rows, low = np.rint(rows).astype(np.int64), base.range[0]  # type: ignore[index]
             self._note_edges(base, np.diff(rows, prepend=rows[0] - 1))
-            if (bad := np.flatnonzero((rows < 0) | (rows >= size))).size:
+            if (bad := np.flatnonzero((rows < 0) | (rows >= size + spare))).size:
                 raise OutOfRange(f"index {bad[0] + low} becomes {rows[bad[0]]} here, and the table has {size} rows")
             sources = [(self._as_base(block.terms, base), -low) for block in indices.blocks]
             size = len(rows)
@@ -77,6 +80,14 @@ class Lookups:
             picked = Term(1.0, 0.0, ((hot, 1),), (*term.offset, -shift), steps)
             blocks.append(Block((*block.start, 0), (*block.extent, size), (picked,)))
         return of_blocks((*indices.digits, size), blocks), size, rows
+
+    def bound(self, indices: Tensor) -> int | None:
+        """For indices that are one integer tensor as it is, which the one-rank graph has gathered by: their bound."""
+        ranges = {
+            term.factors[0][0].range if term[:1] == (1,) and len(term.factors) == 1 else None for term in indices.terms
+        }
+        span = ranges.pop() if len(ranges) == 1 and self._algebra.atoms.on_ranks else None
+        return span[1] if span and not span[0] and all(len(block.terms) == 1 for block in indices.blocks) else None
 
     def _note_edges(self, base: Atom, values: Array) -> None:
         assert base.range is not None
@@ -135,7 +146,7 @@ class Lookups:
         if not (picked and self._algebra.atoms.on_ranks and all(map(_hot_place, picked))):
             return None
         if (table := self.table(mask)) is None:
-            return None
+            return self._masked_by_some_factors(picked, mask)
         base, values = table
         self._note_edges(base, values)
         like = self._as_base(mask, base)
@@ -160,6 +171,18 @@ class Lookups:
                 sums = (*others, (length, vector)) if length > 1 else others
                 parts.append(term.scaled(value)._replace(offset=moved(term.offset, vector, start), sums=sums))
         return simplified([term for term in parts if term.coefficient])
+
+    def _masked_by_some_factors(self, picked: Terms, mask: Terms) -> Terms | None:
+        """As `masked`, for a weight that is a mask times something else."""
+        if len(mask) != 1 or mask[0].sums:
+            return None
+        (term,) = mask
+        of_ids = [k for k, (atom, _) in enumerate(term.factors) if atom.root is not None]
+        if not 0 < len(of_ids) < len(term.factors):
+            return None
+        masked = self.masked(picked, (term.with_factors(of_ids)._replace(coefficient=1.0, error=0.0),))
+        others = term.with_factors([k for k in range(len(term.factors)) if k not in of_ids])
+        return None if masked is None else self._algebra.times(masked, (others,))
 
 
 def _hot_place(term: Term) -> int:

@@ -23,6 +23,7 @@ from ge_builder.analysis.proof.landmarks import ancestors
 from ge_builder.analysis.proof.lookups import OutOfRange
 from ge_builder.analysis.proof.problem import REFERENCE, Claim, NeverRuns, Problem
 from ge_builder.analysis.proof.report import Culprit, Operand, Proof
+from ge_builder.analysis.proof.routing import SORTS
 from ge_builder.analysis.proof.tensors import Tensor
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue
@@ -41,6 +42,18 @@ _SMALL = 4000
 _CLEAR = set(Mistake) - {Mistake.OTHER, Mistake.WRONG_AXIS, Mistake.WRONG_OFFSET}
 
 
+class Way(NamedTuple):
+    depth: Depth
+    routed: bool
+
+
+def _ways(problem: Problem) -> list[Way]:
+    """From the quickest to the most thorough."""
+    names = {node.op_type for nodes in problem.live.values() for node in nodes}
+    depths = [depth for depth in Depth if depth is not Depth.SPELT_OUT or problem.used_differently]
+    return [Way(depth, routed) for depth in depths for routed in (False, True)[: 1 + bool(names & SORTS)]]
+
+
 class _Failure(NamedTuple):
     attempt: Attempt
     blame: Blame | None
@@ -48,7 +61,11 @@ class _Failure(NamedTuple):
 
     @property
     def progress(self) -> tuple[int, bool]:
-        return (self.blame.reached, self.blame.mistake is not Mistake.OTHER) if self.blame else (-1, False)
+        return (
+            (self.blame.reached, self.blame.mistake is not Mistake.OTHER)
+            if self.blame
+            else (-1, self.attempt.routes is not None)
+        )
 
 
 def prove_graphs(
@@ -58,7 +75,10 @@ def prove_graphs(
     sharded: Mapping[int, int],
     split_inputs: Mapping[int, int],
 ) -> Proof:
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # the graphs gave theirs when they were built
+    with (
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):  # the graphs gave theirs when they were built
         report = check_graphs(ranks, groups)
         if report.errors:
             verdict = "undecided" if report.errors[0].kind == "invalid" else "refuted"
@@ -96,8 +116,8 @@ class _Prover:
         self._catalogue = Catalogue()
         self._retries = max(4, _MOST_NODES_RETRIED // max(self._nodes, 300))
         self._choices = Choices()
-        self._depth = Depth.FUSED
-        """The depth that the latest case needed, at which the next one starts."""
+        self._way: Way | None = None
+        """The way that the latest case needed, at which the next one starts."""
 
     def run(self) -> Proof:
         pending, proved, assumed = [Case()], None, {}
@@ -131,13 +151,11 @@ class _Prover:
         """An attempt that proves the case, cases to prove in its place, or the verdict."""
         choices = self._choices = Choices(self._choices)
         best, witness = None, None
-        for depth in sorted(Depth, key=lambda depth: depth != self._depth):
-            if depth is Depth.SPELT_OUT and not problem.used_differently:
-                continue
-            failure = self._attempt(problem, depth, choices)
+        for way in sorted(_ways(problem), key=lambda way: way != self._way):
+            failure = self._attempt(problem, way, choices)
             attempt = failure.attempt
             if attempt.proved:
-                self._depth = depth
+                self._way = way
                 return attempt
             if attempt.stuck and isinstance(error := attempt.stuck.error, Undecidable):
                 must_agree = isinstance(error, Mismatch) and attempt.stuck.rank == REFERENCE
@@ -150,8 +168,8 @@ class _Prover:
         assert best is not None
         return self._verdict(best, witness or self._witness(best))
 
-    def _attempt(self, problem: Problem, depth: Depth, choices: Choices) -> _Failure:
-        best = self._examined(problem, depth, choices)
+    def _attempt(self, problem: Problem, way: Way, choices: Choices) -> _Failure:
+        best = self._examined(problem, way, choices)
         improved = True
         while improved and best.blame is not None:
             improved = False
@@ -160,15 +178,15 @@ class _Prover:
                     return best
                 self._retries -= 1
                 before, choices.taken[site] = choices.taken.get(site, 0), number
-                other = self._examined(problem, depth, choices)
+                other = self._examined(problem, way, choices)
                 if other.attempt.proved or other.progress[0] > best.progress[0] or _is_nearer(other, best):
                     best, improved = other, True
                     break
                 choices.taken[site] = before
         return best
 
-    def _examined(self, problem: Problem, depth: Depth, choices: Choices) -> _Failure:
-        attempt = Attempt(problem, depth, self._catalogue, choices)
+    def _examined(self, problem: Problem, way: Way, choices: Choices) -> _Failure:
+        attempt = Attempt(problem, *way, self._catalogue, choices)
         if attempt.stuck or not attempt.wrong:
             return _Failure(attempt, None, None)
         examiner = Examiner(attempt)

@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 
 from ge_builder.analysis.proof.calls import Call
+from ge_builder.analysis.proof.segments import Sorted, Unfollowed
 from ge_builder.analysis.proof.tensors import Tensor
+from ge_builder.analysis.proof.terms import Unsupported
 from ge_builder.ir import Array, Node, TensorType
 
 _ORDER = itertools.count()
@@ -15,7 +17,20 @@ _ORDER = itertools.count()
 class Held:
     """One output of one call on one rank. Rank -1 is the one-rank graph."""
 
-    __slots__ = ("array", "at", "call", "formula", "group", "operands", "order", "rank", "site", "slot", "type")
+    __slots__ = (
+        "array",
+        "at",
+        "call",
+        "formula",
+        "group",
+        "operands",
+        "order",
+        "rank",
+        "site",
+        "slot",
+        "sorted",
+        "type",
+    )
 
     def __init__(
         self,
@@ -35,10 +50,27 @@ class Held:
         self.order = next(_ORDER)
         self.array: Array | None = None
         """The elements of an integer or bool constant."""
+        self.sorted: Sorted | None = None
+        """What stands in place of a formula for rows that are sorted by expert, and for the indices that sort them."""
         self.site: Hashable = None
         """For a constant, an input or a variable: where `Choices` decides which part it is."""
         self.group: tuple[str, str, int] | None = None
         """For the result of a collective: its reduction or "", its group, and that group's size."""
+
+    @classmethod
+    def routed(
+        cls, rank: int, at: Node, x: TensorType, value: Tensor | Sorted | None, operands: Sequence[Held | None]
+    ) -> Held:
+        """A result of the laws of routed rows."""
+        if isinstance(value, Tensor):
+            return cls(rank, at, x, value, operands)
+
+        def refuse() -> Tensor:
+            raise Unsupported(f"it reads {at.label}, whose order depends on the routing")
+
+        held = cls(rank, at, x, refuse, operands)
+        held.sorted = Unfollowed() if value is None else value
+        return held
 
     @property
     def tensor(self) -> Tensor:

@@ -1,0 +1,419 @@
+"""The laws of rows that are routed to experts: sorting them and putting them back are a permutation and its inverse."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from ge_builder.analysis.proof.atoms import Leaf
+from ge_builder.analysis.proof.calls import Call, shape_of, signature
+from ge_builder.analysis.proof.frames import same, total, zeros
+from ge_builder.analysis.proof.laws import Laws, number_held
+from ge_builder.analysis.proof.lookups import taken
+from ge_builder.analysis.proof.segments import (
+    MOST_SEGMENTS,
+    Length,
+    Reordering,
+    Routing,
+    Rows,
+    Segment,
+    Sorted,
+    Unfollowed,
+    Unsorting,
+    combination,
+    cut,
+    lengths_in,
+    place_of,
+    running,
+    tensor_of,
+    total_length,
+)
+from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count, joined, narrowed, whole
+from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, constant
+from ge_builder.analysis.proof.values import Held
+from ge_builder.ir import Graph, Node, TensorType, Value, sizes
+from ge_builder.ir.polynomial import Number
+from ge_builder.ops.base import Op
+from ge_builder.ops.indexing.factors import Role
+from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.inference.infer import infer_call
+from ge_builder.ops.registry import op_for
+
+Result: TypeAlias = Tensor | Sorted | None
+"""None for an output that the laws say nothing of."""
+Operands: TypeAlias = Sequence[Any]
+SORTS = {"MoeInitRouting", "MoeInitRoutingV2", "MoeInitRoutingV3", "MoeTokenPermute"}
+_VIEWS = {"Reshape", "Unsqueeze", "Squeeze", "ExpandDims", "Identity", "Flatten"}
+_COUNTS, _ENDS = 1, 0
+
+
+class Routes:
+    def __init__(self, laws: Laws, calls: dict[Hashable, Call]) -> None:
+        self._laws, self._algebra, self._calls = laws, laws.algebra, calls
+        self._routings: list[Routing] = []
+        self._done: dict[Hashable, Tensor] = {}
+
+    def results(self, op: Op, operands: Sequence[Held | None], graph: Graph) -> Sequence[Result] | None:
+        """The results of a call that sorts rows, takes sorted ones or adds up their counts. None for any other."""
+        name = op.proto.name
+        if name in SORTS:
+            return self._sort(op, operands, graph)
+        if name == "Cumsum" and operands[0] and operands[0].type.rank == 1 and _are_counts(operands[0]):
+            sums = running(lengths_in(operands[0].tensor))
+            return None if op.reverse else [tensor_of(sums[:-1] if op.exclusive else sums[1:])]
+        if name == "Shape" or not any(x is not None and x.sorted is not None for x in operands):
+            return None
+        law: Callable[[Op, Operands], Sequence[Result]] = {
+            "MoeComputeExpertTokens": self._count,
+            "MoeReRouting": self._regroup,
+            "GroupedMatmul": self._grouped_product,
+            "MoeFinalizeRouting": self._finalize,
+            "MoeFinalizeRoutingV2": self._finalize,
+            "MoeTokenUnpermute": self._finalize,
+        }.get(name, self._other)
+        return law(op, operands)
+
+    def _sort(self, op: Op, operands: Operands, graph: Graph) -> Sequence[Result]:
+        name, x = op.proto.name, operands[0]
+        ids = operands[2 if name == "MoeInitRouting" else 1]
+        quantises = getattr(op, "quant_mode", -1) != -1 or (name == "MoeInitRoutingV3" and operands[2] is not None)
+        if quantises or any(getattr(op, mode, 0) for mode in ("drop_pad_mode", "row_idx_type", "num_out_tokens")):
+            raise Unsupported("it drops, pads or quantises the routed rows")
+        experts = max(getattr(op, "expert_num", 0), 0) or _experts_after(op.node, graph)
+        active = range(*(getattr(op, "active_expert_range", None) or (0, experts)))
+        if ids.sorted is not None:
+            rows, back, chosen = self._sort_again(op, _rows(x), _rows(ids))
+        else:
+            routing = self._routing(ids, experts)
+            rows, back, chosen = self._sort_tokens(op, x, routing, active, operands)
+        lengths = [total_length([s.key for s, e in zip(rows.segments, chosen, strict=True) if e == k]) for k in active]
+        if name == "MoeInitRouting":
+            numbers = [s._replace(data=_filled(s, e)) for s, e in zip(rows.segments, chosen, strict=True)]
+            return rows, back, Rows(tuple(numbers), 1)
+        mode = getattr(op, "expert_tokens_num_type", getattr(op, "expert_tokens_count_or_cumsum_flag", 0) - 1)
+        counts = {_COUNTS: tensor_of(lengths), _ENDS: tensor_of(running(lengths)[1:])}.get(mode)
+        return [rows, back, counts, None][: len(op.node.outputs)]
+
+    def _routing(self, ids: Held, experts: int) -> Routing:
+        tokens, *k = shape_of(ids.type)
+        if experts > MOST_SEGMENTS:
+            raise Unsupported(f"it has more than {MOST_SEGMENTS} experts")
+        like = (x for x in reversed(self._routings[-64:]) if (x.tokens, x.k, x.experts) == (tokens, count(k), experts))
+        if (found := next((x for x in like if same(x.ids, ids.tensor)), None)) is None:
+            leaf = Leaf(f"the counts of the routing at {ids.at.label}", (experts,), True)
+            atom = self._algebra.atoms.named(("routing", len(self._routings)), 1, leaf)
+            self._routings.append(found := Routing(atom, ids.tensor, tokens, count(k), experts))
+        return found
+
+    def _sort_tokens(
+        self, op: Op, x: Held, routing: Routing, active: range, operands: Operands
+    ) -> tuple[Rows, Sorted, list[int]]:
+        tokens, k, width = routing.tokens, routing.k, count(shape_of(x.type)[1:])
+        if shape_of(op.node.outputs[0].type)[0] != tokens * k:
+            raise Unsupported("it may keep only some of the routed rows")
+        by_token = op.proto.name != "MoeInitRouting"
+        if not by_token and not self._numbers_by_column(operands[1], tokens, k):
+            raise Unsupported("its row_idx is not j * rows + i")
+        shape = [("t", tokens), ("k", k), ("h", width)]
+        copies = self._laws.cellwise([(x.tensor, [shape[0], shape[2]])], shape, lambda x, _: x[0])
+        segments = tuple(Segment(routing, expert, copies) for expert in active)
+        return Rows(segments, width), Unsorting(routing, active, by_token), list(active)
+
+    def _numbers_by_column(self, row_idx: Held, tokens: Number, k: Number) -> bool:
+        return same(row_idx.tensor, whole((tokens, k), self._algebra.counting((0,), [(1,), (tokens,)])))
+
+    @staticmethod
+    def _sort_again(op: Op, rows: Rows, ids: Rows) -> tuple[Rows, Sorted, list[int]]:
+        """Rows that arrived from several ranks, sorted by ids that are the same throughout each segment."""
+        numbers = [number_held(segment.data) for segment in ids.segments]
+        if rows.keys != ids.keys or ids.width != 1 or None in numbers or op.proto.name == "MoeInitRouting":
+            raise Unsupported("its ids are not those of the rows' experts")
+        order = Reordering(rows.keys, tuple(sorted(range(len(numbers)), key=numbers.__getitem__)))  # type: ignore[arg-type]
+        return order.applied(rows), order.inverse, [int(numbers[k] or 0) for k in order.order]
+
+    @staticmethod
+    def _count(op: Op, operands: Operands) -> Sequence[Result]:
+        ids = _rows(operands[0])
+        numbers = [number_held(segment.data) for segment in ids.segments]
+        if None in numbers or numbers != sorted(numbers):  # type: ignore[type-var]
+            raise Unsupported("its ids are not those of the sorted rows")
+        upto = ([key for key, n in zip(ids.keys, numbers, strict=True) if (n or 0) <= e] for e in range(op.num_experts))
+        return [tensor_of([total_length(keys) for keys in upto])]
+
+    @staticmethod
+    def _regroup(op: Op, operands: Operands) -> Sequence[Result]:
+        rows, (outer, inner), lengths = _rows(operands[0]), operands[1].type.shape, lengths_in(operands[1].tensor)
+        places = [place_of(rows, end) for end in running(lengths)]
+        cells = [a * inner + b for b in range(inner) for a in range(outer)]
+        order = Reordering(rows.keys[: places[-1]], tuple(k for x in cells for k in range(places[x], places[x + 1])))
+        moved = [x and order.applied(_first(_rows(x), places[-1])) for x in (operands[0], operands[2])]
+        totals = [combination(*((1, length) for length in lengths[b::inner])) for b in range(inner)]
+        listed = tensor_of(totals if op.expert_token_num_type else running(totals)[1:])
+        return *moved, order.inverse if op.idx_type else order, listed
+
+    def _grouped_product(self, op: Op, operands: Operands) -> Sequence[Result]:
+        """Each group as a call of its own, with one group of all the copies."""
+        ports = [port.name for port, _ in op.node.input_ports()]
+        if (op.group_type, op.transpose_x, ports.count("x"), len(op.node.outputs)) != (0, False, 1, 1):
+            raise Unsupported("its groups are not ranges of the rows of one x")
+        if op.group_list_type > 1 or (listed := operands[ports.index("group_list")]) is None:
+            raise Unsupported("its group_list is not one of counts")
+        rows, lengths = _rows(operands[0]), lengths_in(listed.tensor)
+        groups = cut(rows, running(lengths) if op.group_list_type else [{}, *lengths])
+        found = []
+        for g, (first, segments) in enumerate(zip(_starts(groups), groups, strict=True)):
+            for k, segment in enumerate(segments, first):
+                own = [self._of_group(op, ports, slot, x, g, len(groups), rows, k) for slot, x in enumerate(operands)]
+                found.append(segment._replace(data=self._applied(op.node, own, 0)))
+        return [Rows(tuple(found), shape_of(op.node.outputs[0].type)[-1], zeros_follow=True)]
+
+    def _of_group(
+        self, op: Op, ports: Sequence[str], slot: int, x: Held | None, g: int, groups: int, rows: Rows, k: int
+    ) -> tuple[TensorType, Tensor] | None:
+        if x is None:
+            return None
+        if x.sorted is not None:
+            return _as_copies(x, k, rows)
+        if ports[slot] == "group_list":
+            return TensorType(x.type.dtype, (1,)), zeros(1)
+        if ports.count(ports[slot]) > 1 or (x.type.size and (x.type.rank < 2 or x.type.shape[0] != groups)):
+            raise Unsupported(f"its {ports[slot]} is not stacked by expert")
+        if not x.type.size:
+            return x.type, EMPTY
+        key = x.tensor, g
+        self._done[key] = self._done.get(key) or narrowed(x.tensor, shape_of(x.type), 0, g, 1)
+        return TensorType(x.type.dtype, (1, *x.type.shape[1:])), self._done[key]
+
+    def _call(self, node: Node, types: Sequence[TensorType | None]) -> Call:
+        """The node's call on operands of other types."""
+        twin = node.copy()
+        twin.inputs = [x and Value(node, 0) for x in types]  # type: ignore[misc]
+        for value, x in zip(twin.inputs, types, strict=True):
+            if value is not None and x is not None:
+                value.type = x
+        op = op_for(twin)
+        for value, x in zip(twin.outputs, infer_call(op, types), strict=True):
+            value.type = x
+        key = signature(twin)
+        if node.op_type == "GroupedMatmul":
+            key, op.index_rule = (*key, "one group"), functools.partial(_with_passing_rows, op.index_rule)  # type: ignore[misc]
+        return self._calls.get(key) or self._calls.setdefault(key, Call(op, key))
+
+    def _applied(self, node: Node, operands: Sequence[Held | tuple[TensorType, Tensor] | None], slot: int) -> Tensor:
+        helds = [Held(0, node, *x) if isinstance(x, tuple) else x for x in operands]
+        key = node, slot, *[x and (x.formula, x.type.shape) for x in helds]
+        if key not in self._done:
+            call = self._call(node, [x and x.type for x in helds])
+            self._done[key] = self._laws.apply_to(call, helds, slot)
+        return self._done[key]
+
+    def _finalize(self, op: Op, operands: Operands) -> Sequence[Result]:
+        named = {
+            port.name: x for (port, _), x in zip(op.node.input_ports(), operands, strict=True) if x and x.type.size
+        }
+        back, rows = named.get("expanded_row_idx") or named["sorted_indices"], _rows(operands[0])
+        scales, skips = named.get("scales") or named.get("probs"), [named[x] for x in ("x1", "x2") if x in named]
+        if isinstance(back.sorted, Reordering) and not (scales or skips or "bias" in named):
+            return [back.sorted.applied(_first(rows, len(back.sorted.keys)))]
+        by_token = op.proto.name == "MoeTokenUnpermute" or getattr(op, "drop_pad_mode", 0) > 1
+        if not isinstance(back.sorted, Unsorting) or (back.sorted.by_token != by_token and back.sorted.routing.k != 1):
+            raise Unsupported("its indices are not those that sorted the rows")
+        routing = back.sorted.routing
+        t, k, h = ("t", routing.tokens), ("k", routing.k), ("h", rows.width)
+        if shape_of(op.node.outputs[0].type) != (routing.tokens, rows.width):
+            raise Unsupported("it has other tokens than were routed")
+        copies = self._unsorted(rows, back.sorted)
+        if "bias" in named:
+            ids = named.get("expert_idx") or named["expanded_expert_idx"]
+            table = named["bias"].tensor, shape_of(named["bias"].type)[0]
+            copies = total([copies, self._picked(ids.tensor, [t, k], table, [h])])
+        factors = [(copies, [t, k, h]), *([(scales.tensor, [t, k])] if scales else [])]
+        return [total([self._laws.cellwise(factors, [t, h], self._weighted, [k]), *(x.tensor for x in skips)])]
+
+    def _weighted(self, operands: Sequence[Terms], digits: int) -> Terms:
+        """The experts' sums stay open, so that ranks can add up theirs."""
+        if len(operands) == 1:
+            return operands[0]
+        copies, scales = operands[0], self._algebra.sealed(operands[1], digits)
+        masked = self._laws.lookups.masked(copies, scales)
+        return self._algebra.times(copies, scales) if masked is None else masked
+
+    def _unsorted(self, rows: Rows, back: Unsorting) -> Tensor:
+        """[tokens, k, width]: each copy's row."""
+        routing, size = back.routing, back.routing.tokens * back.routing.k * rows.width
+        if rows.keys[: len(back.experts)] != tuple((routing.counts, expert) for expert in back.experts):
+            raise Unsupported("its rows are not in the order that they were sorted in")
+        own = dict(zip(back.experts, rows.segments, strict=False))
+        parts = [(own[e].data if e in own else zeros(size), 1) for e in range(routing.experts)]
+        shape = [("t", routing.tokens), ("k", routing.k)]
+        rest = zeros(size) if rows.zeros_follow or len(back.experts) < routing.experts else self._unknown(size)
+        return self._picked(
+            routing.ids, shape, (joined(parts, 1, size), routing.experts), [*shape, ("h", rows.width)], rest
+        )
+
+    def _unknown(self, size: Number) -> Tensor:
+        atom = self._algebra.atoms.named(("unrouted",), 1, Leaf("rows of no expert", (size,), True), foreign=True)
+        return whole([size], (Term(1.0, 0.0, ((atom, 1),), (0,), ((1,),)),))
+
+    def _picked(
+        self, ids: Tensor, shape: Any, table: tuple[Tensor, Number], row: Any, rest: Tensor | None = None
+    ) -> Tensor:
+        """The row of `table` that each id picks. With `rest`, that is what an id past the table picks."""
+        (data, experts), size = table, count(n for _, n in row)
+        hot, picks, rows = self._laws.lookups.picks(ids, experts, spare=rest is not None)
+        if rows is not None:
+            data = data if rest is None else joined([(data, experts), (rest, 1)], 1, size)
+            data = taken(data, [experts + (rest is not None), size], 0, rows)
+        factors = [(hot, [*shape, ("e", picks)]), (data, [("e", picks), *row])]
+        result = list(dict([*shape, *row]).items())
+        return self._laws.cellwise(factors, result, lambda x, _: self._algebra.times(*x), [("e", picks)])
+
+    def _other(self, op: Op, operands: Operands) -> Sequence[Result]:
+        name, first, y = op.proto.name, operands[0], op.node.outputs[0].type
+        if any(x is not None and isinstance(x.sorted, Unfollowed) for x in operands):
+            return [None] * len(op.node.outputs)
+        if name in _VIEWS and first.sorted is not None:
+            return [first.sorted]
+        if name == "Pad" and first.sorted is not None and _pads_the_end(operands[1].type):
+            return [first.sorted]
+        if name == "Cast" and not isinstance(first.sorted, Rows):
+            return [first.sorted]
+        if name == "Sort" and isinstance(first.sorted, Reordering) and not op.descending:
+            return [None, first.sorted.inverse]
+        if name in ("Gather", "GatherV2") and (name == "Gather" or number_held(operands[2].tensor) == 0):
+            if isinstance(index := operands[1].sorted, Reordering):
+                return [index.applied(_first(_rows(first), len(index.keys)))]
+            if isinstance(index, Unsorting) and index.by_token and len(index.experts) == index.routing.experts:
+                return [self._unsorted(_rows(first), index)]
+        if name == "Slice" and isinstance(first.sorted, Unsorting) and number_held(operands[1].tensor) == 0:
+            return [first.sorted if shape_of(y) == (first.sorted.routing.tokens * first.sorted.routing.k,) else None]
+        if name == "Slice" and isinstance(first.sorted, Rows) and _are_counts(operands[2]):
+            if count(shape_of(y)[1:]) != first.sorted.width:
+                raise Unsupported("it cuts routed rows along two axes at once")
+            start, length = (lengths_in(narrowed(x.tensor, [first.type.rank], 0, 0, 1))[0] for x in operands[1:])
+            return [Rows(cut(first.sorted, [start, combination((1, start), (1, length))])[0], first.sorted.width)]
+        return self._on_each_row(op, operands)
+
+    def _on_each_row(self, op: Op, operands: Operands) -> Sequence[Result]:
+        rows = next(_rows(x) for x in operands if x is not None and x.sorted is not None)
+        routed = [slot for slot, x in enumerate(operands) if x is not None and x.sorted is not None]
+
+        def of_segment(k: int) -> list[Any]:
+            return [_as_copies(x, k, rows) if slot in routed else x for slot, x in enumerate(operands)]
+
+        own = of_segment(0)
+        call = self._call(op.node, [x[0] if isinstance(x, tuple) else x and x.type for x in own])
+        leading = {_leading(call.operands[slot]) for slot in routed} | {_leading(axes) for axes in call.outputs}
+        factor = leading.pop()
+        elsewhere = (name for slot, axes in enumerate(call.operands) if slot not in routed for name in _factors(axes))
+        if leading or (factor and (call.role(factor) is not Role.PASSES or factor in elsewhere)) or call.found is None:
+            raise Unsupported(f"its {op.proto.name} does not work on each routed row alone")
+        return [
+            Rows(
+                tuple(
+                    x._replace(data=self._applied(op.node, of_segment(k), slot)) for k, x in enumerate(rows.segments)
+                ),
+                count(shape_of(y)[1:]),
+                rows.zeros_follow and op.proto.name == "Cast",
+            )
+            for slot, y in enumerate(call.results)
+        ]
+
+
+def exchanged(sent: Sequence[Rows], vectors: Sequence[Sequence[Held]], receiver: int) -> Rows:
+    """What an all-to-all gives a rank. `vectors` has each rank's send and receive counts and displacements."""
+    width, segments = sent[0].width, []
+    counts, starts = (_lengths_of(x.tensor) for x in vectors[receiver][2:])
+    for sender, rows in enumerate(sent):
+        length, start = (_lengths_of(x.tensor) for x in vectors[sender][:2])
+        first = (start or running(length))[receiver]
+        (block,) = cut(rows, [first, combination((1, first), (1, length[receiver]))], width)
+        if rows.width != width or counts[sender] != length[receiver] or (starts and starts != running(counts)[:-1]):
+            raise Unsupported("the ranks' counts of routed rows are not the same, or leave gaps")
+        segments += block
+    if len(segments) > MOST_SEGMENTS:
+        raise Unsupported(f"its rows fall into more than {MOST_SEGMENTS} segments")
+    return Rows(tuple(segments), width)
+
+
+def summed(parts: Sequence[Rows]) -> Rows:
+    if any(rows.keys != parts[0].keys for rows in parts):
+        raise Unsupported("the ranks' routed rows are not the same")
+    columns = zip(*(rows.segments for rows in parts), strict=True)
+    segments = tuple(own[0]._replace(data=total([x.data for x in own])) for own in columns)
+    return Rows(segments, parts[0].width, all(rows.zeros_follow for rows in parts))
+
+
+@functools.lru_cache(maxsize=512)
+def _lengths_of(tensor: Tensor) -> list[Length]:
+    return [] if tensor is EMPTY else lengths_in(tensor)
+
+
+def _with_passing_rows(rule_of: Any, *operands: Any) -> IndexRule | None:
+    """GroupedMatmul's index rule for a call of one group, in which each row is computed alone."""
+    rule: IndexRule | None = rule_of(*operands)
+    return rule and replace(rule, inputs={**rule.inputs, "per_token_scale": "m"}, outputs={"y": "m n"})
+
+
+def _rows(x: Held) -> Rows:
+    if not isinstance(x.sorted, Rows):
+        raise Unsupported("it takes routed rows and indices in a way that the proof has no rule for")
+    return x.sorted
+
+
+def _first(rows: Rows, segments: int) -> Rows:
+    return rows if segments == len(rows.segments) else Rows(rows.segments[:segments], rows.width)
+
+
+def _as_copies(x: Held, k: int, like: Rows) -> tuple[TensorType, Tensor]:
+    """One segment of an operand, as a tensor with a row for each copy."""
+    rows = _rows(x)
+    if rows.keys[k : k + 1] != like.keys[k : k + 1] or count(shape_of(x.type)[1:]) != rows.width:
+        raise Unsupported("its operands' rows are not routed alike")
+    routing = rows.segments[k].routing
+    return TensorType(x.type.dtype, (sizes.size_of(routing.tokens * routing.k), *x.type.shape[1:])), rows.segments[
+        k
+    ].data
+
+
+def _filled(segment: Segment, number: int) -> Tensor:
+    return whole([segment.routing.tokens * segment.routing.k], constant(number, 1))
+
+
+def _starts(groups: Sequence[Sequence[Segment]]) -> list[int]:
+    return [sum(map(len, groups[:g])) for g in range(len(groups))]
+
+
+def _are_counts(x: Held) -> bool:
+    return (
+        x.sorted is None
+        and x.array is None
+        and any(a.key[0] == "routing" for t in x.tensor.terms for a, _ in t.factors)
+    )
+
+
+def _pads_the_end(paddings: TensorType) -> bool:
+    amounts = paddings.ints or (None,)
+    return all(amount == 0 for k, amount in enumerate(amounts) if k != 1)
+
+
+def _leading(axes: Any) -> str:
+    """The one factor of the first axis; "" if the axis has none, and "?" if it has several."""
+    names = [name for piece in axes[0] for name, size in piece if size != 1] if axes else ["?"]
+    return "?" if len(names) > 1 else "".join(names)
+
+
+def _factors(axes: Any) -> list[str]:
+    return [name for axis in axes or () for piece in axis for name, _ in piece]
+
+
+def _experts_after(node: Node, graph: Graph) -> int:
+    """The number of experts, from the next call that counts their rows or multiplies by their weights."""
+    for later in graph.nodes[graph.nodes.index(node) if node in graph.nodes else 0 :]:
+        if later.op_type == "MoeComputeExpertTokens":
+            return int(later.attrs["num_experts"])
+        if later.op_type == "GroupedMatmul" and (weight := later.inputs[1]) is not None and weight.type.rank == 3:
+            return weight.type.shape[0]
+    raise Unsupported("nothing says how many experts there are; give it expert_num")
