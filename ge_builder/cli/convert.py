@@ -21,8 +21,8 @@ _TEXT_FORMATS = {"ge_proto": TextFormat.PROTO, "ge_onnx": TextFormat.ONNX, "read
 def command(source: str, target: Path, to: str | None, no_weights: bool) -> None:
     """Convert a graph file to another format.
 
-    IN is an .air, ge_proto or ge_onnx file. OUT's name gives the format: .air, .txt (ge_proto), .pbtxt (ge_onnx),
-    ge_readable*.txt, or .onnx for standard ONNX, which has no collectives.
+    IN is an .air, ge_proto, ge_onnx or ONNX file. OUT's name gives the format: .air, .txt (ge_proto),
+    .pbtxt (ge_onnx), ge_readable*.txt, or .onnx for standard ONNX, which has no collectives.
     """
     to = to or _format_of(target)
     if no_weights and to not in _TEXT_FORMATS:

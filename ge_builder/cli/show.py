@@ -21,8 +21,8 @@ from ge_builder.formats.variables import share_variable_types
 def command(file: str, summary: bool, scope: str | None, flat: bool, as_json: bool) -> None:
     """Print a graph file's summary and nodes.
 
-    FILE is an .air, ge_proto or ge_onnx file. The summary has the operator counts, the bytes of the weights and of the
-    caches, and each collective with its group and bytes. A large graph's equal layers are printed once.
+    FILE is an .air, ge_proto, ge_onnx or ONNX file. The summary has the operator counts, the bytes of the weights and
+    of the caches, and each collective with its group and bytes. A large graph's equal layers are printed once.
     """
     graph = formats.load(file)
     share_variable_types([graph])

@@ -51,8 +51,8 @@ def command(
 ) -> None:
     """Open a graph file in Netron.
 
-    FILE is an .air, ge_proto or ge_onnx file; by default the newest one here. It is served on loopback until Ctrl-C.
-    A large graph is folded: each scope is a box that opens, and equal layers are one box.
+    FILE is an .air, ge_proto, ge_onnx or ONNX file; by default the newest dump here. It is served on loopback until
+    Ctrl-C. A large graph is folded: each scope is a box that opens, and equal layers are one box.
 
     With --prove, give every rank's file, or their folder, or the file to draw in that folder.
     """

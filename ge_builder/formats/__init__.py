@@ -1,4 +1,4 @@
-"""Graphs to and from GE's files: `.air`, ge_proto, ge_onnx and the readable dump. Internal.
+"""Graphs to and from GE's files (`.air`, ge_proto, ge_onnx and the readable dump), and from standard ONNX. Internal.
 
 protobuf and onnx are imported only by the formats that need them.
 """
@@ -48,7 +48,7 @@ class TextFormat(Enum):
 
 
 def load(path: str | os.PathLike[str], *, only_air: bool = False) -> Graph:
-    """The graph of an `.air`, ge_proto or ge_onnx file, with its types inferred. Any fault is a `FormatError`."""
+    """The graph of an `.air`, ge_proto, ge_onnx or ONNX file, with its types inferred. Any fault is a `FormatError`."""
     from ge_builder.formats.loading import read_file
 
     return read_file(os.fspath(path), only_air=only_air)

@@ -42,6 +42,10 @@ def read_onnx(content: bytes, folder: str) -> Graph:
     require_version(max((int(x) for x in versions if x[:9].isdecimal() and len(x) < 10), default=0))
     if not source.HasField("graph"):
         raise FormatError("it holds no graph, so it is truncated or not a GE graph file")
+    if not versions and source.graph.node and not any(_name(x.op_type).startswith("ge:") for x in source.graph.node):
+        from ge_builder.formats.standard_onnx.model import convert_model
+
+        return convert_model(source, folder)
     subgraphs = [x.g for node in source.graph.node if node.op_type == "subgraph" for x in node.attribute[:1]]
     converter = _Converter(by_ge=not versions)
     for graph in (source.graph, *subgraphs):
@@ -70,7 +74,7 @@ class _Converter:
             if node.op_type == "subgraph":
                 continue
             if not _name(node.op_type).startswith("ge:"):
-                raise FormatError(f'it is standard ONNX, not a GE dump: its operator "{node.op_type}" lacks "ge:"')
+                raise FormatError(f'it mixes a GE dump with standard ONNX: its operator "{node.op_type}" lacks "ge:"')
             op = graph.op.add(name=_name(node.name), type=node.op_type[3:], input=map(_name, node.input))
             try:
                 self._fill(op, node, graph)

@@ -26,7 +26,7 @@ _PREFIXES = {DumpFormat.kOnnx: "ge_onnx", DumpFormat.kTxt: "ge_proto", DumpForma
 
 
 def load(path: PathLike) -> Graph:
-    """The graph in an `.air`, ge_proto or ge_onnx file, ours or GE's, whatever the file is called."""
+    """The graph in an `.air`, ge_proto, ge_onnx or standard ONNX file, whatever the file is called."""
     from ge_builder import formats
 
     return Graph._view(formats.load(expect_path("path", path)))

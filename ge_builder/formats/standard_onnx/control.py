@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
-from ge_builder.formats.standard_onnx.builder import INT64, Builder
-from ge_builder.formats.standard_onnx.call import Call
+from ge_builder.formats.standard_onnx.editor import INT64, OnnxEditor
+from ge_builder.formats.standard_onnx.node import OnnxNode
 from ge_builder.formats.standard_onnx.problems import Refusal, Unknown, printable
 from ge_builder.ir import Graph, TensorType, Value, sizes
 from ge_builder.ir.dtypes import to_numpy
@@ -28,9 +28,9 @@ class Captures:
     def __init__(self, first: int = 0) -> None:
         self.indexes: dict[Value, int] = {}
         self._first = first
-        self._inside: dict[tuple[Builder, Value], Value] = {}
+        self._inside: dict[tuple[OnnxEditor, Value], Value] = {}
 
-    def bring(self, g: Builder, outer: Value) -> Value:
+    def bring(self, g: OnnxEditor, outer: Value) -> Value:
         if outer.node.holds_constant and outer.type.value is not None and outer.type.size <= 64:
             return g.const(outer.type.value)
         if (g, outer) not in self._inside:
@@ -39,27 +39,27 @@ class Captures:
         return self._inside[g, outer]
 
 
-def _parameter(g: Builder, index: int, x: TensorType) -> Value:
+def _parameter(g: OnnxEditor, index: int, x: TensorType) -> Value:
     name = g.names.claim(f"{g.graph.name}_input_{index}")
     value = g.input(index, TensorType(x.dtype, sizes.plain(x.shape)), name)
     value.type = TensorType(x.dtype, sizes.named(x.shape, name))
     return value
 
 
-def _subgraph(g: Builder, name: str | bytes) -> Builder:
-    inner = Builder(g.names.claim(printable(name) or "subgraph", numbered=True), g.names)
+def _subgraph(g: OnnxEditor, name: str | bytes) -> OnnxEditor:
+    inner = OnnxEditor(g.names.claim(printable(name) or "subgraph", numbered=True), g.names)
     inner.scope = g.scope
     return inner
 
 
-def _finished(g: Builder, results: Sequence[Value]) -> Graph:
+def _finished(g: OnnxEditor, results: Sequence[Value]) -> Graph:
     g.set_outputs(results)
     g.remove_dead()
     g.graph.edited()
     return g.graph
 
 
-def _add(g: Builder, op_type: str, operands: Sequence[object], graphs: list[Graph]) -> list[Value]:
+def _add(g: OnnxEditor, op_type: str, operands: Sequence[object], graphs: list[Graph]) -> list[Value]:
     name = g.names.claim(op_type, numbered=True)
     node = make_node(name, prototype(op_type), operands, {}, [len(graphs[-1].outputs)], None, g.scope)
     node.subgraphs = graphs
@@ -69,11 +69,11 @@ def _add(g: Builder, op_type: str, operands: Sequence[object], graphs: list[Grap
     return list(node.outputs)
 
 
-def _if(frame: Frame, c: Call) -> Sequence[Value | None]:
-    branches: list[onnx.GraphProto] = [c.attr("then_branch"), c.attr("else_branch")]
-    if any(len(branch.output) != len(c.outputs) for branch in branches):
+def _if(frame: Frame, n: OnnxNode) -> Sequence[Value | None]:
+    branches: list[onnx.GraphProto] = [n.attr("then_branch"), n.attr("else_branch")]
+    if any(len(branch.output) != len(n.outputs) for branch in branches):
         raise Refusal("its branches must have as many outputs as it has")
-    cond = frame.g.scalar(c[0])
+    cond = frame.g.scalar(n[0])
     if cond.type.value is not None:
         return frame.inner().run_graph(branches[not cond.type.value])
     captures, graphs = Captures(), []
@@ -85,14 +85,14 @@ def _if(frame: Frame, c: Call) -> Sequence[Value | None]:
     return _add(frame.g, "If", [cond, list(captures.indexes)], graphs) if len(graphs) == 2 else ()
 
 
-def _loop(frame: Frame, c: Call) -> Sequence[Value | None]:
+def _loop(frame: Frame, n: OnnxNode) -> Sequence[Value | None]:
     """While carries the pass's number, the condition, the limit, ONNX's values, the captures and the stacks."""
-    g, body = frame.g, c.attr("body")
-    limit, cond, held = c.optional(0), c.optional(1), len(body.input) - 2
-    if held < 0 or len(body.output) <= held or c.optional(held + 2):
+    g, body = frame.g, n.attr("body")
+    limit, cond, held = n.optional(0), n.optional(1), len(body.input) - 2
+    if held < 0 or len(body.output) <= held or n.optional(held + 2):
         raise Refusal("its body's inputs and outputs don't fit its own")
     start = [g.const(0, INT64), g.scalar(cond) if cond else g.const(True)]
-    start += [g.scalar(limit) if limit else g.const(2**63 - 1, INT64), *(c[k + 2] for k in range(held))]
+    start += [g.scalar(limit) if limit else g.const(2**63 - 1, INT64), *(n[k + 2] for k in range(held))]
     types = [x.type.bare() for x in start]
     while True:  # a size that the body changes must not be folded into it; each round only forgets sizes
         inner, captures = _subgraph(g, body.name), Captures(len(start))
@@ -127,4 +127,4 @@ def _numbers(x: TensorType) -> list[object]:
     return list(map(sizes.number_of, x.shape))
 
 
-CONTROL_FLOW: dict[str, Callable[[Frame, Call], Sequence[Value | None]]] = {"If": _if, "Loop": _loop}
+CONTROL_FLOW: dict[str, Callable[[Frame, OnnxNode], Sequence[Value | None]]] = {"If": _if, "Loop": _loop}

@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ge_builder.error import FormatError, PortabilityWarning
-from ge_builder.formats.standard_onnx.builder import Builder
+from ge_builder.formats.standard_onnx.editor import OnnxEditor
 from ge_builder.formats.standard_onnx.problems import Refusal, damaged, printable, quoted
 from ge_builder.formats.standard_onnx.raising import raise_fused
 from ge_builder.formats.standard_onnx.tensors import declared_type
@@ -57,7 +57,7 @@ def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 def _convert(model: onnx.ModelProto, folder: str) -> Graph:
     conversion, source = Conversion(model, folder), model.graph
-    g = Builder(printable(source.name) or "graph", conversion.names)
+    g = OnnxEditor(printable(source.name) or "graph", conversion.names)
     frame = Frame(conversion, g, opsets_of(model))
     stored = {x.name for x in source.initializer} | {x.values.name for x in source.sparse_initializer}
     fed = [x for x in source.input if x.name not in stored]

@@ -10,10 +10,10 @@ import onnx
 
 from ge_builder.error import FormatError, GeError
 from ge_builder.formats.standard_onnx import structure
-from ge_builder.formats.standard_onnx.builder import Builder, Names
-from ge_builder.formats.standard_onnx.call import Call, Results
 from ge_builder.formats.standard_onnx.control import CONTROL_FLOW, Captures
 from ge_builder.formats.standard_onnx.converters import CONVERTERS
+from ge_builder.formats.standard_onnx.editor import Names, OnnxEditor
+from ge_builder.formats.standard_onnx.node import OnnxNode, Results
 from ge_builder.formats.standard_onnx.problems import Problems, Refusal, Unknown, damaged, printable, quoted
 from ge_builder.formats.standard_onnx.tensors import read_tensor, type_proto
 from ge_builder.ir import UNKNOWN, Value
@@ -55,7 +55,7 @@ class Frame:
     """The tensors of one graph or one call of a function, by name. None stands for one that was refused."""
 
     conversion: Conversion
-    g: Builder
+    g: OnnxEditor
     opsets: Mapping[str, int]
     values: dict[str, Value | None] = field(default_factory=dict)
     attrs: Attrs = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Frame:
     """Inside ONNX's definition of an operator: that operator and its node's name, which take the blame."""
     depth: int = 0
 
-    def inner(self, g: Builder | None = None, captures: Captures | None = None) -> Frame:
+    def inner(self, g: OnnxEditor | None = None, captures: Captures | None = None) -> Frame:
         """The frame of a subgraph, which sees this one's tensors. With no builder of its own it is inlined."""
         return replace(self, g=g or self.g, values={}, outer=self, captures=captures, depth=self.depth + 1)
 
@@ -155,7 +155,7 @@ class Frame:
         domain = _domain(node.domain)
         if (schema := _schema(printable(node.op_type), self.opsets.get(domain, 0), domain)) is None:
             raise Refusal("it is no operator of the model's opset" if not domain else "it has no converter")
-        call = Call(schema, inputs, attrs, list(node.output), self.conversion.folder)
+        call = OnnxNode(schema, inputs, attrs, list(node.output), self.conversion.folder)
         results: Results = None
         if not domain and schema.name in CONTROL_FLOW:
             return CONTROL_FLOW[schema.name](self, call)

@@ -224,13 +224,24 @@ class _Softmax(Op):
         over = tuple(self.axes) if x.ndim else ()
         shifted = x - x.max(over, keepdims=True, initial=-np.inf)
         powers = np.exp(shifted)
-        total = powers.sum(over, keepdims=True)
-        result: Array = shifted - np.log(total) if self.logarithmic else powers / total
-        return result
+        if not self.logarithmic:
+            return np.asarray(powers / powers.sum(over, keepdims=True))
+        ones = np.floor(powers)  # summed apart, so that the log of a probability near 1 keeps its digits
+        rest = (powers - ones).sum(over, keepdims=True) + (ones.sum(over, keepdims=True) - 1)
+        return np.asarray(shifted - np.log1p(rest))
 
     def lower(self, onnx: Emitter, x: Operand) -> Operand:
         if not x.rank:
             return x - x if self.logarithmic else onnx.Exp(x - x)
+        y = self._lowered(onnx, x)
+        if not self.logarithmic or onnx.exporting:
+            return y
+        # The log of a probability near 1 has lost its digits, which the sum of the other probabilities still has.
+        is_near = onnx.Greater(y, -1e-3 if x.dtype is d.FLOAT else -1e-7)
+        rest = onnx.ReduceSum(onnx.Where(is_near, 0.0, onnx.Exp(y)), self.axes)
+        return onnx.Where(is_near, rest * (rest * -0.5 - 1), y)
+
+    def _lowered(self, onnx: Emitter, x: Operand) -> Operand:
         if len(self.axes) == 1 and x.dtype is d.FLOAT:
             return (onnx.LogSoftmax if self.logarithmic else onnx.Softmax)(x, axis=self.axes[0])
         shifted = x - onnx.ReduceMax(x, self.axes)

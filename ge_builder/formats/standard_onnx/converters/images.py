@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ge_builder.formats.standard_onnx.builder import Builder, rank
-from ge_builder.formats.standard_onnx.call import Call, Results, converts
+from ge_builder.formats.standard_onnx.editor import OnnxEditor, rank
+from ge_builder.formats.standard_onnx.node import OnnxNode, Results, converts
 from ge_builder.formats.standard_onnx.problems import Refusal, Unknown
 from ge_builder.ir import Desc, Format, Value
 
@@ -35,10 +35,10 @@ class _Window:
     def flat_pads(self) -> list[int]:
         return [amount for pair in self.pads for amount in pair]
 
-    def image(self, g: Builder, x: Value) -> Value:
+    def image(self, g: OnnxEditor, x: Value) -> Value:
         return g.value("Unsqueeze", x, axes=[2]) if self.is_flat else x
 
-    def result(self, g: Builder, y: Value) -> Value:
+    def result(self, g: OnnxEditor, y: Value) -> Value:
         return g.value("Squeeze", y, axis=[2]) if self.is_flat else y
 
 
@@ -46,16 +46,16 @@ def _halves(total: int, mode: str) -> tuple[int, int]:
     return (total // 2, total - total // 2) if mode == "SAME_UPPER" else (total - total // 2, total // 2)
 
 
-def _window(c: Call, sides: Sequence[int], most_axes: int) -> _Window:
-    axes, mode = len(sides), c.choice("auto_pad", _AUTO_PADS)
+def _window(n: OnnxNode, sides: Sequence[int], most_axes: int) -> _Window:
+    axes, mode = len(sides), n.choice("auto_pad", _AUTO_PADS)
     if not 1 <= axes <= most_axes:
         raise Refusal(f"a window of {axes} axes is not converted")
-    strides, dilations = c.attr("strides") or [1] * axes, c.attr("dilations") or [1] * axes
-    amounts = c.attr("pads") or [0] * 2 * axes
+    strides, dilations = n.attr("strides") or [1] * axes, n.attr("dilations") or [1] * axes
+    amounts = n.attr("pads") or [0] * 2 * axes
     pads = list(zip(amounts[:axes], amounts[axes:], strict=True)) if mode == "NOTSET" else [(0, 0)] * axes
-    if mode.startswith("SAME") and c.op_type != "ConvTranspose":
+    if mode.startswith("SAME") and n.op_type != "ConvTranspose":
         pads = []
-        for size, side, stride, dilation in zip(_lengths(c[0]), sides, strides, dilations, strict=True):
+        for size, side, stride, dilation in zip(_lengths(n[0]), sides, strides, dilations, strict=True):
             if size < 0 and stride > 1:
                 raise Unknown(f"auto_pad={mode} with a stride needs fixed sizes")
             pads.append(_halves(max((side - 1) * dilation - (max(size, 1) - 1) % stride, 0), mode))
@@ -67,40 +67,40 @@ def _lengths(x: Value) -> Sequence[int]:
     return x.type.shape[2 : rank(x)]
 
 
-def _filter_sides(c: Call) -> Sequence[int]:
-    sides = c.attr("kernel_shape") or _lengths(c[1])
-    if -1 in sides:
+def _filter_sides(n: OnnxNode) -> Sequence[int]:
+    sides = n.attr("kernel_shape") or _lengths(n[1])
+    if -1 in sides and (n.attr("auto_pad").startswith("SAME") or n.attr("output_shape")):
         raise Unknown("the filter's size is known only at run time")
     return sides
 
 
-def _sliding(c: Call, window: _Window) -> dict[str, object]:
+def _sliding(n: OnnxNode, window: _Window) -> dict[str, object]:
     return {
         "strides": [1, 1, *window.strides],
         "pads": window.flat_pads,
         "dilations": [1, 1, *window.dilations],
-        "groups": c.attr("group"),
+        "groups": n.attr("group"),
         "data_format": "NCHW" if len(window.sides) == 2 else "NCDHW",
     }
 
 
 @converts("Conv")
-def _conv(g: Builder, c: Call) -> Results:
-    window = _window(c, _filter_sides(c), 3)
-    operands = window.image(g, c[0]), window.image(g, c[1]), c.optional(2)
-    y = g.value(f"Conv{len(window.sides)}D", *operands, **_sliding(c, window))
+def _conv(g: OnnxEditor, n: OnnxNode) -> Results:
+    window = _window(n, _filter_sides(n), 3)
+    operands = window.image(g, n[0]), window.image(g, n[1]), n.optional(2)
+    y = g.value(f"Conv{len(window.sides)}D", *operands, **_sliding(n, window))
     return window.result(g, as_images(y, 1))
 
 
 @converts("ConvTranspose")
-def _conv_transpose(g: Builder, c: Call) -> Results:
-    window, mode = _window(c, _filter_sides(c), 2), c.attr("auto_pad")
-    x, weights = window.image(g, c[0]), window.image(g, c[1])
-    extras = [0, 0, *c.attr("output_padding", ())][-2:]
-    stated = [1, *c.attr("output_shape")[-2 + window.is_flat :]][-2:] if c.attr("output_shape") else None
+def _conv_transpose(g: OnnxEditor, n: OnnxNode) -> Results:
+    window, mode = _window(n, _filter_sides(n), 2), n.attr("auto_pad")
+    x, weights = window.image(g, n[0]), window.image(g, n[1])
+    extras = [0, 0, *n.attr("output_padding", ())][-2:]
+    stated = [1, *n.attr("output_shape")[-2 + window.is_flat :]][-2:] if n.attr("output_shape") else None
     lengths = []
     for k, (side, stride, dilation) in enumerate(zip(window.sides, window.strides, window.dilations, strict=True)):
-        beyond = (side - 1) * dilation + 1 + extras[k] - stride  # the length past size * stride, before padding
+        beyond = (int(side) - 1) * dilation + 1 + extras[k] - stride  # the length past size * stride, before padding
         if stated:
             if x.type.shape[2 + k] < 0:
                 raise Unknown("output_shape needs fixed sizes")
@@ -108,28 +108,43 @@ def _conv_transpose(g: Builder, c: Call) -> Results:
             window.pads[k], beyond = _halves(max(total, 0), mode), beyond - min(total, 0)
         elif mode.startswith("SAME"):
             window.pads[k] = _halves(max(beyond, 0), mode)
-        lengths.append(g.value("Add", g.value("Mul", g.size(x, 2 + k), stride), beyond - sum(window.pads[k])))
-    shape = g.vector([g.size(x, 0), g.value("Mul", g.size(weights, 1), c.attr("group")), *lengths])
-    attrs = _sliding(c, window) | {"output_padding": [0, 0, *extras]}
-    node = g.node("Conv2DTranspose", shape, x, weights, c.optional(2), **attrs)
+        steps = g.value("Mul", g.size(x, 2 + k), stride), g.value("Mul", g.size(weights, 2 + k), dilation)
+        lengths.append(g.value("Add", g.value("Add", *steps), beyond - int(side) * dilation - sum(window.pads[k])))
+    shape = g.vector([g.size(x, 0), g.value("Mul", g.size(weights, 1), n.attr("group")), *lengths])
+    attrs = _sliding(n, window) | {"output_padding": [0, 0, *extras]}
+    node = g.node("Conv2DTranspose", shape, x, weights, n.optional(2), **attrs)
     node.input_descs = {slot: Desc(format=Format.FORMAT_NCHW, origin_format=Format.FORMAT_NCHW) for slot in (1, 2)}
     return window.result(g, node.outputs[0])
 
 
 @converts("MaxPool", "AveragePool")
-def _pool(g: Builder, c: Call) -> Results:
-    c.ignore("storage_order")  # it orders the indices, which are not converted
-    window = _window(c, c.attr("kernel_shape"), 2)
-    x, ceil_mode = window.image(g, c[0]), bool(c.attr("ceil_mode")) and c.attr("auto_pad") == "NOTSET"
+def _pool(g: OnnxEditor, n: OnnxNode) -> Results:
+    n.ignore("storage_order")  # it orders the indices, which are not converted
+    window = _window(n, n.attr("kernel_shape"), 3)
+    if len(window.sides) == 2:
+        return window.result(g, _pooled(g, n, window.image(g, n[0]), window))
+    # A box's maximum or mean is that of its planes'.
+    batch, channels, depth, *sides = g.sizes(n[0])
+    x = g.reshape(n[0], [batch, g.product([channels, depth]), *sides])
+    y = _pooled(g, n, x, _Window(window.sides[1:], window.strides[1:], window.dilations[1:], window.pads[1:], False))
+    sides = g.sizes(y)[2:]
+    along = [[items[0], 1] for items in (window.sides, window.strides, window.dilations)]
+    across = _Window(along[0], along[1], along[2], [window.pads[0], (0, 0)], False)
+    y = _pooled(g, n, g.reshape(y, [batch, channels, depth, g.product(sides)]), across)
+    return g.reshape(y, [*g.sizes(y)[:3], *sides])
+
+
+def _pooled(g: OnnxEditor, n: OnnxNode, x: Value, window: _Window) -> Value:
+    ceil_mode = bool(n.attr("ceil_mode")) and n.attr("auto_pad") == "NOTSET"
     if max(window.dilations) > 1:
-        if c.op_type != "MaxPool" or any(before != after for before, after in window.pads):
+        if n.op_type != "MaxPool" or any(before != after for before, after in window.pads):
             raise Refusal("dilations are converted only for MaxPool with even padding")
         lists = {"ksize": window.sides, "strides": window.strides, "dilation": window.dilations}
         framed = {name: [1, *items, 1] for name, items in (lists | {"pads": window.flat_pads[::2]}).items()}
-        return window.result(g, as_images(g.value("MaxPoolWithArgmaxV1", x, ceil_mode=ceil_mode, **framed)))
+        return as_images(g.value("MaxPoolWithArgmaxV1", x, ceil_mode=ceil_mode, **framed))
     attrs = {"ksize": [1, 1, *window.sides], "strides": [1, 1, *window.strides], "pads": window.flat_pads}
-    if c.op_type == "MaxPool":
+    if n.op_type == "MaxPool":
         y = g.value("MaxPoolV3", x, ceil_mode=ceil_mode, **attrs)
     else:
-        y = g.value("AvgPoolV2", x, ceil_mode=ceil_mode, exclusive=not c.attr("count_include_pad"), **attrs)
-    return window.result(g, as_images(y))
+        y = g.value("AvgPoolV2", x, ceil_mode=ceil_mode, exclusive=not n.attr("count_include_pad"), **attrs)
+    return as_images(y)

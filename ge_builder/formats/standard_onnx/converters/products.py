@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ge_builder.formats.standard_onnx.builder import Builder, ints, rank
-from ge_builder.formats.standard_onnx.call import Call, Results, converts
+from ge_builder.formats.standard_onnx.editor import OnnxEditor, ints, rank
+from ge_builder.formats.standard_onnx.node import OnnxNode, Results, converts
 from ge_builder.formats.standard_onnx.problems import Refusal
 from ge_builder.ir import DataType, Value
 
@@ -17,12 +17,12 @@ def _untransposed(x: Value) -> tuple[Value, bool]:
     return x, False
 
 
-def _turned(g: Builder, x: Value) -> Value:
+def _turned(g: OnnxEditor, x: Value) -> Value:
     last = rank(x) - 1
     return g.transpose(x, [*range(last - 1), last, last - 1]) if last else x
 
 
-def _product(g: Builder, a: Value, b: Value) -> Value:
+def _product(g: OnnxEditor, a: Value, b: Value) -> Value:
     if rank(b) == 1:
         return g.value("Squeeze", _product(g, a, g.value("Unsqueeze", b, axes=[1])), axis=[-1])
     if rank(a) == 1:
@@ -34,16 +34,16 @@ def _product(g: Builder, a: Value, b: Value) -> Value:
 
 
 @converts("MatMul")
-def _matmul(g: Builder, c: Call) -> Results:
-    return _product(g, c[0], c[1])
+def _matmul(g: OnnxEditor, n: OnnxNode) -> Results:
+    return _product(g, n[0], n[1])
 
 
 @converts("MatMulInteger")
-def _matmul_integer(g: Builder, c: Call) -> Results:
+def _matmul_integer(g: OnnxEditor, n: OnnxNode) -> Results:
     operands = []
     for side in (0, 1):
-        x = g.cast(c[side], DataType.DT_INT32)
-        if zero := c.optional(side + 2):
+        x = g.cast(n[side], DataType.DT_INT32)
+        if zero := n.optional(side + 2):
             zero = g.along(zero, 0, 2) if not side and rank(zero) == 1 else zero
             x = g.value("Sub", x, g.cast(zero, DataType.DT_INT32))
         operands.append(x)
@@ -51,9 +51,9 @@ def _matmul_integer(g: Builder, c: Call) -> Results:
 
 
 @converts("Gemm")
-def _gemm(g: Builder, c: Call) -> Results:
-    alpha, beta, addend = c.attr("alpha"), c.attr("beta"), c.optional(2)
-    a, b = (_turned(g, c[side]) if c.attr(name) else c[side] for side, name in enumerate(("transA", "transB")))
+def _gemm(g: OnnxEditor, n: OnnxNode) -> Results:
+    alpha, beta, addend = n.attr("alpha"), n.attr("beta"), n.optional(2)
+    a, b = (_turned(g, n[side]) if n.attr(name) else n[side] for side, name in enumerate(("transA", "transB")))
     y = _product(g, a, b)
     is_bias = addend and alpha == beta == 1 and addend.type.static and addend.type.shape == y.type.shape[1:]
     if is_bias and y.node.op_type == "MatMul":
@@ -73,7 +73,7 @@ def _spelt(term: str, axes: int) -> list[str]:
     return [*before, *(f".{k:02}" for k in range(hidden, 0, -1)), *after]
 
 
-def _diagonal(g: Builder, x: Value, labels: list[str]) -> tuple[Value, list[str]]:
+def _diagonal(g: OnnxEditor, x: Value, labels: list[str]) -> tuple[Value, list[str]]:
     """The operand with each label once."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         pair = [k for k, label in enumerate(labels) if label == repeated[0]][:2]
@@ -86,12 +86,12 @@ def _diagonal(g: Builder, x: Value, labels: list[str]) -> tuple[Value, list[str]
     return x, labels
 
 
-def _summed(g: Builder, x: Value, labels: list[str], kept: set[str]) -> tuple[Value, list[str]]:
+def _summed(g: OnnxEditor, x: Value, labels: list[str], kept: set[str]) -> tuple[Value, list[str]]:
     axes = [k for k, label in enumerate(labels) if label not in kept]
     return g.value("ReduceSum", x, axes) if axes else x, [label for label in labels if label in kept]
 
 
-def _contracted(g: Builder, a: Value, left: list[str], b: Value, right: list[str], kept: set[str]) -> Value:
+def _contracted(g: OnnxEditor, a: Value, left: list[str], b: Value, right: list[str], kept: set[str]) -> Value:
     """The product of two operands, whose axes are the shared labels that are kept, then a's own, then b's own."""
     batch = [label for label in left if label in right and label in kept]
     inner = [label for label in left if label in right and label not in kept]
@@ -111,15 +111,15 @@ def _contracted(g: Builder, a: Value, left: list[str], b: Value, right: list[str
 
 
 @converts("Einsum")
-def _einsum(g: Builder, c: Call) -> Results:
-    terms, arrow, result = c.attr("equation").replace(" ", "").partition("->")
-    spelt = [_spelt(term, rank(x)) for term, x in zip(terms.split(","), c.inputs, strict=True)]
+def _einsum(g: OnnxEditor, n: OnnxNode) -> Results:
+    terms, arrow, result = n.attr("equation").replace(" ", "").partition("->")
+    spelt = [_spelt(term, rank(x)) for term, x in zip(terms.split(","), n.inputs, strict=True)]
     every = [label for labels in spelt for label in labels]
     hidden = {label for label in every if label.startswith(".")}
     if not arrow:
         result = "..." + "".join(sorted(label for label in every if label not in hidden and every.count(label) == 1))
     wanted = _spelt(result, len(result.replace("...", "")) + len(hidden) * ("..." in result))
-    (y, left), *rest = [_diagonal(g, x, labels) for x, labels in zip(c.inputs, spelt, strict=True)]
+    (y, left), *rest = [_diagonal(g, x, labels) for x, labels in zip(n.inputs, spelt, strict=True)]
     for index, (x, right) in enumerate(rest):
         kept = {*wanted, *(label for _, labels in rest[index + 1 :] for label in labels)}
         (y, left), (x, right) = _summed(g, y, left, kept | set(right)), _summed(g, x, right, kept | set(left))

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ge_builder.formats.standard_onnx.builder import INT64, Builder, count, ints, rank
-from ge_builder.formats.standard_onnx.call import Call, Results, converts
 from ge_builder.formats.standard_onnx.converters.images import as_images
+from ge_builder.formats.standard_onnx.editor import INT64, OnnxEditor, count, ints, rank
+from ge_builder.formats.standard_onnx.node import OnnxNode, Results, converts
 from ge_builder.formats.standard_onnx.problems import Refusal
 from ge_builder.ir import DataType, Value, sizes
 from ge_builder.ir.dtypes import INTEGRAL
@@ -25,25 +25,25 @@ _ROUNDINGS = {
 
 
 @converts("Resize", "Upsample")
-def _resize(g: Builder, c: Call) -> Results:
-    c.ignore("extrapolation_value")  # only for tf_crop_and_resize
-    mode = c.choice("mode", {name: name for name in ("nearest", "linear", "cubic")})
-    transform = c.choice("coordinate_transformation_mode", {name: name for name in _TRANSFORMS}, "asymmetric")
-    rounding, steepness = c.choice("nearest_mode", _ROUNDINGS, "floor"), c.attr("cubic_coeff_a")
-    c.choice("antialias", {0: 0}, 0)
-    x = c[0]
+def _resize(g: OnnxEditor, n: OnnxNode) -> Results:
+    n.ignore("extrapolation_value")  # only for tf_crop_and_resize
+    mode = n.choice("mode", {name: name for name in ("nearest", "linear", "cubic")})
+    transform = n.choice("coordinate_transformation_mode", {name: name for name in _TRANSFORMS}, "asymmetric")
+    rounding, steepness = n.choice("nearest_mode", _ROUNDINGS, "floor"), n.attr("cubic_coeff_a")
+    n.choice("antialias", {0: 0}, 0)
+    x = n[0]
     if mode != "nearest" and x.type.dtype in INTEGRAL:
         raise Refusal("ONNX does not say how interpolated integers are rounded")
     old, new, scales = g.sizes(x), g.sizes(x), {}
-    axes = [axis_of(axis, rank(x)) for axis in c.attr("axes") or range(rank(x))]
-    lengths = c.optional(3)
+    axes = [axis_of(axis, rank(x)) for axis in n.attr("axes") or range(rank(x))]
+    lengths = n.optional(3)
     for k, axis in enumerate(axes):
         if lengths and count(lengths):
             new[axis] = g.item(lengths, k)
             scale = g.value("RealDiv", g.cast(new[axis], _FLOAT), g.cast(old[axis], _FLOAT))
             is_kept = _is_same(old[axis], new[axis])
         else:
-            given = g.const(np.float32(c.attr("scales"))) if c.version < 9 else c[1 if c.version < 11 else 2]
+            given = g.const(np.float32(n.attr("scales"))) if n.version < 9 else n[1 if n.version < 11 else 2]
             scale = g.item(given, k)
             new[axis], is_kept = _scaled(g, old[axis], scale), scale.type.value == 1
         if not is_kept:
@@ -51,7 +51,7 @@ def _resize(g: Builder, c: Call) -> Results:
     is_whole = all(scale.type.value is not None and scale.type.value in (2, 4, 8) for scale in scales.values())
     is_image = rank(x) == 4 and min(scales, default=0) >= 2
     if (mode, transform, rounding) == ("nearest", "asymmetric", _ROUNDINGS["floor"]) and is_whole and is_image:
-        return as_images(g.value("ResizeNearestNeighborV2", x, g.vector(new[2:])))
+        return as_images(g.value("ResizeNearestNeighborV2", x, g.cast(g.vector(new[2:]), DataType.DT_INT32)))
     y = x if mode == "nearest" or x.type.dtype is DataType.DT_DOUBLE else g.cast(x, _FLOAT)
     for axis, scale in scales.items():
         places = _source_places(g, transform, old[axis], new[axis], scale)
@@ -64,7 +64,7 @@ def _resize(g: Builder, c: Call) -> Results:
         if mode == "nearest":
             y = taken(g.value(rounding[0], g.value("Add", places, rounding[1])))
         else:
-            y = _interpolated(g, c, taken, places, axis, steepness if mode == "cubic" else None)
+            y = _interpolated(g, n, taken, places, axis, steepness if mode == "cubic" else None)
     return g.cast(y, x.type.dtype)
 
 
@@ -73,13 +73,13 @@ def _is_same(a: Value, b: Value) -> bool:
     return first is not None and second is not None and sizes.same(first, second)
 
 
-def _scaled(g: Builder, size: Value, scale: Value) -> Value:
+def _scaled(g: OnnxEditor, size: Value, scale: Value) -> Value:
     if (known := ints(scale)) and float(known[0]).is_integer():
         return g.value("Mul", size, int(known[0]))
     return g.cast(g.value("Mul", g.cast(size, _FLOAT), scale), INT64)
 
 
-def _source_places(g: Builder, transform: str, old: Value, new: Value, scale: Value) -> Value:
+def _source_places(g: OnnxEditor, transform: str, old: Value, new: Value, scale: Value) -> Value:
     """Where each element of the result lies along the operand's axis."""
     places, old, new = (g.cast(x, _FLOAT) for x in (g.value("Range", 0, new, 1), old, new))
     if transform == "asymmetric":
@@ -96,7 +96,7 @@ def _source_places(g: Builder, transform: str, old: Value, new: Value, scale: Va
 
 
 def _interpolated(
-    g: Builder, c: Call, taken: Callable[[Value], Value], places: Value, axis: int, steepness: float | None
+    g: OnnxEditor, n: OnnxNode, taken: Callable[[Value], Value], places: Value, axis: int, steepness: float | None
 ) -> Value:
     """The weighted sum of the two neighbours of each place, or with Keys' cubic of `steepness` of the four."""
     below, terms = g.value("Floor", places), []
@@ -113,7 +113,7 @@ def _interpolated(
         for coefficient in coefficients[1:]:
             weight = g.value("Add", g.value("Mul", weight, distance), coefficient)
         part = taken(at)
-        terms.append(g.value("Mul", part, g.cast(g.along(weight, axis, rank(c[0])), part.type.dtype)))
+        terms.append(g.value("Mul", part, g.cast(g.along(weight, axis, rank(n[0])), part.type.dtype)))
     total = terms[0]
     for term in terms[1:]:
         total = g.value("Add", total, term)

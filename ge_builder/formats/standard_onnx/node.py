@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from ge_builder.formats.standard_onnx.builder import INT64, Builder
+from ge_builder.formats.standard_onnx.editor import INT64, OnnxEditor
 from ge_builder.formats.standard_onnx.problems import Refusal, printable
 from ge_builder.formats.standard_onnx.tensors import read_tensor
 from ge_builder.ir import Value
 
 Results: TypeAlias = Value | Sequence[Value | None] | None
-Converter: TypeAlias = Callable[[Builder, "Call"], Results]
+Converter: TypeAlias = Callable[[OnnxEditor, "OnnxNode"], Results]
 """Gives the node's outputs, or None to have the function that ONNX defines for it inlined."""
 
 CONVERTERS: dict[str, Converter] = {}
@@ -27,7 +27,7 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
     return register
 
 
-class Call:
+class OnnxNode:
     """A node's operands and attributes. One that the converter never asks for must have its default."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Call:
         """Pass over attributes that can't change this call's result."""
         self._asked.update(names)
 
-    def listed(self, g: Builder, index: int, name: str) -> Value | None:
+    def listed(self, g: OnnxEditor, index: int, name: str) -> Value | None:
         """Integers that are an input, and were an attribute in older opsets."""
         given = self.attr(name)
         return self.optional(index) if given is None else g.const(given, INT64)

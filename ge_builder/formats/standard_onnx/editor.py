@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ge_builder.formats.standard_onnx.problems import Unknown
+from ge_builder.formats.standard_onnx.problems import Refusal, Unknown
 from ge_builder.ir import DataType, Graph, Node, TensorData, TensorType, Value, sizes
 from ge_builder.ir.dtypes import NARROW_FLOATS, to_numpy
 from ge_builder.ir.polynomial import Kind, Polynomial, Symbol
@@ -34,7 +34,13 @@ def ints(x: Value | None) -> list[int] | None:
 def count(x: Value) -> int:
     if x.type.size < 0:
         raise Unknown("the length of a list of axes or sizes is known only at run time")
+    if x.type.size > _SMALL:
+        raise Refusal(f"it lists more than {_SMALL} axes or sizes")
     return x.type.size
+
+
+def axis_from_start(x: Value, axis: int) -> int:
+    return axis_of(axis, x.type.rank) if x.type.ranked else axis
 
 
 class Names:
@@ -52,7 +58,7 @@ class Names:
         return found
 
 
-class Builder(Editor):
+class OnnxEditor(Editor):
     def __init__(self, name: str, names: Names) -> None:
         super().__init__(Graph(name))
         self.names = names
@@ -75,9 +81,12 @@ class Builder(Editor):
         return value
 
     def weight(self, name: str, data: TensorData) -> Value:
+        """An initializer. Scalars and short lists of indices are an operator's arguments, and get no origin."""
+        if not data.shape or (data.dtype in _INDEX and len(data.shape) == 1 and data.type.size <= _SMALL):
+            data.origin = None
         value = self.const(data)
         self.rename(value.node, name)
-        if data.type.size > 1 and data.dtype not in _INDEX:
+        if data.origin is not None:
             self._from_weights.add(value)
         return value
 
@@ -120,6 +129,10 @@ class Builder(Editor):
 
     def widened(self, x: Value) -> Value:
         return self.cast(x, DataType.DT_FLOAT) if x.type.dtype in NARROW_FLOATS else x
+
+    def axes_from_start(self, x: Value, axes: Value) -> Value:
+        known = ints(axes)
+        return axes if known is None else self.const([axis_from_start(x, axis) for axis in known], INT64)
 
     def like(self, x: Value, number: float) -> Value:
         """A scalar of x's dtype."""
