@@ -141,6 +141,11 @@ class OnnxEditor(Editor):
         return self.const(number, x.type.dtype)
 
     def shape(self, x: Value) -> Value:
+        """Sizes that were read before are not read from x, so that a shape does not wait for an activation."""
+        if x.type.ranked and not x.type.static:
+            found = [n if n >= 0 else self._by_content.get((INT64, (), (sizes.number_of(n),))) for n in x.type.shape]
+            if None not in found:
+                return self.vector([size for size in found if size is not None])
         return self.value("Shape", x, dtype=INT64)
 
     def size(self, x: Value, axis: int | Value) -> Value:

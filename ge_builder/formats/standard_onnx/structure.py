@@ -38,7 +38,8 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
-        own = {x.name for x in (*graph.input, *graph.initializer)} | {y for x in graph.node for y in x.output}
+        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
         used = itertools.chain((y.name for y in graph.output), *map(_reads, graph.node))
         yield from (name for name in used if name not in own)
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from torch import nn
 
 import ge_builder
-from ge_builder.cli import main
+from ge_builder.cli import _group
 from ge_builder.ir import sizes
 from tests.support.environment import require
 from tests.support.graphs import run
@@ -135,10 +135,10 @@ def test_an_opset_that_broadcasts_by_attributes_is_upgraded():
 
 def test_the_commands_and_the_text_form():
     path = saved("g (float[n,2] x) => (float[n,2] y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }")
-    assert "float32[n,2]" in CliRunner().invoke(main, ["show", path]).output
+    assert "float32[n,2]" in CliRunner().invoke(_group, ["show", path]).output
     onnx.save(onnx.load(path), "model.textproto")
     for arguments in (["check", path, path], ["convert", "model.textproto", "model.air"]):
-        assert CliRunner().invoke(main, arguments).exit_code == 0
+        assert CliRunner().invoke(_group, arguments).exit_code == 0
     np.testing.assert_array_equal(run(ge_builder.load("model.air"), np.float32([[1, 1]])), [[[4, 6]]])
 
 

@@ -39,7 +39,7 @@ def test_a_loop_may_grow_its_value():
 @pytest.mark.parametrize("name", sorted({row.op.__name__ for row in ROWS}))
 def test_each_operator_gives_its_oracles_result(name):
     for row in [row for row in ROWS if row.op.__name__ == name][:2]:
-        arrays = arrays_of(row, row.over[-1])
+        arrays = arrays_of(row, row.over[0])
         with warnings.catch_warnings(action="ignore", category=GeWarning):
             graph, _, feeds = build(
                 row, arrays, lambda x: {"shape": [-1, *x.shape[1:]]} if x.ndim > 1 and x.size else {}

@@ -52,7 +52,9 @@ def _window(n: OnnxNode, sides: Sequence[int], most_axes: int) -> _Window:
         raise Refusal(f"a window of {axes} axes is not converted")
     strides, dilations = n.attr("strides") or [1] * axes, n.attr("dilations") or [1] * axes
     amounts = n.attr("pads") or [0] * 2 * axes
-    pads = list(zip(amounts[:axes], amounts[axes:], strict=True)) if mode == "NOTSET" else [(0, 0)] * axes
+    pads: list[tuple[int, int]] = list(zip(amounts[:axes], amounts[axes:], strict=True))
+    if mode != "NOTSET":
+        pads = [(0, 0)] * axes
     if mode.startswith("SAME") and n.op_type != "ConvTranspose":
         pads = []
         for size, side, stride, dilation in zip(_lengths(n[0]), sides, strides, dilations, strict=True):

@@ -96,7 +96,8 @@ def _contracted(g: OnnxEditor, a: Value, left: list[str], b: Value, right: list[
     batch = [label for label in left if label in right and label in kept]
     inner = [label for label in left if label in right and label not in kept]
     rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
-    matrices, lengths = [], {}
+    matrices: list[Value] = []
+    lengths: dict[str, Value] = {}
     for x, labels, groups in ((a, left, (rows, inner)), (b, right, (inner, columns))):
         lengths |= dict(zip(labels, g.sizes(x), strict=True))
         x = g.transpose(x, [labels.index(label) for label in (*batch, *groups[0], *groups[1])])
