@@ -44,7 +44,8 @@ class OnnxNode:
         if not (schema.min_input <= len(inputs) <= schema.max_input and len(outputs) <= schema.max_output):
             raise Refusal(f"ONNX does not define it with {len(inputs)} inputs and {len(outputs)} outputs")
         for name, attr in attrs.items():
-            if name not in self._declared or attr.type != self._declared[name].type.value:
+            declared: Any = self._declared.get(name)
+            if declared is None or attr.type != int(declared.type):
                 raise Refusal(f"ONNX defines no attribute {printable(name)} of that type for it")
         if missing := [name for name, attr in self._declared.items() if attr.required and name not in attrs]:
             raise Refusal(f"it lacks the attribute {missing[0]}")

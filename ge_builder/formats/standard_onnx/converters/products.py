@@ -23,12 +23,13 @@ def _turned(g: OnnxEditor, x: Value) -> Value:
 
 
 def _product(g: OnnxEditor, a: Value, b: Value) -> Value:
-    if rank(b) == 1:
+    """An operand of unknown rank must turn out to have two axes or more."""
+    if b.type.ranked and rank(b) == 1:
         return g.value("Squeeze", _product(g, a, g.value("Unsqueeze", b, axes=[1])), axis=[-1])
-    if rank(a) == 1:
+    if a.type.ranked and rank(a) == 1:
         return g.value("Squeeze", _product(g, g.value("Unsqueeze", a, axes=[0]), b), axis=[-2])
     (a, turns_a), (b, turns_b) = _untransposed(a), _untransposed(b)
-    if rank(a) == rank(b) == 2:
+    if a.type.rank == b.type.rank == 2:
         return g.value("MatMul", a, b, transpose_x1=turns_a, transpose_x2=turns_b)
     return g.value("BatchMatMul", a, b, adj_x1=turns_a, adj_x2=turns_b)
 
