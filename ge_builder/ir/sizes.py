@@ -21,6 +21,11 @@ SIZE_NAMES = "_size_names"
 """An attribute of an input's descriptor: for each axis the name of its size, or "" for none."""
 
 
+def is_unwieldy(number: Number) -> bool:
+    """Whether a polynomial is past any real size's. Such a one is forgotten, or repeated squaring would never end."""
+    return isinstance(number, Polynomial) and (len(number.terms) > 128 or max(map(len, number.terms), default=0) > 16)
+
+
 def _lifted(function: Callable[[Number, Number], Number | None]) -> Callable[[int, int], int]:
     """`function` on sizes. It gives -1 where an operand is a plain -1, or where the result can't be expressed."""
 
@@ -30,7 +35,7 @@ def _lifted(function: Callable[[Number, Number], Number | None]) -> Callable[[in
         if (a == -1 and type(a) is not Size) or (b == -1 and type(b) is not Size):
             return -1
         result = function(number_of(a), number_of(b))
-        return -1 if result is None else size_of(result)
+        return -1 if result is None or is_unwieldy(result) else size_of(result)
 
     return apply
 

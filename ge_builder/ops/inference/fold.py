@@ -10,7 +10,7 @@ import numpy as np
 from ge_builder.ir import Array, DataType, Shape, TensorType
 from ge_builder.ir.dtypes import COMPUTABLE, to_numpy
 from ge_builder.ir.polynomial import Undecidable
-from ge_builder.ir.sizes import Size, number_of, size_of
+from ge_builder.ir.sizes import Size, is_unwieldy, number_of, size_of
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import run_kernel, slots_of
 from ge_builder.ops.inference.attrs import refusal_of
@@ -77,9 +77,10 @@ def _fold_sizes(function: Callable[..., Any], types: Sequence[TensorType | None]
 
     def element(*items: Any) -> Any:
         try:
-            return None if None in items else size_of(function(*map(number_of, items)))
+            number = None if None in items else function(*map(number_of, items))
         except (Undecidable, ZeroDivisionError):
             return None
+        return None if number is None or is_unwieldy(number) else size_of(number)
 
     operands = [_objects(x.elements or (), x.shape) for x in types if x is not None]
     items = zip(*(np.broadcast_to(x, y.shape).ravel().tolist() for x in operands), strict=True)

@@ -55,6 +55,12 @@ def test_functions_that_never_end_are_refused_before_inlining(last, cause):
         ge_builder.load(saved("g (float[2] x) => (float[2] y) { y = my.F0(x) }", 18, functions))
 
 
+def test_a_size_that_is_squared_again_and_again_is_left_to_the_run():
+    squares = " ".join(f"u{k} = Mul(t{k}, t{k}) t{k + 1} = Sub(u{k}, t0)" for k in range(40))
+    path = saved(f"g (float[n] x) => (int64[1] t40) {{ t0 = Shape(x) {squares} }}")
+    np.testing.assert_array_equal(run(ge_builder.load(path), np.ones(2, np.float32)), [[2]])
+
+
 def test_a_damaged_file_loads_or_gives_a_ge_error(rng):
     path = saved("""g (float[n,1,3,3] x, bool c) => (float[] y)
         <float[1,1,2,2] w = {1, 2, 3, 4}, int64[2] s = {0, -1}> {
