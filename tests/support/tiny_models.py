@@ -24,6 +24,14 @@ _SIZES = {
     0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
 }
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
+_SPECIAL = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "stablelm": {"partial_rotary_factor": 0.5},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 48, "ffn_hidden_size": 24, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+}
 
 
 def tiny_config(architecture, **settings):
@@ -38,7 +46,7 @@ def tiny_config(architecture, **settings):
         small.pop("sliding_window", None)
     if kinds := usual.get("layer_types"):
         small["layer_types"] = [kinds[0], next((other for other in kinds if other != kinds[0]), kinds[0])]
-    return kind(**(small | settings))
+    return kind(**(small | _SPECIAL.get(architecture, {}) | settings))
 
 
 def tiny_model(architecture, dtype=torch.float32, seed=0, **settings):

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch.fx.node import map_aggregate
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ge_builder.error import InvalidValueError, UnsupportedError
 from ge_builder.graph._weight import Weight
+from ge_builder.importers.pytorch.table import mapped
 from ge_builder.ir import Array
 from ge_builder.ir.dtypes import dtype_name
 from ge_builder.ir.origin import Region
@@ -116,9 +116,9 @@ class _Lazy(torch.Tensor):
         def on_meta(x: Any) -> Any:
             return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, torch.Tensor) else x
 
-        result = func(*map_aggregate(args, on_meta), **(kwargs or {}))
-        first, *rest = map_aggregate(args, lambda x: x.weight if isinstance(x, _Lazy) else x)
-        return map_aggregate(_moved(func.overloadpacket.__name__, first, rest, result), _Lazy)
+        result = func(*mapped(args, on_meta), **(kwargs or {}))
+        first, *rest = mapped(args, lambda x: x.weight if isinstance(x, _Lazy) else x)
+        return mapped(_moved(func.overloadpacket.__name__, first, rest, result), _Lazy)
 
 
 def _moved(name: str, x: Any, args: list[Any], result: Any) -> Any:

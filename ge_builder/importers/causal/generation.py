@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -80,6 +81,17 @@ class _StepImport(ProgramImport):
         super().__init__(program, progress)
         self._loaded, self._capacity = loaded, capacity
 
+    def check_lengths(self, name: str) -> None:
+        """Refuse if the model's code took a branch on the lengths that it would not take at the capacity."""
+        tokens, past = (self.examples[key].shape[-1].node.expr for key in self.program.graph_signature.user_inputs)
+        most = max(self._capacity - 2, 2)
+        for guard in self.fake_mode.shape_env.guards:
+            if any(guard.expr.subs({tokens: a, past: b}) == sympy.false for a, b in ((most, 2), (2, most))):
+                condition = guard.expr.subs({tokens: sympy.Symbol("tokens"), past: sympy.Symbol("start")})
+                raise InvalidValueError(
+                    f"the trace of {name} holds only while {condition}; pass a capacity below {self._capacity}"
+                )
+
     def conversion(self, name: str) -> Conversion:
         b = _Conversion(name)
         b.capacity, b.has_weights = self._capacity, self._loaded.has_weights
@@ -117,6 +129,7 @@ def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_log
             program = export(_Step(model, last_logits), on_device, {}, ({1: varying}, {0: varying}), progress)
         progress.stage("converting", 2 * len(program.graph.nodes))
         importer = _StepImport(program, progress.advance, loaded, capacity)
+        importer.check_lengths(name)
         prefill = importer.graph(f"{name}_prefill")
         importer.tokens = 1
         return [prefill, importer.graph(f"{name}_decode")]

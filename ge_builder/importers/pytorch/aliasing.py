@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ge_builder.error import UnsupportedError
 from ge_builder.ir import Value
 from ge_builder.ops.editing.builder import INT64, VIEWS, Builder, literal, operand, shape_of
 
@@ -13,12 +14,11 @@ from ge_builder.ops.editing.builder import INT64, VIEWS, Builder, literal, opera
 class Tensor:
     """A tensor of the torch program. It holds one value of the graph at a time."""
 
-    __slots__ = ("_base", "_base_value", "_shares", "_value", "_view", "example", "written")
+    __slots__ = ("_base", "_base_value", "_shares", "_value", "_view", "example")
 
     def __init__(self, value: Value, example: Any) -> None:
         self._value, self.example = value, example
         self._base: Tensor | None = None
-        self.written = False
 
     def may_view(self, base: Tensor, view: Callable[[Value], Value], shares: Callable[[], bool]) -> None:
         """This is `view` of the base's value, and the same memory if `shares()`, which is asked only after a write."""
@@ -38,7 +38,17 @@ class Tensor:
         if (base := self._shared_base()) is not None:
             base.write(b, _put_back(b, base.read(), self._view, value))
             self._base_value = base._value
-        self._value, self.written = value, True
+        self._value = value
+
+
+class Uncomputed(Tensor):
+    """A side result, such as a pool's indices, that the operator's converter does not give."""
+
+    def __init__(self, op: Any) -> None:
+        self._op, self.example = op, None
+
+    def read(self) -> Value:
+        raise UnsupportedError(f"only the first result of {self._op} is converted")
 
 
 def _put_back(b: Builder, whole: Value, view: Callable[[Value], Value], part: Value) -> Any:

@@ -10,8 +10,10 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ge_builder.error import UnsupportedError
+from ge_builder.importers.pytorch.sharded import is_sharded, local
 
 
 class Call(NamedTuple):
@@ -27,6 +29,8 @@ class _Recorder(TorchDispatchMode):
         self.calls: list[Call] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_sharded, tree_leaves((args, kwargs)))):
+            return NotImplemented  # DTensor goes first, and its calls on the local parts come back here
         result = func(*args, **(kwargs or {}))
         self.calls.append(Call(func, args, kwargs or {}, result))
         return result
@@ -61,4 +65,16 @@ def record(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> t
         raise UnsupportedError("it has no converter, and torch does not decompose this call")
     if len(guards) > count:
         raise UnsupportedError(f"torch's decomposition holds only for sizes with {guards[count].expr}")
-    return recorder.calls, result
+    return _needed(recorder.calls, result), result
+
+
+def _needed(calls: list[Call], result: Any) -> list[Call]:
+    """The calls without those that only probe, as DTensor's do for the shape of a whole result."""
+    wanted, kept = {id(local(x)) for x in tree_leaves(result)}, []
+    for call in reversed(calls):
+        made = [x for x in tree_leaves(call.result) if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat)]
+        is_number = bool(made) and not isinstance(made[0], torch.Tensor) and call.op.namespace == "aten"
+        if call.op._schema.is_mutable or is_number or any(id(x) in wanted for x in made):
+            kept.append(call)
+            wanted.update(map(id, tree_leaves((call.args, call.kwargs))))
+    return kept[::-1]

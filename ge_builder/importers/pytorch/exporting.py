@@ -9,6 +9,7 @@ import torch
 
 from ge_builder.error import UnsupportedError
 from ge_builder.importers.pytorch.progress import Progress
+from ge_builder.importers.pytorch.sharded import exportable
 
 
 def export(
@@ -17,7 +18,7 @@ def export(
     """The program as it was traced. It is not decomposed, so that linear layers and attention stay whole."""
     layers = [layer for x in module.modules() if isinstance(x, torch.nn.ModuleList) for layer in x if layer is not None]
     progress.stage("tracing", len(layers))
-    with contextlib.ExitStack() as hooks, torch.no_grad():
+    with contextlib.ExitStack() as hooks, torch.no_grad(), exportable(module):
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(progress.advance))
         try:

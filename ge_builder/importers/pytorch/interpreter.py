@@ -11,16 +11,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
 from ge_builder._source import Source
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.graph._torch import torch_array
 from ge_builder.importers.pytorch import converters  # noqa: F401  fills the table
-from ge_builder.importers.pytorch.aliasing import Tensor
+from ge_builder.importers.pytorch.aliasing import Tensor, Uncomputed
+from ge_builder.importers.pytorch.complex import Complex, convert_complex
 from ge_builder.importers.pytorch.decomposing import decomposition_of, on_fakes, record
+from ge_builder.importers.pytorch.sharded import is_sharded, local
 from ge_builder.importers.pytorch.symbols import SYMBOLIC
-from ge_builder.importers.pytorch.table import CONVERTERS, REGISTERED, Conversion, dtype_of, names_of
+from ge_builder.importers.pytorch.table import (
+    CONVERTERS,
+    REGISTERED,
+    Conversion,
+    dtype_of,
+    mapped,
+    names_of,
+    refuse_unless,
+)
 from ge_builder.ir import TensorType, Value
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -63,6 +72,10 @@ class Interpreter:
         name = getattr(op, "__name__", str(op))
         if name in _REGIONS and not (name == "wrap_with_autocast" and args[2]):
             return self.run(args[_REGIONS[name]], args[_REGIONS[name] + 1 :])
+        if name == "access_subclass_inner_tensor.default" and is_sharded(args[0].example):
+            return _same_memory(args[0], example) if isinstance(example, torch.Tensor) else example
+        if name == "flat_apply" and is_sharded(example):  # DTensor's constructor
+            return _same_memory(next(x for x in args if isinstance(x, Tensor)), example)
         is_operator = isinstance(op, torch._ops.OperatorBase)
         if not is_operator and not _tensors_in(example):
             return example  # arithmetic on sizes, whose expression says it all
@@ -76,7 +89,7 @@ class Interpreter:
             if not (self.refusals and "so far" in reason):
                 place = f"{self.b.source} ({self.b.scope})" if self.b.scope else str(self.b.source)
                 self.refusals.setdefault((str(op), reason), []).append(place)
-            return map_aggregate(example, self._stand_in)
+            return mapped(example, self._stand_in)
 
     def _locate(self, node: torch.fx.Node) -> None:
         paths, classes = zip(("", ""), *node.meta.get("nn_module_stack", {}).values(), strict=True)
@@ -86,11 +99,10 @@ class Interpreter:
     def _stand_in(self, example: Any) -> Any:
         if not isinstance(example, torch.Tensor):
             return example
-        shape = tuple(size if isinstance(size, int) else -1 for size in example.shape)
-        value = self.b.input(len(self.b.graph.nodes), TensorType(dtype_of(example.dtype), shape))
+        value = self.b.input(len(self.b.graph.nodes), _type_of(local(example)))
         value.type = value.declared
         self.b.note_sizes(value)
-        self.b.symbols.bind_result(example, value)
+        self.b.symbols.bind_result(local(example), value)
         return Tensor(value, example)
 
     def _apply(self, op: Any, args: Any, kwargs: Any, example: Any) -> Any:
@@ -100,16 +112,21 @@ class Interpreter:
             return example
         if example is None and not op._schema.is_mutable and not _converter_of(op):
             return None  # an assertion
+        if any(map(is_sharded, _tensors_in(example))):
+            return self._decompose(op, op, args, kwargs)
         values = self._convert(op, args, kwargs, example) if writes is not None else NotImplemented
         if values is NotImplemented:
-            return self._decompose(op, args, kwargs)
+            return self._decompose(op, decomposition_of(op), args, kwargs)
         if isinstance(example, SYMBOLIC):
             return example
         if writes:
             args[0].write(self.b, values[0])
             return args[0]
         is_list = isinstance(example, list | tuple)
-        results = [x and Tensor(x, y) for x, y in zip(values, example if is_list else [example], strict=True)]
+        results = [
+            Tensor(x, y) if x else Uncomputed(op)
+            for x, y in zip(values, example if is_list else [example], strict=True)
+        ]
         if views:
             shares = functools.cache(functools.partial(self._shares, op, args, kwargs))
             for k, result in enumerate(results):
@@ -118,10 +135,13 @@ class Interpreter:
 
     def _convert(self, op: Any, args: Any, kwargs: Any, example: Any, *, keep_dtype: bool = False) -> Any:
         """The values that the operator's converter gives, in torch's dtypes."""
-        if (converter := _converter_of(op)) is None:
+        b, converter = self.b, _converter_of(op)
+        examples = [*_tensors_in(example), *(x.example for x in args[:2] if isinstance(x, Tensor))]
+        if any(x is not None and x.is_complex() for x in examples):
+            converter = functools.partial(convert_complex, op.overloadpacket.__name__.removesuffix("_"))
+        if converter is None:
             return NotImplemented
-        b = self.b
-        positional, named = map_aggregate(_bound(op, args, kwargs), self._operand)
+        positional, named = mapped(_bound(op, args, kwargs), self._operand)
         b.example = example
         if (made := converter(b, *positional, **named)) is NotImplemented:
             return made
@@ -138,22 +158,28 @@ class Interpreter:
         return values
 
     def _operand(self, x: Any) -> Any:
-        return x.read() if isinstance(x, Tensor) else self.b.symbols.of(x)
+        if not isinstance(x, Tensor):
+            return self.b.symbols.of(x)
+        return Complex(value) if (value := x.read()) and x.example.is_complex() else value
 
     def _view_again(self, op: Any, args: Any, kwargs: Any, example: Any, index: int, base: Value) -> Value:
         outer = self.b.example
-        values: list[Value] = self._convert(op, [base, *args[1:]], kwargs, example, keep_dtype=True)
+        values: list[Value] = self._convert(
+            op, [Tensor(base, args[0].example), *args[1:]], kwargs, example, keep_dtype=True
+        )
         self.b.example = outer
         return values[index]
 
     def _shares(self, op: Any, args: Any, kwargs: Any) -> bool:
         """Whether a call such as `reshape` or `to` gave a view, and not a copy."""
-        examples = map_aggregate((args, kwargs), lambda x: x.example if isinstance(x, Tensor) else x)
+        if op._schema.is_mutable:
+            return True
+        examples = mapped((args, kwargs), lambda x: x.example if isinstance(x, Tensor) else x)
         result = _tensors_in(on_fakes(self._fake_mode, op, *examples))[0]
         return bool(result.untyped_storage()._cdata == args[0].example.untyped_storage()._cdata)
 
-    def _decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
-        function = decomposition_of(op)
+    def _decompose(self, op: Any, function: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+        """Convert the calls that `function` makes in place of the operator."""
         if function is None or self._depth > _DEEPEST:
             raise UnsupportedError(f"it needs {op}, which has no converter" if self._depth else "it has no converter")
         held: dict[int, Tensor] = {}
@@ -161,28 +187,36 @@ class Interpreter:
         def fake(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            held[id(twin := on_fakes(self._fake_mode, x.example.detach, (), {}))] = x
+            twin = on_fakes(self._fake_mode, x.example.detach, (), {})
+            held[id(local(twin))] = _same_memory(x, local(twin))
             return twin
 
         def ours(x: Any) -> Any:
+            if is_sharded(x):
+                return _same_memory(ours(local(x)), x)
             if isinstance(x, torch.Tensor) and id(x) not in held:
-                held[id(x)] = Tensor(self.b.const(torch_array(getattr(x, "constant", x))), x)
+                constant = getattr(x, "constant", x)
+                refuse_unless(constant is not None, "torch's decomposition uses a tensor of unknown origin")
+                held[id(x)] = Tensor(self.b.const(torch_array(constant)), x)
             return held[id(x)] if isinstance(x, torch.Tensor) else x
 
-        fakes = map_aggregate((args, kwargs), fake)
+        fakes = mapped((args, kwargs), fake)
         calls, result = record(self._fake_mode, function, *fakes)
         self._depth += 1
         try:
             for call in calls:
-                if call.op.namespace != "prim":  # those only ask for a device or a layout
-                    made = self._apply(call.op, *map_aggregate((call.args, call.kwargs), ours), call.result)
-                    pairs = zip(
-                        *((x if isinstance(x, list | tuple) else [x]) for x in (call.result, made)), strict=True
-                    )
-                    held.update((id(x), y) for x, y in pairs if isinstance(x, torch.Tensor))
+                made = self._apply(call.op, *mapped((call.args, call.kwargs), ours), call.result)
+                pairs = zip(_listed(call.result), _listed(made), strict=True)
+                held.update((id(x), y) for x, y in pairs if isinstance(x, torch.Tensor))
         finally:
             self._depth -= 1
-        return map_aggregate(result, ours)
+        return mapped(result, ours)
+
+
+def _same_memory(x: Tensor, example: Any) -> Tensor:
+    twin = Tensor(x.read(), example)
+    twin.may_view(x, lambda value: value, lambda: True)
+    return twin
 
 
 def _converter_of(op: Any) -> Any:
@@ -194,8 +228,8 @@ def _aliasing(op: Any) -> tuple[bool | None, bool]:
     """Whether the operator writes to its first argument, or None if to another; and whether it may give views of it."""
     schema = op._schema
     written = [k for k, x in enumerate(schema.arguments) if x.alias_info and x.alias_info.is_write]
-    if written:
-        return (True if written == [0] and torch.Tag.inplace_view not in op.tags else None), False
+    if written and torch.Tag.inplace_view not in op.tags:  # later calls read such a call's result
+        return (True if written == [0] else None), False
     return False, bool(schema.arguments and schema.arguments[0].alias_info)
 
 
@@ -210,13 +244,21 @@ def _bound(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[lis
     return positional, {name: x for name, x in named.items() if name not in _PLACEMENT}
 
 
+def _listed(x: Any) -> Sequence[Any]:
+    return x if isinstance(x, list | tuple) else [x]
+
+
 def _tensors_in(x: Any) -> list[torch.Tensor]:
-    return [y for y in (x if isinstance(x, list | tuple) else [x]) if isinstance(y, torch.Tensor)]
+    return [y for y in _listed(x) if isinstance(y, torch.Tensor)]
+
+
+def _type_of(example: torch.Tensor) -> TensorType:
+    shape = [size if isinstance(size, int) else -1 for size in example.shape]
+    return TensorType(dtype_of(example.dtype), (*shape, 2) if example.is_complex() else tuple(shape))
 
 
 def _check_shape(value: Value, expected: torch.Tensor) -> None:
-    shape = tuple(size if isinstance(size, int) else -1 for size in expected.shape)
-    if not (value.type.ranked and value.type.admits(TensorType(value.type.dtype, shape))):
+    if not (value.type.ranked and value.type.admits(TensorType(value.type.dtype, _type_of(expected).shape))):
         raise UnsupportedError(f"its converter gives {value.type}, and torch the shape {list(expected.shape)}")
 
 

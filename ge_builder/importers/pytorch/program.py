@@ -18,7 +18,8 @@ from ge_builder.graph._weight import Weight
 from ge_builder.graph.graph import Graph
 from ge_builder.importers.pytorch.aliasing import Tensor
 from ge_builder.importers.pytorch.interpreter import Interpreter
-from ge_builder.importers.pytorch.table import Conversion, dtype_of
+from ge_builder.importers.pytorch.sharded import is_sharded, local, local_weight
+from ge_builder.importers.pytorch.table import Conversion, dtype_of, refuse_unless
 from ge_builder.ir import TensorType, Value
 from ge_builder.ops.editing.builder import INT64, literal
 from ge_builder.ops.inference.infer import input_types
@@ -39,7 +40,7 @@ class ProgramImport:
         self.program, self._progress = program, progress
         placeholders = program.graph.find_nodes(op="placeholder")
         self.examples = {node.name: node.meta.get("val") for node in placeholders}
-        self.fake_mode = detect_fake_mode(list(self.examples.values())) or FakeTensorMode()
+        self.fake_mode = detect_fake_mode(list(map(local, self.examples.values()))) or FakeTensorMode()
         self._written: set[str] = set()
 
     def graph(self, name: str) -> Graph:
@@ -96,14 +97,15 @@ class ProgramImport:
         varying = [name for name in names if isinstance(given[name], torch.Tensor | torch.SymInt)]
         size_names = _size_names(self.fake_mode.shape_env)
         for index, name in enumerate(varying):
-            example = given[name]
+            example = local(given[name])
             if isinstance(example, torch.SymInt):
                 value = self.input(b, index, name, TensorType(INT64, ()))
             else:
+                refuse_unless(not example.is_complex(), f"the input {name} is complex; pass its view_as_real")
                 shape = [_plain(size) for size in example.shape]
                 labels = [_label(size, size_names) for size in example.shape]
                 value = self.input(b, index, name, TensorType(dtype_of(example.dtype), tuple(shape)), labels)
-                given[name] = Tensor(value, example)
+                given[name] = Tensor(value, given[name])
             b.symbols.bind_result(example, value)
         return given
 
@@ -126,10 +128,11 @@ class ProgramImport:
             if not isinstance(tensor, torch.Tensor):
                 raise UnsupportedError(f'"{target}" is a {type(tensor).__name__}, and a graph holds only tensors')
             name = target.removeprefix(self.prefix)
-            if (twin := seen.setdefault(_identity(tensor), key)) != key:
+            if (twin := seen.setdefault(_identity(local(tensor)), key)) != key:
                 given[key], names[key] = given[twin], names[twin]
                 continue
             b.scope = name.rpartition(".")[0]
+            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             is_literal = spec.kind is InputKind.CONSTANT_TENSOR and tensor.numel() == 1 and not tensor.is_meta
             if name in self._written:
                 value = b.variable(name, self.weight(name, tensor, share=False)._data())
@@ -142,7 +145,7 @@ class ProgramImport:
         return names
 
     def weight(self, name: str, tensor: torch.Tensor, *, share: bool = True) -> Weight:
-        return Weight.of(tensor, name, share=share)
+        return local_weight(name, tensor, share) if is_sharded(tensor) else Weight.of(tensor, name, share=share)
 
     def hold(self, b: Conversion, name: str, weight: Weight, is_stored: bool) -> Value:
         """The node for a weight that nothing writes to. `is_stored` says whether the state dict has it."""
@@ -175,6 +178,7 @@ def _label(size: Any, names: dict[Any, str]) -> str:
 def _output(b: Conversion, result: Any) -> Value:
     if isinstance(result, Tensor):
         value = result.read()
+        refuse_unless(not result.example.is_complex(), "an output is complex; return its view_as_real")
     elif isinstance(result, torch.SymInt):
         value = b.scalar(b.symbols.of(result))
     else:

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
 from ge_builder.error import ArgumentTypeError
 from ge_builder.es import GraphBuilder, TensorHolder
-from ge_builder.importers.pytorch.table import REGISTERED, Conversion
+from ge_builder.importers.pytorch.table import REGISTERED, Conversion, mapped
 from ge_builder.ir import Value, sizes
 from ge_builder.ir.polynomial import Polynomial
 
@@ -40,7 +39,7 @@ def _convert(name: str, function: Callable[..., Any], b: Conversion, /, *args: A
         operands.append(x)
         return builder.create_input(len(operands) - 1, data_type=x.type.dtype, shape=sizes.plain(x.type.shape))
 
-    made = function(*map_aggregate(args, held), **map_aggregate(kwargs, held))
+    made = function(*mapped(args, held), **mapped(kwargs, held))
     results = list(made) if isinstance(made, list | tuple) else [made]
     if not all(isinstance(x, TensorHolder) for x in results):
         raise ArgumentTypeError(f"the converter of {name} must give a TensorHolder for each result, not {made!r}")

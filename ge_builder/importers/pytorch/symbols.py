@@ -68,7 +68,7 @@ class Symbols:
     def bind_result(self, example: Any, value: Value) -> None:
         """Take from a value the symbols that its example is the first to show."""
         if isinstance(example, torch.Tensor):
-            for size, number in zip(example.shape, shape_of(value), strict=True):
+            for size, number in zip(example.shape, shape_of(value), strict=False):
                 self.bind(size, number)
         elif isinstance(example, torch.SymInt):
             self.bind(example, self._builder.number_in(value))

@@ -54,7 +54,8 @@ class Conversion(Builder):
 
 @functools.cache
 def dtype_of(dtype: torch.dtype) -> DataType:
-    return from_torch_dtype(dtype)
+    """For a complex dtype, that of its parts."""
+    return from_torch_dtype(dtype.to_real())
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:
@@ -74,6 +75,13 @@ def names_of(op: Any) -> list[str]:
     namespace, name, overload = str(op).split(".")
     pure = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     return [f"{namespace}.{x}{end}" for x in dict.fromkeys([name, pure]) for end in (f".{overload}", "")]
+
+
+def mapped(x: Any, function: Callable[[Any], Any]) -> Any:
+    """Nested arguments, with `function` applied to each item."""
+    if isinstance(x, list | tuple):
+        return (list if isinstance(x, list) else tuple)(mapped(item, function) for item in x)
+    return {key: mapped(item, function) for key, item in x.items()} if isinstance(x, dict) else function(x)
 
 
 def refuse_unless(condition: object, what: str) -> None:

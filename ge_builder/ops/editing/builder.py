@@ -177,7 +177,9 @@ class Builder(Editor):
         if isinstance(x, Value):
             return self.cast(x, dtype)
         with np.errstate(over="ignore"):
-            return self.const(np.asarray(float(x) if dtype in FLOATING else x).astype(to_numpy(dtype)))
+            return self.const(
+                np.asarray(float(x) if dtype in FLOATING and isinstance(x, int) else x).astype(to_numpy(dtype))
+            )
 
     def reshape(self, x: Value, shape: Sequence[Number]) -> Any:
         """x in a shape that holds no -1. The shape is a constant wherever one -1 and copied sizes can state it."""

@@ -56,12 +56,73 @@ def _affine(b: Builder, x: Value) -> _Affine | None:
         return left.plus(right, 1 if node.op_type == "Add" else -1) if left and right else None
     if node.op_type == "BroadcastTo":
         return _affine(b, operand(x))
+    if node.op_type in _ALONG_ROWS:
+        return _ALONG_ROWS[node.op_type](b, x)
     if node.op_type in VIEWS and (inner := _affine(b, operand(x))):
         old, new = _long_axes(operand(x)), _long_axes(x)
         if [size for _, size in old] == [size for _, size in new]:
             moved = {before: after for (before, _), (after, _) in zip(old, new, strict=True)}
             return _Affine(inner.offset, {moved[axis]: step for axis, step in inner.steps.items()})
     return None
+
+
+def _along_row(b: Builder, x: Value) -> tuple[Number, int] | None:
+    """The first element and the step of an integer tensor that changes only along its last axis."""
+    found = _affine(b, x)
+    return (found.offset, found.steps.get(-1, 0)) if found and found.steps.keys() <= {-1} else None
+
+
+def _row(x: Value, first: Number, step: int) -> _Affine:
+    return _Affine(first, {-1: step} if step and shape_of(x)[-1] != 1 else {})
+
+
+def _sliced(b: Builder, x: Value) -> _Affine | None:
+    if x.node.op_type == "Slice":
+        start = None if (offsets := literal(operand(x, 1))) is None else int(offsets[-1])
+    else:
+        is_plain = (number(operand(x, 3)), number(operand(x, 4))) == (x.type.rank - 1, 1)
+        start = number(operand(x, 1)) if is_plain else None
+    row = _along_row(b, operand(x))
+    return _row(x, row[0] + start * row[1], row[1]) if row and start is not None and start >= 0 else None
+
+
+def _joined(b: Builder, x: Value) -> _Affine | None:
+    """One element in front of a row that goes on from it."""
+    if len(x.node.inputs) != 3 or number(operand(x, 2)) != x.type.rank - 1 or shape_of(operand(x))[-1] != 1:
+        return None
+    head, tail = (_along_row(b, operand(x, slot)) for slot in (0, 1))
+    return _row(x, head[0], tail[1]) if head and tail and head[0] + tail[1] == tail[0] else None
+
+
+def _indexed(b: Builder, x: Value) -> _Affine | None:
+    row, last = _along_row(b, operand(x)), operand(x, -1)
+    if not (row and len(x.node.inputs) == operand(x).type.rank + 1 and (index := _affine(b, last))):
+        return None
+    if row[1] and not (index.offset == 0 and all(step > 0 for step in index.steps.values())):
+        return None  # an index that may be negative counts from the end
+    return _Affine(row[0], {}).plus(index, row[1])
+
+
+def _counted(b: Builder, x: Value) -> _Affine | None:
+    """A running count of differences between equal tensors is 0."""
+    flags = operand(x)
+    is_count = flags.node.op_type == "Cast" and operand(flags).node.op_type == "NotEqual"
+    return _Affine(0, {}) if is_count and _are_equal(b, operand(flags)) else None
+
+
+def _are_equal(b: Builder, comparison: Value) -> bool:
+    left, right = (_affine(b, operand(comparison, slot)) for slot in (0, 1))
+    return left is not None and left == right
+
+
+_ALONG_ROWS = {
+    "Slice": _sliced,
+    "StridedSliceV2": _sliced,
+    "ConcatV2": _joined,
+    "IndexByTensor": _indexed,
+    "Cumsum": _counted,
+}
+"""transformers looks for packed sequences in the positions with these, and finds none in 0, 1, 2, ..."""
 
 
 def band_of(b: Builder, mask: Value, rows: Number, columns: Number, *, hides: bool = False) -> Band | None:
@@ -83,6 +144,8 @@ def band_of(b: Builder, mask: Value, rows: Number, columns: Number, *, hides: bo
         inner = operand(mask)
         is_full = band_of(b, inner, rows, columns) == Band()
         return Band(high=attr_value(node, "diagonal") - hides) if is_full else None
+    if kind == "Equal" and not hides and _are_equal(b, mask):
+        return Band()
     if kind not in _AT_MOST:
         return None
     left, right = _affine(b, operand(mask)), _affine(b, operand(mask, 1))

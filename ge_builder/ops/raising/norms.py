@@ -1,10 +1,10 @@
-"""x / sqrt(mean(x * x) + epsilon) * gamma becomes RmsNorm."""
+"""x / sqrt(mean(x * x) + epsilon) * gamma becomes RmsNorm, or with 1 + gamma GemmaRmsNorm."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ge_builder.ops.editing.builder import Builder, literal, shape_of, unwidened
+from ge_builder.ops.editing.builder import Builder, literal, operand, shape_of, unwidened
 from ge_builder.ops.editing.patterns import Call, Match, OneOf, Wildcard, maybe, rewrite
 from ge_builder.ops.inference.attrs import attr_value
 from ge_builder.ops.raising.parts import FUSED_DTYPES
@@ -26,11 +26,13 @@ def raise_norms(b: Builder) -> None:
             return None
         if weight is not None and shape_of(weight) != [size]:
             return None
-        narrow = unwidened(whole)
+        narrow, op_type = unwidened(whole), "RmsNorm"
+        if weight is not None and weight.node.op_type == "Adds" and attr_value(weight.node, "value") == 1:
+            weight, op_type = operand(weight), "GemmaRmsNorm"
         if weight is None or narrow.type.dtype is y.type.dtype is unwidened(weight).type.dtype:
             whole, weight = narrow if narrow.type.dtype is y.type.dtype else whole, weight and unwidened(weight)
         weight = b.full([size], 1, whole.type.dtype) if weight is None else b.cast(weight, whole.type.dtype)
-        normed = b.call("RmsNorm", whole, weight, epsilon=attr_value(match[shifted].node, "value"))[0]
+        normed = b.call(op_type, whole, weight, epsilon=attr_value(match[shifted].node, "value"))[0]
         return b.cast(normed, y.type.dtype)
 
     weighted = maybe("Cast", normal) * gamma

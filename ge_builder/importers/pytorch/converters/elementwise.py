@@ -122,6 +122,11 @@ def _rsub(b: Conversion, x: Any, y: Any, alpha: Any = 1) -> Any:
     return _sub(b, y, x, alpha)
 
 
+@converts("prims::div")
+def _truncated_div(b: Conversion, x: Any, y: Any) -> Any:
+    return _plain("RealDiv", b, x, y)
+
+
 @converts("div true_divide")
 def _div(b: Conversion, x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None and b.dtype in NARROW_FLOATS and isinstance(y, int | float) and y:

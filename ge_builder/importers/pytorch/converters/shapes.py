@@ -165,3 +165,13 @@ def _unfold(b: Conversion, x: Value, dim: int, size: int, step: int) -> Any:
     starts = b.reshape(b.call("Mul", b.arange(b.shape[axis]), step), [b.shape[axis], 1])
     windows = b.call("GatherV2", x, b.call("Add", starts, np.arange(size)), axis)
     return b.transpose(windows, [*(k for k in range(x.type.rank + 1) if k != axis + 1), axis + 1])
+
+
+@converts("diagonal")
+def _diagonal(b: Conversion, x: Value, offset: int, first: int, second: int) -> Any:
+    axes, (*others, length) = [first % x.type.rank, second % x.type.rank], b.shape
+    rows, columns = (shape_of(x)[axis] for axis in axes)
+    matrices = b.transpose(x, [*(axis for axis in range(x.type.rank) if axis not in axes), *axes])
+    places = b.call("Mul", b.arange(length), b.scalar(columns + 1))
+    places = b.call("Add", places, b.scalar(offset if offset >= 0 else -offset * columns))
+    return b.call("GatherV2", b.reshape(matrices, [*others, rows * columns]), places, len(others))
