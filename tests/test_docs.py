@@ -29,7 +29,7 @@ def program_of(page):
     return "\n".join(steps)
 
 
-SLOW_PAGES = {"lightning.md", "torch-backend.md"}  # each of their processes imports torch
+SLOW_PAGES = {"importing.md", "lightning.md", "torch-backend.md"}  # each of their processes imports torch
 RUNNABLE = [
     pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
     for page in PAGES

@@ -1,5 +1,6 @@
 """Running imported graphs on torch's tensors."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -40,4 +41,4 @@ class Generator:
         """The logits of all of `ids`: two prefills, then two tokens one by one."""
         count = ids.shape[1]
         cuts = [0, count - 4, count - 2, count - 1, count]
-        return np.concatenate([self.step(ids[:, a:b], a) for a, b in zip(cuts, cuts[1:], strict=False)], 1)
+        return np.concatenate([self.step(ids[:, a:b], a) for a, b in itertools.pairwise(cuts)], 1)

@@ -17,7 +17,7 @@ from ge_builder.graph.graph import Graph
 from ge_builder.importers.causal.cache import traced_cache
 from ge_builder.importers.causal.loading import Loaded
 from ge_builder.importers.pytorch.aliasing import Tensor
-from ge_builder.importers.pytorch.exporting import export
+from ge_builder.importers.pytorch.exporting import export, set_within
 from ge_builder.importers.pytorch.program import ProgramImport
 from ge_builder.importers.pytorch.progress import Progress
 from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
@@ -124,7 +124,7 @@ def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_log
     examples = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64), torch.zeros(_EXAMPLE_PAST)
     varying = torch.export.Dim.DYNAMIC
     with Progress(name) as progress:
-        with _traceable(model, capacity):
+        with _evaluating(model, capacity):
             on_device = tuple(x.to(model.device) for x in examples)
             program = export(_Step(model, last_logits), on_device, {}, ({1: varying}, {0: varying}), progress)
         progress.stage("converting", 2 * len(program.graph.nodes))
@@ -136,31 +136,22 @@ def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_log
 
 
 @contextlib.contextmanager
-def _traceable(model: Any, capacity: int) -> Iterator[None]:
-    """For the time of the trace, the model evaluates, and uses only the implementations that torch can export."""
+def _evaluating(model: Any, capacity: int) -> Iterator[None]:
+    """The model in evaluation mode and without dynamic rotary scaling, for the time of the trace.
+
+    That scaling is a branch on the positions, and changes nothing up to the model's original length.
+    """
     with contextlib.ExitStack() as restore:
-
-        def change(owner: Any, name: str, value: Any) -> None:
-            restore.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         for module in model.modules():
-            if module.training:
-                change(module, "training", False)
-            # Dynamic scaling is a branch on the positions, and changes nothing up to the model's original length.
+            set_within(restore, module, "training", False)
             kinds = getattr(module, "rope_type", None)
-            if "dynamic" in (kinds.values() if isinstance(kinds, dict) else [kinds]):
+            if _without_dynamic(kinds) != kinds:
                 if capacity > module.original_max_seq_len:
                     raise InvalidValueError(
                         f"dynamic rotary scaling changes past {module.original_max_seq_len} tokens, which a graph "
                         f"can't follow; pass a capacity of at most that, not {capacity}"
                     )
-                change(module, "rope_type", _without_dynamic(kinds))
-        for config in {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values():
-            if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
-                change(config, "_attn_implementation_internal", "eager")
-            if getattr(config, "_experts_implementation", None) not in (None, "grouped_mm"):
-                change(config, "_experts_implementation_internal", "grouped_mm")
+                set_within(restore, module, "rope_type", _without_dynamic(kinds))
         yield
 
 

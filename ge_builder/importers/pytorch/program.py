@@ -80,12 +80,14 @@ class ProgramImport:
                 state[str(spec.target).removeprefix(self.prefix)].write(b, result.read())
             elif spec.kind is OutputKind.USER_OUTPUT and result is not None:
                 outputs.append(_output(b, result))
+        b.set_outputs(outputs)
         for name, x in state.items():
             if x.read() is not first[name]:
                 if name in self._written:
-                    b.run_after(b.node("Assign", holders[name], x.read()), first[name].node)
+                    b.assign(holders[name], x.read(), first[name].node)
                 self._written.add(name)
-        b.set_outputs(outputs)
+        for write in b.writes:
+            b.run_after(b.graph.nodes[-1], write)
         return b
 
     def conversion(self, name: str) -> Conversion:

@@ -11,7 +11,7 @@ import torch
 from ge_builder.error import UnsupportedError
 from ge_builder.graph._torch import from_torch_dtype
 from ge_builder.importers.pytorch.symbols import Symbols
-from ge_builder.ir import DataType
+from ge_builder.ir import DataType, Node, Value
 from ge_builder.ir.polynomial import Number
 from ge_builder.ops.editing.builder import Builder
 
@@ -36,6 +36,13 @@ class Conversion(Builder):
         self.symbols = Symbols(self)
         self.example: Any = None
         """The call's result, as fake tensors."""
+        self.writes: list[Node] = []
+        """The assignments, which the graph's end must wait for."""
+
+    def assign(self, holder: Value, value: Value, reader: Node) -> None:
+        """Write a variable or a RefData, once `reader` has read its old value."""
+        self.writes.append(self.node("Assign", holder, value))
+        self.run_after(self.writes[-1], reader)
 
     @property
     def examples(self) -> list[Any]:

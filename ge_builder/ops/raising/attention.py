@@ -40,7 +40,7 @@ def raise_attention(b: Builder) -> None:
     triangle = functools.cache(lambda: b.const(windows[::-1]))
 
     def build(match: Match) -> Any:
-        product, scale, masks = _peeled(match[scores])
+        product, scale, masks = _peeled(b, match[scores])
         if product.node.op_type != "BatchMatMul" or attr_value(product.node, "adj_x1") or product.type.rank != 4:
             return None
         key = operand(product, 1)
@@ -55,7 +55,7 @@ def raise_attention(b: Builder) -> None:
     rewrite(b, Call("BatchMatMul", weights, value, adj_x1=False, adj_x2=False), build)
 
 
-def _peeled(scores: Value) -> tuple[Value, float, list[_Mask]]:
+def _peeled(b: Builder, scores: Value) -> tuple[Value, float, list[_Mask]]:
     """What is under the casts, masks and factors of the scores; the factors' product; and the masks."""
     masks = []
     while True:
@@ -65,7 +65,7 @@ def _peeled(scores: Value) -> tuple[Value, float, list[_Mask]]:
         elif kind == "SelectV2" and (slots := [k for k in (1, 2) if hides_scores(operand(scores, k))]):
             masks.append(_Mask(operand(scores), slots[0] == 1))
             scores = operand(scores, 3 - slots[0])
-        elif kind == "Add" and (found := [(k, x) for k in (1, 0) if (x := _additive(operand(scores, k)))]):
+        elif kind == "Add" and (found := [(k, x) for k in (1, 0) if (x := _additive(b, operand(scores, k)))]):
             masks.append(found[0][1])
             scores = operand(scores, 1 - found[0][0])
         else:
@@ -73,9 +73,11 @@ def _peeled(scores: Value) -> tuple[Value, float, list[_Mask]]:
             return unwidened(product), scale, masks
 
 
-def _additive(bias: Value) -> _Mask | None:
+def _additive(b: Builder, bias: Value) -> _Mask | None:
     """The mask behind a bias that is 0 for scores that show, and as low as can be for the others."""
     bias = unwidened(bias)
+    if (array := literal(bias)) is not None and len(levels := np.unique(array)) == 2 and levels[1] == 0:
+        return _Mask(b.const(array == 0), False) if hides_scores(b.const(levels[0])) else None
     if bias.node.op_type == "SelectV2" and shape_of(operand(bias)) == shape_of(bias):
         for slot in (1, 2):
             if hides_scores(operand(bias, slot)) and number(operand(bias, 3 - slot)) == 0:
@@ -121,7 +123,7 @@ def _fused(b: Builder, operands: list[Value], scale: float, masks: list[_Mask], 
     options: dict[str, Any] = {"num_heads": heads, "num_key_value_heads": kv_heads, "scale_value": scale}
     is_safe = zeroed is not None and masks == [_Mask(zeroed, False)]
     sparse = _sparse_mode(b, masks, rows, columns)
-    if zeroed is not None and not is_safe and not _is_mask_of(zeroed, masks):
+    if zeroed is not None and not is_safe and not _is_mask_of(b, zeroed, masks):
         return None
     if sparse is None:
         mask = masks[0].value
@@ -144,10 +146,10 @@ def _fused(b: Builder, operands: list[Value], scale: float, masks: list[_Mask], 
     )
 
 
-def _is_mask_of(zeroed: Value, masks: list[_Mask]) -> bool:
+def _is_mask_of(b: Builder, zeroed: Value, masks: list[_Mask]) -> bool:
     """Whether `zeroed` is false only where an additive mask of `masks` is -inf."""
     is_finite = zeroed.node.op_type == "NotEqual" and number(operand(zeroed, 1)) == -math.inf
-    return is_finite and _additive(operand(zeroed)) in masks
+    return is_finite and _additive(b, operand(zeroed)) in masks
 
 
 def _sparse_mode(b: Builder, masks: list[_Mask], rows: Number, columns: Number) -> dict[str, int] | None:

@@ -10,7 +10,7 @@ from ge_builder.ops.editing.patterns import Call, Match, Wildcard, rewrite
 from ge_builder.ops.inference.attrs import attr_value
 from ge_builder.ops.raising.parts import FUSED_DTYPES, halved, number
 
-_INTERLEAVED, _REORDERED = 1, 3
+_INTERLEAVED = 1
 
 
 def raise_rotary(b: Builder) -> None:
@@ -42,9 +42,7 @@ def raise_rotary(b: Builder) -> None:
         if not (whole and fits(whole, match, 2) and number(match[axis]) == whole.type.rank - 1):
             return None
         tables = [b.concat([match[table]] * 2, -1) for table in (cos, sin)]
-        if plain:
-            return b.call("RotaryMul", whole, *tables)
-        return b.call("RotaryPositionEmbedding", whole, *tables, mode=_REORDERED)
+        return b.call("RotaryMul", plain or b.concat([match[first], match[second]], -1), *tables)
 
     rewrite(b, x * cos + Call("ConcatV2", Call("Neg", second), first, axis) * sin, on_halves)
     rewrite(b, x * cos + Call("Reshape", pairs, ...) * sin, on_pairs)
