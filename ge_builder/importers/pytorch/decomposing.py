@@ -16,7 +16,7 @@ from ge_builder.error import UnsupportedError
 from ge_builder.importers.pytorch.sharded import is_sharded, local
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     op: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -26,13 +26,13 @@ class Call(NamedTuple):
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[Call] = []
+        self.calls: list[AtenCall] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_sharded, tree_leaves((args, kwargs)))):
             return NotImplemented  # DTensor goes first, and its calls on the local parts come back here
         result = func(*args, **(kwargs or {}))
-        self.calls.append(Call(func, args, kwargs or {}, result))
+        self.calls.append(AtenCall(func, args, kwargs or {}, result))
         return result
 
 
@@ -52,7 +52,7 @@ def on_fakes(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) ->
         return function(*args, **kwargs)
 
 
-def record(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Call], Any]:
+def record(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[AtenCall], Any]:
     """The calls that `function` makes on fake tensors, and its result."""
     guards = mode.shape_env.guards if mode.shape_env else []
     count = len(guards)
@@ -68,7 +68,7 @@ def record(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> t
     return _needed(recorder.calls, result), result
 
 
-def _needed(calls: list[Call], result: Any) -> list[Call]:
+def _needed(calls: list[AtenCall], result: Any) -> list[AtenCall]:
     """The calls without those that only probe, as DTensor's do for the shape of a whole result."""
     wanted, kept = {id(local(x)) for x in tree_leaves(result)}, []
     for call in reversed(calls):
