@@ -62,7 +62,7 @@ def estimate(
     job = Job({name: _ranks(ranks) for name, ranks in steps.items()}, world_size, groups)
     result = Estimate(job, chip, network, setting)
     if result.unused_sizes:
-        warn(f"sizes names {', '.join(map(repr, result.unused_sizes))}, which no graph has", GeWarning)
+        warn(f"sizes names {', '.join(map(repr, result.unused_sizes))}, which varies in no graph", GeWarning)
     return result
 
 

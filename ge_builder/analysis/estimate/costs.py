@@ -14,7 +14,7 @@ import numpy as np
 from ge_builder.analysis.estimate.boards import Board
 from ge_builder.analysis.estimate.network import Call
 from ge_builder.analysis.state import aliased_slots
-from ge_builder.error import GeError, UnsupportedError
+from ge_builder.error import GeError, InvalidValueError, UnsupportedError
 from ge_builder.exchange.signature import TRANSFERS
 from ge_builder.ir import DataType, Node, TensorType, sizes
 from ge_builder.ir.dtypes import FLOATING
@@ -99,6 +99,11 @@ class Costs:
         """`ranks` is the size of the call's group."""
         op = op_for(node)
         cost = Cost(aliases=aliased_slots(op))
+        if isinstance(op, Collective) and _stated_size(op) not in (0, ranks):
+            raise InvalidValueError(
+                f"{node.label} has {op.size_attr}={op.stated_size}, but {op.group_of(Place(0, ranks))}; give a graph "
+                "for each rank"
+            )
         if isinstance(op, Foreign):
             cost.left_out = UNKNOWN_OPERATOR
         elif not all(map(is_known, (*types, *results))):
@@ -181,6 +186,13 @@ def group_of(op: Op) -> str:
     return str(getattr(op, "group", None) or "") if isinstance(op, Collective) else ""
 
 
+def _stated_size(op: Collective) -> int:
+    try:
+        return op.stated_size if group_of(op) else 0
+    except AttributeError:  # its file left the attribute out
+        return 0
+
+
 def _product(rule: Factoring, types: Types) -> Work:
     slots = [slot for group in rule.linear for slot in group]
     factors = {factor for slot in slots for axis in rule.operands[slot] or () for piece in axis for factor in piece}
@@ -225,8 +237,6 @@ def _calls(op: Collective, types: Types, results: Sequence[TensorType], ranks: i
         own = [_calls(x, types[k * width : (k + 1) * width], [results[k]], ranks)[0] for k, x in enumerate(op.members)]
         return [Call(own[0].method, own[0].group, sum(call.size for call in own))]
     operands, method, group = op.operands(types), op.method, op.group
-    if all(map(is_known, types)) and op.stated_size not in (0, ranks):
-        op.require_fit(Place(op.stated_rank or 0, ranks), *operands)
     payloads = op.payloads(*operands)
     size = sum(map(bytes_of, payloads))
     if method in TRANSFERS:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from ge_builder._text import printable
+from ge_builder import _html
+from ge_builder._text import first_few, printable
 from ge_builder.analysis.estimate.timeline import KINDS
 from ge_builder.exchange.wording import name_ranks
 
@@ -119,6 +119,8 @@ def describe(estimate: Estimate) -> Iterator[Part]:
         yield from (f"{title}: {note}" for note in notes[:_MOST_NOTES])
         if len(notes) > _MOST_NOTES:
             yield f"{title}: {len(notes) - _MOST_NOTES} more"
+    if estimate.open_sizes:
+        yield f"sizes that depend on the data, and could be given: {first_few(estimate.open_sizes, 4, counted=True)}"
     yield "Times are floors from peak rates; measured steps are often several times as long."
 
 
@@ -134,22 +136,9 @@ def as_text(parts: Iterator[Part]) -> str:
     return "\n".join(lines)
 
 
-def as_html(parts: Iterator[Part]) -> str:
-    def cells(tag: str, row: Sequence[str]) -> str:
-        sides = ("left", *["right"] * len(row))
-        spelt = (f'<{tag} style="text-align:{side}">{_text(x)}</{tag}>' for side, x in zip(sides, row, strict=False))
-        return f"<tr>{''.join(spelt)}</tr>"
-
-    pieces = []
-    for part in filter(None, parts):
-        if isinstance(part, str):
-            pieces.append(f"<p>{_text(part)}</p>" if pieces else f"<p><b>{_text(part)}</b></p>")
-        else:
-            body = "".join(cells("td", row) for row in part[1:])
-            pieces.append(f"<table><thead>{cells('th', part[0])}</thead><tbody>{body}</tbody></table>")
-    # The classes keep MathJax from reading a name with dollar signs as a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(pieces)}</div>'
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+def as_html(parts: Iterator[Part], is_good: bool) -> str:
+    first, *others = filter(None, parts)
+    return _html.page(
+        _html.heading(str(first), colour=_html.GOOD if is_good else _html.BAD),
+        *(_html.element("p", part) if isinstance(part, str) else _html.table(part[0], part[1:]) for part in others),
+    )

@@ -6,8 +6,6 @@ import dataclasses
 import itertools
 import math
 import os
-import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,9 +19,9 @@ from ge_builder.analysis.estimate.memory import Memory, memory_of
 from ge_builder.analysis.estimate.network import Network
 from ge_builder.analysis.estimate.timeline import KINDS, Program, Track, play
 from ge_builder.error import GeError, InvalidValueError
-from ge_builder.ir import Node
+from ge_builder.formats.folding import pattern, span
+from ge_builder.ops.registry import operators
 
-_NUMBER = re.compile(r"(?<![^./_])[0-9]+(?![^./])")
 _LARGEST_SIZE = 1 << 31
 
 
@@ -67,7 +65,7 @@ class StepEstimate:
     by_kind: Mapping[str, float]
     """Seconds bound by "compute", "memory" and "communication"."""
     by_scope: Mapping[str, Mapping[str, float]]
-    """The same for each scope, the longest first. Layers' numbers are `*`, and a node without a scope is its type."""
+    """The same for each scope, the longest first. Layers are summed, and a node without a scope goes by its type."""
     _tracks: Sequence[Track] = field(repr=False, compare=False)
 
 
@@ -192,7 +190,7 @@ class Estimate:
 
     @cached_property
     def unused_sizes(self) -> list[str]:
-        """The names in `sizes` that no graph has."""
+        """The names in `sizes` that vary in no graph."""
         used = {name for walks in self._walks.values() for walk in walks for name in walk.sizing.used}
         return [name for name in self._setting.sizes if name not in used]
 
@@ -229,6 +227,11 @@ class Estimate:
         listed = [NotCounted(operator, reason, list(nodes)) for (operator, reason), nodes in found.items()]
         return sorted(listed, key=lambda item: item.reason == UNKNOWN_SIZE)
 
+    @property
+    def open_sizes(self) -> list[str]:
+        """The names that `sizes` could give values to, so that more nodes are counted."""
+        return list({name: None for walks in self._walks.values() for walk in walks for name in walk.sizing.open})
+
     @cached_property
     def assumptions(self) -> list[str]:
         """What the graphs left open, and what was taken for it."""
@@ -246,7 +249,7 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as JSON's types."""
-        names = "servers fits margin_bytes longest_context largest_batch seconds assumptions"
+        names = "servers fits margin_bytes longest_context largest_batch seconds assumptions open_sizes"
         return {
             "board": self.board.name,
             **{name: getattr(self, name) for name in names.split()},
@@ -280,19 +283,18 @@ class Estimate:
     def _repr_html_(self) -> str:
         from ge_builder.analysis.estimate.report import as_html, describe
 
-        return as_html(describe(self))
-
-
-def _scope_of(node: Node) -> str:
-    return _NUMBER.sub("*", node.scope) or node.op_type
+        return as_html(describe(self), self.fits)
 
 
 def _step_of(tracks: Sequence[Track]) -> StepEstimate:
     end = max((track.end for track in tracks), key=lambda moment: moment.seconds)
-    spent: Counter[tuple[str, str]] = Counter()
-    for step, seconds, kind in end.chain():
-        spent[_scope_of(step.node), kind] += seconds  # type: ignore[assignment]
-    scopes = {scope: {kind: float(spent[scope, kind]) for kind in KINDS} for scope, _ in spent}
+    spent: dict[str, dict[str, float]] = {}
+    for step, seconds, kind in reversed(list(end.chain())):
+        spent.setdefault(step.node.scope or step.node.op_type, dict.fromkeys(KINDS, 0.0))[kind] += seconds
+    layers: dict[str, list[str]] = {}
+    for scope in spent:
+        layers.setdefault(scope if scope in operators() else pattern(scope), []).append(scope)
+    scopes = {span(names): {kind: sum(spent[x][kind] for x in names) for kind in KINDS} for names in layers.values()}
     cached = [track.program.walk for track in tracks if any(block.cache for block in track.program.walk.stored)]
     return StepEstimate(
         end.seconds,

@@ -28,6 +28,8 @@ class Sizing:
         self.used: set[str] = set()
         """The names in `given` that the graph has."""
         self.assumed: dict[str, None] = {}
+        self.open: dict[str, None] = {}
+        """The names of the sizes that depend on the data, and for which nothing could be assumed."""
         missing: dict[str, str] = {}
         self.inputs = {node: self._fed(node, missing) for node in graph.inputs if node.outputs}
         if missing:
@@ -40,7 +42,7 @@ class Sizing:
 
     def _fed(self, node: Node, missing: dict[str, str]) -> TensorType:
         x = node.outputs[0].type
-        shape = self._given.get(node.name)
+        shape = None if x.static else self._given.get(node.name)
         if isinstance(shape, int) and not (x.ranked and node.name in map(_name_of, x.shape)):
             shape = (shape,)
         if isinstance(shape, tuple):
@@ -102,6 +104,8 @@ class Sizing:
             if (name := _name_of(size)) and shape[axis] >= 0:
                 self.used.add(name)
                 self.values.setdefault(name, shape[axis])
+            elif name:
+                self.open[name] = None
         return TensorType(y.dtype, tuple(shape))
 
     def _assumed(self, op: Op, types: Sequence[TensorType | None], shape: list[int], axis: int, ranks: int) -> int:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from ge_builder.analysis.cross_rank.sites import known_branch
 from ge_builder.analysis.estimate.costs import UNKNOWN_SIZE, Cost, Costs, Types, bytes_of, group_of, is_known
 from ge_builder.analysis.estimate.sizing import Sizing
+from ge_builder.analysis.lockstep import live_nodes
 from ge_builder.analysis.state import passed_operands
 from ge_builder.error import GeError, OperatorError
 from ge_builder.ir import DataType, Graph, Node, TensorType, Value
-from ge_builder.ir.graph import input_index, with_ancestors
+from ge_builder.ir.graph import input_index
 from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.indexing.work import CacheUse, Load, Routed
@@ -78,23 +79,19 @@ class Plan:
 
     def __post_init__(self) -> None:
         kinds = operators()
-        ends, groups = [value.node for value in self.graph.results()], {}
-        for node in self.graph.nodes:
-            kind = kinds.get(node.proto.name)
-            if kind is None or kind.aliases or node.subgraphs or issubclass(kind, Collective):
-                op = op_for(node)
-                groups[node] = group_of(op)
-                ends += [node] * bool(op.has_effect or op.aliases or node.subgraphs)
-        live = with_ancestors(ends)
-        for node in self.graph.ordered():
-            if node in live and node.is_start:
+        for node in live_nodes(self.graph):
+            if node.is_start:
                 self.nodes.append((node, None, ""))
-            elif node in live and not node.is_structural:
-                declared = repr([x.declared for x in node.outputs]) if node.proto.name not in kinds else ""
+            elif not node.is_structural:
+                kind = kinds.get(node.proto.name)
+                group = group_of(op_for(node)) if kind is not None and issubclass(kind, Collective) else ""
+                declared = (
+                    repr([x.declared for x in node.outputs]) if kind is None or node.proto is not kind.proto else ""
+                )
                 key = id(node.proto), repr(node.attrs), tuple(node.input_counts), len(node.outputs), declared
-                self.nodes.append((node, key, groups.get(node, "")))
-                if groups.get(node):
-                    self.groups[groups[node]] = None
+                self.nodes.append((node, key, group))
+                if group:
+                    self.groups[group] = None
                 for graph in node.subgraphs:
                     self.inner[graph] = Plan(graph)
                     self.groups |= self.inner[graph].groups
