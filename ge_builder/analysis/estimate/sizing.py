@@ -50,7 +50,8 @@ class Sizing:
             if not x.admits(TensorType(x.dtype, shape)):
                 raise InvalidValueError(f"sizes gives input {node.name} the shape {list(shape)}, but it is {x}")
         elif not x.ranked:
-            missing[node.name] = "[1, 128]"
+            if x.typed:  # without a dtype, a shape would not help
+                missing[node.name] = "[1, 128]"
             return x
         for axis, size in enumerate(x.shape if x.ranked else ()):
             if name := _name_of(size):

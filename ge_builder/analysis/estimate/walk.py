@@ -128,6 +128,8 @@ class Walk:
 
     def _fed(self, node: Node, x: TensorType) -> Held:
         x = self._costs.interned(x)
+        if not (is_known(x) or node.is_written_input):
+            self.left_out.append((node, UNKNOWN_SIZE))
         return Held(x, self._stored(node, x) if node.is_written_input else self._activation(x))
 
     def _start(self, node: Node) -> Held:
