@@ -37,9 +37,9 @@ def decoder(model, rank=0, ranks=1, *, batch=1, tokens=1, capacity=128, name="de
         return Linear(weight(name, outputs, inputs))
 
     def norm(name, x):
-        return RmsNorm(x, tp.replicated(name, weight(f"{layer}.{name}", hidden))).y
+        return RmsNorm(x, tp.replicated(name, weight(None, hidden))).y
 
-    builder, hidden, layer = GraphBuilder(name), model.hidden, ""
+    builder, hidden = GraphBuilder(name), model.hidden
     ids = builder.create_input(0, name="ids", data_type=DataType.DT_INT64, shape=[batch, tokens])
     cache = KvCache(capacity, builder.create_input(1, name="start", data_type=DataType.DT_INT64, shape=[batch]))
     tp = TensorParallel(builder, rank, ranks, group=group)
