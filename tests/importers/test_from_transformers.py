@@ -39,6 +39,7 @@ OTHERS = [
     "glm4",
     "llama4_text",
     "deepseek_v2",
+    "lfm2",
 ]
 
 
@@ -61,7 +62,9 @@ def variables_of(graph):
 def test_logits(architecture):
     model = tiny_model(architecture)
     graphs = ge_builder.from_transformers(model)
-    assert_same(Generator(graphs).logits(IDS), expected_logits(model))
+    generator = Generator(graphs)
+    for ids in (IDS, IDS.flip(1)):  # the second text finds the first one's state
+        assert_same(generator.logits(ids), expected_logits(model, ids))
     if architecture in NAMED:
         assert_same(Generator(map(saved_and_loaded, graphs)).logits(IDS), expected_logits(model))
 
@@ -204,7 +207,7 @@ def test_a_bad_checkpoint_is_refused(checkpoint, damage, kind, words):
         (lambda: ge_builder.from_transformers("x", capacity=0), InvalidValueError, "capacity must be at least 1"),
         (lambda: ge_builder.from_transformers("x", dtype=torch.int8), InvalidValueError, "dtype must be one of"),
         (lambda: ge_builder.from_transformers(tiny_model("llama").model), UnsupportedError, "LlamaModel is no causal"),
-        (lambda: ge_builder.from_transformers(tiny_config("mamba")), UnsupportedError, "no KV cache"),
+        (lambda: ge_builder.from_transformers(tiny_config("mamba")), UnsupportedError, "recurrent state"),
     ],
 )
 def test_bad_arguments(call, kind, words):

@@ -124,6 +124,7 @@ LAYERS = {
         torch.einsum("bij,j->b", x, x[0, 0]),
         x[0, 0].outer(x[1, 0]),
     ),
+    "long einsum": lambda x: (torch.einsum("aij,bkj,akm->ib", x, x, x), torch.einsum("...j,j", x, x[0, 0])),
     "norms": lambda x: (
         F.layer_norm(x, [6], x[0, 0], x[1, 0]),
         F.layer_norm(x, [6]),

@@ -26,6 +26,7 @@ _SIZES = {
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
 _SPECIAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "stablelm": {"partial_rotary_factor": 0.5},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},

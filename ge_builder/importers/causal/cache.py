@@ -1,11 +1,27 @@
-"""A KV cache for tracing: each write is one operator of ours, which converts to a variable and a Scatter."""
+"""A cache for tracing.
+
+A write of keys or values is one operator of ours, which converts to a variable and a Scatter. The states of causal
+convolutions are inputs of the trace, which the model changes in place.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers import cache_utils
+
+from ge_builder.error import UnsupportedError
+
+_KNOWN = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    cache_utils.DummyLayer,
+)
 
 
 @torch.library.custom_op("ge_builder::cached", mutates_args=())
@@ -19,25 +35,74 @@ def _(new: torch.Tensor, past: int, name: str) -> torch.Tensor:
     return new.new_empty(*new.shape[:-2], past + new.shape[-2], new.shape[-1])
 
 
-class _Layer(DynamicLayer):
-    """Keeps every token. A sliding window is then only a mask, which the model's own code makes."""
+class _Keys:
+    """Stands in for the methods of one layer of a cache. It keeps every token, so a sliding window is only a mask."""
 
-    def __init__(self, index: int, past: Any, is_sliding: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._name, self._past, self._length = f"cache.{index}", past, past
-        self.is_sliding, self.is_initialized = is_sliding, True
+    def __init__(self, layer: Any, name: str, past: Any) -> None:
+        self._layer, self._name, self._past, self._length = layer, name, past, past
+        layer.update, layer.get_seq_length, layer.get_mask_sizes = self.update, self.length, self.mask_sizes
+        layer.is_initialized = True
 
-    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.keys is not None:
+    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        layer = self._layer
+        if layer.keys is not None:
             raise NotImplementedError(f"the model writes {self._name} twice in one step")
-        self.keys = cached(key_states, self._past, f"{self._name}.key")
-        self.values = cached(value_states, self._past, f"{self._name}.value")
-        self._length = self._past + key_states.shape[-2]
-        return self.keys, self.values
+        layer.keys = cached(keys, self._past, f"{self._name}.key")
+        layer.values = cached(values, self._past, f"{self._name}.value")
+        self._length = self._past + keys.shape[-2]
+        return layer.keys, layer.values
 
-    def get_seq_length(self) -> Any:
+    def length(self) -> Any:
         return self._length
 
+    def mask_sizes(self, tokens: Any) -> tuple[Any, int]:
+        return self._length + tokens, 0
 
-def traced_cache(sliding: list[bool], past: Any) -> Cache:
-    return Cache(layers=[_Layer(index, past, is_sliding) for index, is_sliding in enumerate(sliding)])
+
+def empty_cache(model: Any) -> Any:
+    cache = cache_utils.DynamicCache(config=model.config)
+    if others := {type(layer).__name__ for layer in cache.layers if type(layer) not in _KNOWN}:
+        raise UnsupportedError(
+            f"{type(model).__name__} keeps a cache of a kind that is not converted ({', '.join(sorted(others))}); "
+            "try from_torch, which leaves the cache out"
+        )
+    cache.get_recurrent_state = cache.update_recurrent_state = _no_recurrence  # type: ignore[method-assign]
+    return cache
+
+
+def _no_recurrence(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(
+        "the model keeps a recurrent state, and scans its tokens in a loop that a trace can't leave open; "
+        "from_torch imports it for a fixed number of tokens"
+    )
+
+
+def has_states(cache: Any) -> bool:
+    return any(isinstance(layer, cache_utils.LinearAttentionLayer) for layer in cache.layers)
+
+
+def states_in(cache: Any) -> dict[str, torch.Tensor]:
+    """The states of convolutions, under names such as "cache.3.conv.0"."""
+    if any(x is not None for layer in cache.layers for x in getattr(layer, "recurrent_states", {}).values()):
+        _no_recurrence()
+    return {
+        f"cache.{index}.conv.{number}": state
+        for index, layer in enumerate(cache.layers)
+        for number, state in getattr(layer, "conv_states", {}).items()
+        if state is not None
+    }
+
+
+def traced_cache(model: Any, past: Any, states: Mapping[str, torch.Tensor]) -> Any:
+    """A cache that holds `past` tokens. If that is 0 the states are cleared, so that a new text begins."""
+    cache = empty_cache(model)
+    for index, layer in enumerate(cache.layers):
+        _Keys(layer, f"cache.{index}", past)
+    for name, state in states.items():
+        _, place, _, slot = name.split(".")
+        layer, number = cache.layers[int(place)], int(slot)
+        is_new = torch.full((), past, device=state.device) == 0
+        layer.conv_states[number] = state.masked_fill_(is_new, 0)
+        layer.is_conv_states_initialized[number] = layer.has_previous_state[number] = True
+        layer.conv_kernel_size[number] = state.shape[-1]
+    return cache

@@ -64,7 +64,7 @@ def _stored(folder: Path) -> dict[str, Callable[[], Weight]]:
             f"{folder} has no model.safetensors, and pickled weights are never read; save the model with "
             "save_pretrained, or pass weights=False"
         )
-    stored = {}
+    stored: dict[str, Callable[[], Weight]] = {}
     for name in files:
         if Path(name).name != name:
             raise InvalidValueError(f'{index} names "{name}", which is outside its folder')

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from torch.utils import _pytree as pytree
 
-from ge_builder.error import InvalidValueError, UnsupportedError
+from ge_builder.error import InvalidValueError
 from ge_builder.graph._weight import Weight
 from ge_builder.graph.graph import Graph
-from ge_builder.importers.causal.cache import traced_cache
+from ge_builder.importers.causal.cache import empty_cache, has_states, states_in, traced_cache
 from ge_builder.importers.causal.loading import Loaded
 from ge_builder.importers.pytorch.aliasing import Tensor
 from ge_builder.importers.pytorch.exporting import export, set_within
 from ge_builder.importers.pytorch.program import ProgramImport
 from ge_builder.importers.pytorch.progress import Progress
-from ge_builder.importers.pytorch.table import Conversion, converts, refuse_unless
-from ge_builder.ir import Origin, TensorData, TensorType, Value, WeightSource
+from ge_builder.importers.pytorch.table import Conversion, converts, dtype_of, refuse_unless
+from ge_builder.ir import DataType, Origin, TensorData, TensorType, Value, WeightSource
 from ge_builder.ops.editing.builder import INT64, shape_of
 
 _USUAL_CAPACITY = 2048
@@ -35,23 +35,34 @@ class _Step(torch.nn.Module):
         super().__init__()
         self.wrapped, self._last_logits = model, last_logits
         self._takes = inspect.signature(model.forward).parameters
-        layers = DynamicCache(config=model.config).layers
-        if other := {type(x).__name__ for x in layers if type(x) not in (DynamicLayer, DynamicSlidingWindowLayer)}:
-            raise UnsupportedError(
-                f"{type(model).__name__} keeps a state that is no KV cache ({', '.join(sorted(other))}); "
-                "from_torch imports it without a cache"
-            )
-        self._sliding = [layer.is_sliding for layer in layers]
 
-    def forward(self, input_ids: torch.Tensor, past: torch.Tensor) -> Any:
-        cache = traced_cache(self._sliding, past.shape[0])
-        options = {"cache" if "cache" in self._takes else "past_key_values": cache, "use_cache": True}
-        if self._last_logits and "logits_to_keep" in self._takes:
-            options["logits_to_keep"] = 1
-        logits = self.wrapped(input_ids=input_ids, **options).logits
-        if all(layer.keys is None for layer in cache.layers):
-            raise NotImplementedError("the model does not write to the KV cache that it is given")
+    def logits(self, input_ids: torch.Tensor, cache: Any) -> Any:
+        options = {"logits_to_keep": 1} if self._last_logits and "logits_to_keep" in self._takes else {}
+        logits = self.wrapped(input_ids=input_ids, cache=cache, use_cache=True, **options).logits
         return logits[:, -1:] if self._last_logits else logits
+
+    def forward(self, input_ids: torch.Tensor, past: torch.Tensor, states: dict[str, torch.Tensor]) -> Any:
+        logits = self.logits(input_ids, cache := traced_cache(self.wrapped, past.shape[0], states))
+        if not states and all(getattr(layer, "keys", None) is None for layer in cache.layers):
+            raise NotImplementedError("the model does not write to the cache that it is given")
+        return logits
+
+
+class _FirstStep(_Step):
+    """The model on an empty cache, which shows the states that it keeps."""
+
+    def forward(self, input_ids: torch.Tensor) -> Any:  # type: ignore[override]
+        self.logits(input_ids, cache := empty_cache(self.wrapped))
+        return states_in(cache)
+
+
+def _zero_states(model: Any, ids: torch.Tensor, progress: Progress) -> dict[str, torch.Tensor]:
+    if not has_states(empty_cache(model)):
+        return {}
+    program = export(_FirstStep(model, True), (ids,), {}, None, progress)
+    examples = [node.meta["val"] for node in program.graph.output_node().args[0]]
+    zeros = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in examples]
+    return pytree.tree_unflatten(zeros, program.call_spec.out_spec)  # type: ignore[no-any-return]
 
 
 class _Conversion(Conversion):
@@ -61,14 +72,18 @@ class _Conversion(Conversion):
     has_weights: bool
     start: Value
 
+    def zeros(self, name: str, shape: Sequence[int], dtype: DataType) -> Value:
+        """A variable that starts as zeros."""
+        source = WeightSource.of_zeros(shape, dtype, readable=self.has_weights)
+        return self.variable(name, TensorData.from_origin(Origin.of(source)))
+
 
 @converts("ge_builder::cached")
 def _cached(b: _Conversion, new: Value, past: Any, name: str) -> Any:
     batch, *others, tokens, depth = shape_of(new)
     shape: Any = (batch, *others, b.capacity, depth)
     refuse_unless(all(isinstance(size, int) for size in shape), f"a cache can't hold keys of the shape {new.type}")
-    zeros = Origin.of(WeightSource.of_zeros(shape, new.type.dtype, readable=b.has_weights))
-    cache = b.variable(name, TensorData.from_origin(zeros))
+    cache = b.zeros(name, shape, new.type.dtype)
     written = b.call("Scatter", cache, b.broadcast(b.start, [batch]), new, reduce="update", axis=-2)
     return b.narrow(written, -2, 0, past + tokens)
 
@@ -77,13 +92,15 @@ class _StepImport(ProgramImport):
     prefix = "wrapped."
     tokens = -1
 
-    def __init__(self, program: Any, progress: Callable[[], object], loaded: Loaded, capacity: int) -> None:
-        super().__init__(program, progress)
+    def __init__(self, program: Any, progress: Progress, loaded: Loaded, capacity: int, states: list[str]) -> None:
+        super().__init__(program, progress.advance)
+        self._states = dict(zip(program.graph_signature.user_inputs[2:], states, strict=True))
+        self._written.update(self._states)
         self._loaded, self._capacity = loaded, capacity
 
     def check_lengths(self, name: str) -> None:
         """Refuse if the model's code took a branch on the lengths that it would not take at the capacity."""
-        tokens, past = (self.examples[key].shape[-1].node.expr for key in self.program.graph_signature.user_inputs)
+        tokens, past = (self.examples[key].shape[-1].node.expr for key in self.program.graph_signature.user_inputs[:2])
         most = max(self._capacity - 2, 2)
         for guard in self.fake_mode.shape_env.guards:
             if any(guard.expr.subs({tokens: a, past: b}) == sympy.false for a, b in ((most, 2), (2, most))):
@@ -98,7 +115,7 @@ class _StepImport(ProgramImport):
         return b
 
     def inputs(self, b: Any, names: list[str]) -> dict[str, Any]:
-        ids, past = (self.examples[name] for name in names)
+        ids, past = (self.examples[name] for name in names[:2])
         size_names = ["", "tokens"] if self.tokens < 0 else []
         value = self.input(b, 0, "input_ids", TensorType(INT64, (int(ids.shape[0]), self.tokens)), size_names)
         b.start = self.input(b, 1, "start", TensorType(INT64, (1,)))
@@ -108,7 +125,11 @@ class _StepImport(ProgramImport):
         b.define(length - tokens, start)
         b.symbols.bind(ids.shape[1], tokens)
         b.symbols.bind(past.shape[0], length - tokens)
-        return dict(zip(names, [Tensor(value, ids), None], strict=True))
+        given = {names[0]: Tensor(value, ids), names[1]: None}
+        for key, name in self._states.items():
+            example = self.examples[key]
+            given[key] = Tensor(b.zeros(name, example.shape, dtype_of(example.dtype)), example)
+        return given
 
     def weight(self, name: str, tensor: torch.Tensor, *, share: bool = True) -> Weight:
         return self._loaded.weights.get(name) or super().weight(name, tensor, share=share)
@@ -121,14 +142,18 @@ def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_log
     model, name = loaded.model, type(loaded.model).__name__
     limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or _USUAL_CAPACITY
     capacity = capacity or min(limit if limit > 0 else _USUAL_CAPACITY, _USUAL_CAPACITY)
-    examples = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64), torch.zeros(_EXAMPLE_PAST)
+    ids = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64, device=model.device)
     varying = torch.export.Dim.DYNAMIC
     with Progress(name) as progress:
         with _evaluating(model, capacity):
-            on_device = tuple(x.to(model.device) for x in examples)
-            program = export(_Step(model, last_logits), on_device, {}, ({1: varying}, {0: varying}), progress)
+            states = _zero_states(model, ids, progress)
+            examples, sizes = (
+                (ids, ids.new_zeros(_EXAMPLE_PAST), states),
+                ({1: varying}, {0: varying}, dict.fromkeys(states)),
+            )
+            program = export(_Step(model, last_logits), examples, {}, sizes, progress)
         progress.stage("converting", 2 * len(program.graph.nodes))
-        importer = _StepImport(program, progress.advance, loaded, capacity)
+        importer = _StepImport(program, progress, loaded, capacity, list(states))
         importer.check_lengths(name)
         prefill = importer.graph(f"{name}_prefill")
         importer.tokens = 1

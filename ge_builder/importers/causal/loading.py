@@ -117,7 +117,8 @@ def _hollow(config: Any, dtype: torch.dtype | None, kind: Any = None) -> Any:
         raise UnsupportedError(f'transformers has no causal language model of the type "{config.model_type}"')
     with torch.device("meta"):
         if kind is None:
-            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
+            automatic: Any = transformers.AutoModelForCausalLM
+            model = automatic.from_config(config, trust_remote_code=False, **options)
         else:
             model = kind._from_config(config, **options)
     for module in model.modules():

@@ -55,7 +55,7 @@ def _put_back(b: Builder, whole: Value, view: Callable[[Value], Value], part: Va
     """`whole` with `part` in place of the elements that `view` shows."""
     old, shape = view(whole), shape_of(whole)
     node = old.node
-    if old is whole or (node.op_type in VIEWS and math.prod(shape_of(old)) == math.prod(shape)):  # type: ignore[type-var]
+    if old is whole or (node.op_type in VIEWS and math.prod(shape_of(old)) == math.prod(shape)):
         return b.reshape(part, shape)
     if node.op_type == "StridedSliceV2" and operand(old) is whole:
         start, _, axis, step = (
@@ -64,9 +64,9 @@ def _put_back(b: Builder, whole: Value, view: Callable[[Value], Value], part: Va
         if step == 1 and isinstance(size := shape[axis], int):
             return replace_part(b, whole, axis, slice(start, None).indices(size)[0], part)
     # Any other view, applied to the elements' numbers, tells where its elements lie.
-    count = math.prod(shape)  # type: ignore[type-var]
+    count = math.prod(shape)
     places = b.cast(view(b.reshape(b.arange(count), shape)), INT64)
-    flat = [math.prod(shape_of(places))]  # type: ignore[type-var]
+    flat = [math.prod(shape_of(places))]
     updated = b.call("ScatterElements", b.reshape(whole, [count]), b.reshape(places, flat), b.reshape(part, flat))
     return b.reshape(updated, shape)
 

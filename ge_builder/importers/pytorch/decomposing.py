@@ -44,7 +44,7 @@ def _core() -> Any:
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     if op._can_decompose():
         return op.decompose  # type: ignore[no-any-return]
-    return _core().get(op) or decomposition_table.get(op)  # type: ignore[no-any-return]
+    return _core().get(op) or decomposition_table.get(op)
 
 
 def on_fakes(mode: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

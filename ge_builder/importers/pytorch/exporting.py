@@ -25,6 +25,8 @@ def export(
         _configure_transformers(restore, module)
         try:
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        except UnsupportedError:
+            raise
         except Exception as error:
             name = type(getattr(module, "wrapped", module)).__name__
             raise UnsupportedError(f"torch.export can't trace {name}: {type(error).__name__}: {error}") from error

@@ -37,6 +37,7 @@ _NOT_THE_MODEL = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.p
 _PLACEMENT = frozenset({"dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking", "requires_grad"})
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 """Calls that only set a mode for a subgraph, with the position of that among their arguments."""
+_NUMBERS = (*SYMBOLIC, int, float)
 _DEEPEST = 16
 
 
@@ -108,7 +109,7 @@ class Interpreter:
     def _apply(self, op: Any, args: Any, kwargs: Any, example: Any) -> Any:
         """One call of an overload, which may write to its first argument or give views of it."""
         writes, views = _aliasing(op)
-        if isinstance(example, (*SYMBOLIC, int)) and not _converter_of(op):
+        if isinstance(example, _NUMBERS) and not _converter_of(op):
             return example
         if example is None and not op._schema.is_mutable and not _converter_of(op):
             return None  # an assertion
@@ -117,7 +118,7 @@ class Interpreter:
         values = self._convert(op, args, kwargs, example) if writes is not None else NotImplemented
         if values is NotImplemented:
             return self._decompose(op, decomposition_of(op), args, kwargs)
-        if isinstance(example, SYMBOLIC):
+        if isinstance(example, _NUMBERS):
             return example
         if writes:
             args[0].write(self.b, values[0])
@@ -205,7 +206,7 @@ class Interpreter:
         self._depth += 1
         try:
             for call in calls:
-                made = self._apply(call.op, *mapped((call.args, call.kwargs), ours), call.result)
+                made = self._apply(call.op, mapped(call.args, ours), mapped(call.kwargs, ours), call.result)
                 pairs = zip(_listed(call.result), _listed(made), strict=True)
                 held.update((id(x), y) for x, y in pairs if isinstance(x, torch.Tensor))
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
@@ -28,6 +29,8 @@ from ge_builder.ops.raising import raise_operators
 from ge_builder.ops.registry import op_for
 
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+_LARGEST_LITERAL = 64
+"""A tensor of this many elements that is neither a parameter nor a buffer is taken for numbers, not for a weight."""
 
 
 class ProgramImport:
@@ -40,7 +43,7 @@ class ProgramImport:
         self.program, self._progress = program, progress
         placeholders = program.graph.find_nodes(op="placeholder")
         self.examples = {node.name: node.meta.get("val") for node in placeholders}
-        self.fake_mode = detect_fake_mode(list(map(local, self.examples.values()))) or FakeTensorMode()
+        self.fake_mode: Any = detect_fake_mode(list(map(local, self.examples.values()))) or FakeTensorMode()
         self._written: set[str] = set()
 
     def graph(self, name: str) -> Graph:
@@ -120,7 +123,7 @@ class ProgramImport:
 
     def _weights(self, b: Conversion, given: dict[str, Any]) -> dict[str, str]:
         """Add parameters, buffers and constants to `given`, and give the name of each. Tied ones share the first."""
-        program, names, seen = self.program, {}, dict[Any, str]()
+        program, names, seen = self.program, dict[str, str](), dict[Any, str]()
         for spec in program.graph_signature.input_specs:
             key, target = spec.arg.name, str(spec.target)
             if spec.kind in (InputKind.USER_INPUT, InputKind.TOKEN):
@@ -135,7 +138,9 @@ class ProgramImport:
                 continue
             b.scope = name.rpartition(".")[0]
             tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            is_literal = spec.kind is InputKind.CONSTANT_TENSOR and tensor.numel() == 1 and not tensor.is_meta
+            is_literal = (
+                spec.kind is InputKind.CONSTANT_TENSOR and tensor.numel() <= _LARGEST_LITERAL and not tensor.is_meta
+            )
             if name in self._written:
                 value = b.variable(name, self.weight(name, tensor, share=False)._data())
             elif is_literal:
@@ -147,7 +152,15 @@ class ProgramImport:
         return names
 
     def weight(self, name: str, tensor: torch.Tensor, *, share: bool = True) -> Weight:
-        return local_weight(name, tensor, share) if is_sharded(tensor) else Weight.of(tensor, name, share=share)
+        if is_sharded(tensor):
+            return local_weight(name, tensor, share)
+        return Weight.of(tensor, None if self._is_sharded_by_hand else name, share=share)
+
+    @functools.cached_property
+    def _is_sharded_by_hand(self) -> bool:
+        """Weights of one name count as one weight, which is wrong where each rank holds its own part under that."""
+        communicates = any("c10d" in getattr(node.target, "namespace", "") for node in self.program.graph.nodes)
+        return communicates and not any(map(is_sharded, self.program.state_dict.values()))
 
     def hold(self, b: Conversion, name: str, weight: Weight, is_stored: bool) -> Value:
         """The node for a weight that nothing writes to. `is_stored` says whether the state dict has it."""

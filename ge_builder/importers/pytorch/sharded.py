@@ -26,6 +26,24 @@ def local(x: Any) -> Any:
     return x._local_tensor if is_sharded(x) else x
 
 
+class _SplitVocabulary(torch.overrides.TorchFunctionMode):
+    """Spells out a lookup in a table that is split by rows. DTensor hides its mask for that from a trace."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.embedding and all(map(is_sharded, args[:2])):
+            from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+            ids, table = args[:2]
+            is_plain = not (kwargs or {}).get("max_norm")
+            if is_plain and table.placements == (Shard(0),) and ids.placements == (Replicate(),):
+                rows, mesh = table.to_local(), table.device_mesh
+                places = ids.to_local() - mesh.get_local_rank() * -(-table.shape[0] // mesh.size())
+                outside = (places < 0) | (places >= rows.shape[0])
+                found = func(places.masked_fill(outside, 0), rows).masked_fill(outside[..., None], 0)
+                return DTensor.from_local(found, mesh, [Partial()], run_check=False)
+        return func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def exportable(module: torch.nn.Module) -> Iterator[None]:
     """`torch.export` takes a DTensor's layout only while that is registered as a constant."""
@@ -34,8 +52,17 @@ def exportable(module: torch.nn.Module) -> Iterator[None]:
         yield
         return
     pytree.register_constant(spec)
+    mode = contextlib.ExitStack()  # it must be entered inside the trace's own modes
+
+    def enter(*_: Any) -> None:
+        mode.enter_context(_SplitVocabulary())
+
     try:
-        yield
+        with (
+            module.register_forward_pre_hook(enter),
+            module.register_forward_hook(lambda *_: mode.close(), always_call=True),
+        ):
+            yield
     finally:
         pytree._deregister_pytree_node(spec)
 

@@ -91,7 +91,7 @@ class Symbols:
             if name in _ON_SIZES and all(part.is_integer for part in expression.args):
                 number = functools.reduce(_ON_SIZES[name], map(self._number, expression.args))
             elif expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-                number = math.prod([self._number(expression.base)] * int(expression.exp))  # type: ignore[type-var]
+                number = math.prod([self._number(expression.base)] * int(expression.exp))
             else:
                 number = self._builder.number_in(self._builder.cast(self._computed(expression), INT64))
             assert number is not None

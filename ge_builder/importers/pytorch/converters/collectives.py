@@ -26,7 +26,7 @@ _MOST_LISTED = 16
 def _ranks(group: Any) -> list[int]:
     refuse_unless(distributed.is_initialized(), "its process group is gone; import the program where it was exported")
     if isinstance(group, str):
-        group = distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        group = distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined]
     return distributed.get_process_group_ranks(group)
 
 
@@ -71,7 +71,7 @@ def _broadcast(b: Conversion, x: Value, root: int, group: Any) -> Any:
 @converts("_c10d_functional::all_to_all_single _c10d_functional_autograd::all_to_all_single")
 def _all_to_all(b: Conversion, x: Value, received: Sequence[Any], sent: Sequence[Any], group: Any) -> Any:
     """Always the form with counts: that this rank's parts are equal says nothing of the other ranks' parts."""
-    row, lists = math.prod(shape_of(x)[1:]), []  # type: ignore[type-var]
+    row, lists = math.prod(shape_of(x)[1:]), []
     for rows in (sent, received):
         counts = [count * row for count in rows]
         lists += [b.vector(counts), b.vector([0, *itertools.accumulate(counts[:-1])])]

@@ -76,8 +76,8 @@ def _index_put(b: Conversion, x: Value, indices: Sequence[Value | None], values:
         index, size = b.cast(index, INT64), b.scalar(shape[axis])
         index = index if _is_natural(b, index) else b.call("FloorMod", index, size)
         place = index if place is None else b.call("Add", b.call("Mul", place, size), index)
-    count: Any = math.prod(shape_of(place))  # type: ignore[type-var]
-    flat = b.reshape(b.transpose(x, order), [*before, math.prod(shape[axis] for axis in axes), *after])  # type: ignore[misc]
+    count: Any = math.prod(shape_of(place))
+    flat = b.reshape(b.transpose(x, order), [*before, math.prod(shape[axis] for axis in axes), *after])
     wanted = [*before, *shape_of(place), *after]
     values = b.reshape(values, shape_of(values)[max(values.type.rank - len(wanted), 0) :])
     rows = b.reshape(b.broadcast(values, wanted), [*before, count, *after])

@@ -14,6 +14,8 @@ from ge_builder.ir import Value
 from ge_builder.ir.dtypes import NARROW_FLOATS
 from ge_builder.ops.editing.builder import BOOL, FLOAT, INT64, literal, operand, shape_of
 
+_BY_ROWS = {False: {"transpose_x2": True}, True: {"adj_x2": True}}
+
 
 def _untransposed(x: Value) -> tuple[Value, bool]:
     """The operand of a product, and whether the product is to exchange its last two axes."""
@@ -29,7 +31,7 @@ def _by_matrix(b: Conversion, x: Value, matrix: Value, bias: Value | None, trans
     *leading, inner = shape_of(x)
     if sum(not isinstance(size, int) for size in leading) > 1:
         return b.call("BatchMatMulV2", x, matrix, bias, adj_x2=transposed)
-    y = b.call("MatMul", b.reshape(x, [math.prod(leading), inner]), matrix, bias, transpose_x2=transposed)  # type: ignore[type-var]
+    y = b.call("MatMul", b.reshape(x, [math.prod(leading), inner]), matrix, bias, transpose_x2=transposed)
     return b.reshape(y, [*leading, shape_of(y)[1]])
 
 
@@ -60,6 +62,42 @@ def _addmm(b: Conversion, added: Value, x: Value, y: Value, beta: Any = 1, alpha
         return _by_matrix(b, x, matrix, added, transposed)
     product = scaled(b, _matmul(b, x, y), alpha)
     return product if beta == 0 else b.call("Add", product, scaled(b, b.cast(added, b.dtype), beta))
+
+
+@converts("einsum")
+def _einsum(b: Conversion, equation: str, operands: Sequence[Value], path: Any = None) -> Any:
+    """Products from left to right. torch's decomposition takes the rare forms, but it often needs fixed sizes."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    labels = left.split(",")
+    if not arrow or "." in left or any(len(set(axes)) < len(axes) for axes in labels):
+        return NotImplemented
+    size: dict[str, Any] = {}
+    for axes, x in zip(labels, operands, strict=True):
+        if any(size.setdefault(axis, n) != n for axis, n in zip(axes, shape_of(x), strict=True)):
+            return NotImplemented
+
+    def arranged(x: Value, axes: str, *groups: Sequence[str]) -> Any:
+        """x with one axis for each group of labels, summed over its other axes."""
+        order = [axis for group in groups for axis in group]
+        if summed := [k for k, axis in enumerate(axes) if axis not in order]:
+            x, axes = b.call("ReduceSum", x, summed), "".join(axis for axis in axes if axis in order)
+        x = b.transpose(x, [axes.index(axis) for axis in order])
+        return b.reshape(x, [math.prod(size[axis] for axis in group) for group in groups])
+
+    x, axes = operands[0], labels[0]
+    for k in range(1, len(operands)):
+        others, later = labels[k], result + "".join(labels[k + 1 :])
+        batch = [axis for axis in axes if axis in others and axis in later]
+        inner = [axis for axis in axes if axis in others and axis not in later]
+        rows = [axis for axis in axes if axis not in others and axis in later]
+        columns = [axis for axis in others if axis not in axes and axis in later]
+        y = arranged(operands[k], others, *batch, columns, inner)
+        x = b.call(
+            "BatchMatMul" if batch else "MatMul", arranged(x, axes, *batch, rows, inner), y, **_BY_ROWS[bool(batch)]
+        )
+        axes = "".join(batch + rows + columns)
+        x = b.reshape(x, [size[axis] for axis in axes])
+    return arranged(x, axes, *result)
 
 
 @converts("_grouped_mm transformers::grouped_mm_fallback")

@@ -38,7 +38,7 @@ def _reduce(op_type: str, b: Conversion, x: Value, dim: Any = None, keepdim: boo
 
 def _position(op_type: str, b: Conversion, x: Value, dim: int | None, keepdim: bool) -> Any:
     if dim is None or not x.type.rank:
-        x, dim = b.reshape(x, [math.prod(shape_of(x))]), 0  # type: ignore[type-var]
+        x, dim = b.reshape(x, [math.prod(shape_of(x))]), 0
     return b.reshape(b.call(op_type, b.cast(x, INT32) if x.type.dtype is BOOL else x, dim % x.type.rank), b.shape)
 
 
@@ -60,7 +60,7 @@ def _var(b: Conversion, x: Value, dim: Any, correction: Any = None, keepdim: boo
     squares = b.call("Square", b.call("Sub", x, b.call("ReduceMean", x, axes, keep_dims=True)))
     if correction == 0:
         return b.call("ReduceMean", squares, axes, keep_dims=keepdim)
-    count = b.tensor(math.prod(shape_of(x)[axis] for axis in axes), x.type.dtype)  # type: ignore[misc]
+    count = b.tensor(math.prod(shape_of(x)[axis] for axis in axes), x.type.dtype)
     freedom = b.call("Maximum", b.call("Sub", count, 1 if correction is None else correction), 0)
     return b.call("RealDiv", b.call("ReduceSum", squares, axes, keep_dims=keepdim), freedom)
 
@@ -100,6 +100,6 @@ def _histc(b: Conversion, x: Value, bins: int, low: float, high: float) -> Any:
         x = x if x.type.dtype in FLOATING else b.cast(x, FLOAT)
         place = b.call("Floor", b.call("RealDiv", b.call("Mul", b.call("Sub", x, low), bins), high - low))
         place = b.call("SelectV2", b.call("LessEqual", x, high), b.call("Minimum", place, bins - 1), -1)
-    column = b.reshape(place, [math.prod(shape_of(x)), 1])  # type: ignore[type-var]
+    column = b.reshape(place, [math.prod(shape_of(x)), 1])
     hits = b.call("Equal", column, b.cast(b.arange(bins), place.type.dtype))
     return b.call("ReduceSum", b.cast(hits, INT32), [0])
