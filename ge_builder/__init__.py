@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ge_builder.ops.registry import register_kernel
     from ge_builder.session._check import check
     from ge_builder.session._estimate import estimate
+    from ge_builder.session._partition import Partition, partition
     from ge_builder.session._prove import prove
     from ge_builder.session._quantize import quantize
     from ge_builder.session._simulator import Simulator, simulate
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "GeError",
     "Groups",
+    "Partition",
     "PortabilityWarning",
     "Simulator",
     "check",
@@ -39,6 +41,7 @@ __all__ = [
     "install_as_ge",
     "load",
     "name_scope",
+    "partition",
     "prove",
     "quantize",
     "register_converter",
@@ -49,6 +52,7 @@ __all__ = [
 _HOMES = {
     "GeError": "error",
     "Groups": "exchange.layout",
+    "Partition": "session._partition",
     "PortabilityWarning": "error",
     "Simulator": "session._simulator",
     "check": "session._check",
@@ -60,6 +64,7 @@ _HOMES = {
     "name_scope": "es.graph_builder",
     "quantize": "session._quantize",
     "register_converter": "importers.pytorch.api",
+    "partition": "session._partition",
     "prove": "session._prove",
     "register_kernel": "ops.registry",
     "simulate": "session._simulator",

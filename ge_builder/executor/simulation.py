@@ -24,16 +24,18 @@ class Simulation:
     """One runtime per rank, each with the threads that it would have as a process on this host."""
 
     def __init__(self, world_size: int, groups: Members) -> None:
-        self.groups = groups
-        places = {
-            (name, rank): Place(position, len(ranks))
-            for name, ranks in groups.items()
-            for position, rank in enumerate(ranks)
-        }
+        self.groups: dict[str, tuple[int, ...]] = {}
+        self._places: dict[tuple[str, int], Place] = {}
+        self.add_groups(groups)
         # Not a method, or the runtimes would hold this object in a cycle, and their weights with it.
-        self.place = functools.partial(_place, places, groups)
+        self.place = functools.partial(_place, self._places, self.groups)
         threads = thread_count(world_size)
         self.runtimes = [Runtime(rank, threads, functools.partial(self.place, rank)) for rank in range(world_size)]
+
+    def add_groups(self, groups: Members) -> None:
+        self.groups.update(groups)
+        for name, ranks in groups.items():
+            self._places.update(((name, rank), Place(position, len(ranks))) for position, rank in enumerate(ranks))
 
     def run(self, programs: Sequence[Running[list[Array]]]) -> list[list[Array]]:
         """Each rank's result."""

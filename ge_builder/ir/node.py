@@ -192,6 +192,10 @@ class Node:
         return self.proto.name == "Assign"
 
     @property
+    def is_addition(self) -> bool:
+        return self.proto.name == "Add"
+
+    @property
     def is_loop(self) -> bool:
         return self.proto.name == "While"
 

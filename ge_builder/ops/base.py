@@ -86,6 +86,8 @@ class Op:
     """Whether `infer` copes with operands of unknown dtype. If not, it runs on a plausible one, for the shapes."""
     knows_values: ClassVar[bool] = False
     """Whether `infer` sets `.value` or `.partial` on its results itself."""
+    gives_shape: ClassVar[bool] = False
+    """Whether the result is the shape of the operand, whose elements are not read."""
     has_function: ClassVar[bool] = True
     """False for nodes that only the builder or the compiler makes."""
 

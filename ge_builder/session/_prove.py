@@ -9,7 +9,7 @@ from ge_builder.analysis.proof.prover import prove_graphs
 from ge_builder.analysis.proof.report import Proof
 from ge_builder.graph import Graph
 from ge_builder.graph._arguments import expect, expect_int, wrong_type
-from ge_builder.session._check import one_per_rank
+from ge_builder.session._check import groups_of, one_per_rank
 
 
 def prove(
@@ -26,10 +26,9 @@ def prove(
     to its axis. An input is whole on every rank, or split in rank order where its shape shows that; `inputs` maps the
     index of one that is split along a size that varies to that axis. The verdict is returned, not raised.
     """
-    groups = getattr(ranks, "groups", None) if groups is None else groups
-    graphs = [rank._graph for rank in one_per_rank(list(ranks) if isinstance(ranks, Sequence) else ranks)]
+    graphs = [rank._graph for rank in one_per_rank(ranks)]
     reference = expect("graph", graph, Graph)._graph
-    return prove_graphs(reference, graphs, groups, _axes("sharded", sharded), _axes("inputs", inputs))
+    return prove_graphs(reference, graphs, groups_of(ranks, groups), _axes("sharded", sharded), _axes("inputs", inputs))
 
 
 def _axes(name: str, given: Any) -> dict[int, int]:

@@ -12,7 +12,7 @@ from ge_builder.executor.simulation import Simulation, blame
 from ge_builder.graph import Graph, Tensor
 from ge_builder.graph._arguments import NotCopyable, expect, expect_int, wrong_type
 from ge_builder.ir import Array
-from ge_builder.session._check import one_per_rank
+from ge_builder.session._check import groups_of, one_per_rank
 from ge_builder.session._feeds import Feed, Fetch, feed_array, feed_arrays, fetch_targets
 from ge_builder.session._snapshot import snapshot_of
 
@@ -38,9 +38,14 @@ class Simulator(NotCopyable):
     def world_size(self) -> int:
         return len(self._runtimes)
 
-    def add_graph(self, graph_id: int, build: Callable[[int, int], Graph]) -> None:
-        """Give each rank the graph that `build(rank, world_size)` returns. If one fails, none keeps its graph."""
+    def add_graph(self, graph_id: int, build: Callable[[int, int], Graph] | Sequence[Graph]) -> None:
+        """Give each rank the graph that `build(rank, world_size)` returns. If one fails, none keeps its graph.
+
+        `build` may also be the ranks' graphs. The result of `partition` brings its groups along.
+        """
         graph_id = expect_int("graph_id", graph_id)
+        if isinstance(build, Sequence) and not isinstance(build, str):
+            build = self._listed(build)
         if not callable(build):
             raise wrong_type("build", "a function of (rank, world_size) that returns a Graph", build)
         if graph_id in self._runtimes[0].graphs:
@@ -56,6 +61,19 @@ class Simulator(NotCopyable):
                     runtime.add_graph(graph_id, snapshot)
                 undo.callback(runtime.remove_graph, graph_id)
             undo.pop_all()
+
+    def _listed(self, given: Sequence[Graph]) -> Callable[[int, int], Graph]:
+        if len(graphs := one_per_rank(given)) != self.world_size:
+            raise InvalidValueError(f"there are {len(graphs)} graphs, but {self.world_size} ranks")
+        groups = members_of(groups_of(given, None), self.world_size)
+        for name, ranks in groups.items():
+            if (own := self._simulation.groups.get(name, ranks)) != ranks:
+                raise InvalidValueError(
+                    f'the graphs need group "{name}" to be {list(ranks)}, but here it is {list(own)}; '
+                    "use a new Simulator"
+                )
+        self._simulation.add_groups(groups)
+        return lambda rank, _: graphs[rank]
 
     def remove_graph(self, graph_id: int) -> None:
         """The variables keep their values."""
@@ -109,9 +127,9 @@ def simulate(
     fetch: Sequence[Fetch] | None = None,
 ) -> list[list[Tensor]]:
     """Run `graphs[rank]` on `inputs[rank]` for every rank, in this thread, and return each rank's outputs."""
-    graphs = one_per_rank(graphs)
-    simulator = Simulator(len(graphs), groups=groups)
-    simulator.add_graph(0, lambda rank, _: graphs[rank])
+    listed = one_per_rank(graphs)
+    simulator = Simulator(len(listed), groups=groups_of(graphs, groups))
+    simulator.add_graph(0, listed)
     return simulator.run_graph(0, inputs, fetch=fetch)
 
 

@@ -40,7 +40,7 @@ class Shape(Mover):
     """y = the sizes of x, as a vector of `dtype`: int32 by default, or int64."""
 
     proto = Proto([Input("x", d.ALL)], [Output("y", d.INDEX)], [Attr("dtype", d.Int, int(d.INT32))])
-    knows_values = True
+    knows_values = gives_shape = True
     reads_part_of = ("x",)
 
     def infer(self, x: TensorType) -> TensorType:

@@ -1,0 +1,203 @@
+"""A partitioned job: the plans, made once, and each rank's graphs, built when they are asked for."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ge_builder._text import first_few
+from ge_builder.compiler.partition.batches import split_batch, split_tokens
+from ge_builder.compiler.partition.dispatch import MixtureEmitter, place_experts
+from ge_builder.compiler.partition.emit import Plan
+from ge_builder.compiler.partition.experts import fold_mixtures
+from ge_builder.compiler.partition.fusing import fuse_matmuls
+from ge_builder.compiler.partition.layouts import Place
+from ge_builder.compiler.partition.model import Model
+from ge_builder.compiler.partition.prepare import allow_norms, open_norms, working_copy
+from ge_builder.compiler.partition.stages import StageBuilder, assign_stages
+from ge_builder.compiler.partition.sums import place_sums
+from ge_builder.compiler.partition.tensor import choose_ways
+from ge_builder.error import ShardingError
+from ge_builder.exchange.layout import Axis, Groups
+from ge_builder.exchange.signature import WORLD_GROUP
+from ge_builder.ir import Graph, TensorData, Value
+
+MOST_RANKS = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    ranks: int
+    pipeline: int = 1
+    data: int = 1
+    sequence: bool = False
+    experts: bool = False
+    pins: Mapping[str, int | None] = field(default_factory=dict)
+    fused: bool = False
+
+    @property
+    def tensor(self) -> int:
+        return self.ranks // (self.pipeline * self.data)
+
+    def __post_init__(self) -> None:
+        for name in ("ranks", "pipeline", "data"):
+            if not 1 <= getattr(self, name) <= MOST_RANKS:
+                raise ShardingError(f"{name} is {getattr(self, name)}; it must be from 1 to {MOST_RANKS}")
+        if self.ranks % (each := self.pipeline * self.data):
+            near = sorted({max(self.ranks // each, 1) * each, (self.ranks // each + 1) * each})
+            divisors = [n for n in range(1, self.ranks + 1) if self.ranks % n == 0]
+            raise ShardingError(
+                f"{self.ranks} ranks can't be laid out as pipeline={self.pipeline} × data={self.data} × a tensor "
+                f"degree; use {' or '.join(map(str, near))} ranks, or make pipeline × data one of "
+                f"{first_few(divisors, 12)}"
+            )
+        if self.sequence and self.tensor == 1 < self.ranks:
+            raise ShardingError(
+                f"sequence splits the tokens over the tensor-parallel ranks, and pipeline={self.pipeline} × "
+                f"data={self.data} leaves none of the {self.ranks}; use {2 * self.ranks} ranks, or sequence=False"
+            )
+
+
+class Job:
+    """A rank's graph is made in three steps: its share of the batch, its share of the weights, and its stage."""
+
+    def __init__(self, sources: Sequence[Graph], options: Options) -> None:
+        self.options = options
+        self.graphs = [working_copy(source) for source in sources]
+        self.layout = Groups(tensor=options.tensor, pipeline=options.pipeline, data=options.data)
+        if options.pipeline > 1:
+            assign_stages(Model(self.graphs), options.pipeline)
+        if options.tensor == 1:
+            pinned(Model(self.graphs), options.pins)
+        self.data_plan = self._plan_data() if options.data > 1 else None
+        self._shares: dict[int, tuple[list[Graph], Plan | None]] = {}
+        self.share(0)
+        self.groups = self._groups()
+
+    def _groups(self) -> Groups:
+        options, links = self.options, {}
+        if max(options.tensor, options.pipeline, options.data) == options.ranks:
+            layout = {}
+        else:
+            layout = {"tensor": options.tensor, "pipeline": options.pipeline, "data": options.data}
+        varies = (not y.type.static or 0 in y.type.shape for g in self.graphs for x in g.nodes for y in x.outputs)
+        if options.pipeline > 2 and (options.experts or any(varies)):
+            for rank in range(options.ranks):
+                peers = self.layout.of(rank, "pipeline")
+                links.update({name: peers.ranks[k : k + 2] for k, name in enumerate(self._links(rank))})
+        return Groups(links, **layout)
+
+    def _links(self, rank: int) -> list[str]:
+        """For each stage but the last, the group of its rank in this pipeline and the next one."""
+        if self.options.pipeline == 2:
+            return [self._group(rank, "pipeline")[0]]
+        return [f"link_{peer}" for peer in self.layout.of(rank, "pipeline").ranks[:-1]]
+
+    def _group(self, rank: int, axis: Axis) -> tuple[str, Place]:
+        own = self.layout.of(rank, axis)
+        return WORLD_GROUP if own.size == self.options.ranks else own.name, Place(own.rank, own.size)
+
+    def _with_mixtures(self, graphs: Sequence[Graph], places_experts: bool) -> Model:
+        reasons = [reason for graph in graphs for reason in fold_mixtures(graph)]
+        model = Model(graphs)
+        if places_experts and (reasons or not model.mixtures):
+            raise ShardingError(
+                f"experts can't be placed on ranks at {reasons[0]}; use experts=False, which splits every expert"
+                if reasons
+                else "experts=True, but the graph has no mixture of experts: a routing operator, GroupedMatmul and "
+                "MoeFinalizeRoutingV2; use experts=False"
+            )
+        return model
+
+    def _plan_data(self) -> Plan:
+        places_experts = self.options.experts and self.options.tensor == 1
+        model = self._with_mixtures(self.graphs, places_experts)
+        ways = split_batch(model, self.options.data)
+        if places_experts:
+            place_experts(model, ways, self.options.data)
+        return Plan(model, ways, place_sums(model, ways, past_reshapes=False))
+
+    def share(self, rank: int) -> tuple[list[Graph], Plan | None]:
+        """The graphs for this rank's share of the batch, and the plan of their tensor parallelism."""
+        group, place = self._group(rank, "data")
+        key = rank // (self.options.tensor * self.options.pipeline)
+        if key not in self._shares:
+            graphs = self.graphs
+            if self.data_plan is not None:
+                graphs = [MixtureEmitter(self.data_plan, k, group, place, "data").graph() for k in range(len(graphs))]
+            self._shares[key] = graphs, self._plan_tensor(graphs) if self.options.tensor > 1 else None
+        return self._shares[key]
+
+    def _plan_tensor(self, graphs: Sequence[Graph]) -> Plan:
+        options, ranks = self.options, self.options.tensor
+        model = self._with_mixtures(graphs, True) if options.experts else Model(graphs)
+        allow_norms(model)
+        while open_norms(model, ways := choose_ways(model, ranks, pinned(model, options.pins))):
+            model = Model(graphs)
+            allow_norms(model)
+        sums = place_sums(model, ways, past_reshapes=options.sequence)
+        scattered = split_tokens(model, ways, sums, ranks, past_matrices=options.experts) if options.sequence else {}
+        if options.sequence and sums.totals and not scattered and not self._shares:
+            most = max(max(y.type.shape[:-1], default=1) for y in sums.totals)
+            raise ShardingError(
+                f"sequence can't share {most} token{'s' * (most != 1)} out among {ranks} ranks; build the graph for "
+                f"{ranks} or more tokens, or for any number, or use sequence=False"
+            )
+        place_experts(model, ways, ranks)
+        return Plan(model, ways, sums, scattered)
+
+    def graph(self, number: int, rank: int) -> Graph:
+        graph = self.all_stages(number, rank)
+        if self.options.pipeline > 1:
+            graph = self.stage(graph, rank)
+        return graph
+
+    def all_stages(self, number: int, rank: int) -> Graph:
+        graphs, plan = self.share(rank)
+        if plan is None:
+            graph = graphs[number].copy()
+        else:
+            emitter = MixtureEmitter(plan, number, *self._group(rank, "tensor"), "tensor")
+            graph = emitter.graph()
+            if self.options.fused:
+                fuse_matmuls(emitter.editor)
+        graph.edited()
+        return graph
+
+    def stage(self, all_stages: Graph, rank: int) -> Graph:
+        group, place = self._group(rank, "pipeline")
+        graph = StageBuilder(all_stages, *place, group, self._links(rank)).graph()
+        graph.edited()
+        return graph
+
+
+def pinned(model: Model, pins: Mapping[str, int | None]) -> dict[Value, int | None]:
+    """The weights that the patterns name. The first pattern that matches one counts."""
+    if not pins:
+        return {}
+    starts = (node for graph in model.graphs for node in graph.nodes if node.is_start and not node.is_input)
+    names = {model.value(node.outputs[0]): _names(node.name, node.attrs.get("value")) for node in starts}
+    found: dict[Value, int | None] = {}
+    for pattern, axis in pins.items():
+        matching = [
+            x for x, own in names.items() if pattern in own or any(fnmatch.fnmatchcase(n, pattern) for n in own)
+        ]
+        if not matching:
+            known = [x.node.name for x in model.matrices]
+            close = difflib.get_close_matches(pattern, known, 3, 0.3) or known[:3]
+            raise ShardingError(
+                f'the pin "{pattern}" matches no weight; a pattern covers the whole name, with * for any text'
+                + (f", and the graph has {', '.join(close)}" if close else "")
+            )
+        for x in (x for x in matching if x not in found):
+            if axis is not None and not (x.type.static and -x.type.rank <= axis < x.type.rank):
+                raise ShardingError(f'the pin "{pattern}" names axis {axis}, but "{x.node.name}" is {x.type}')
+            found[x] = None if axis is None else axis % x.type.rank
+    return found
+
+
+def _names(name: str, data: object) -> list[str]:
+    sources = data.origin.sources if isinstance(data, TensorData) and data.origin else []
+    return [name, *(source.name for source in sources if source.name)]

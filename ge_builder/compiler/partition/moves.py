@@ -1,0 +1,148 @@
+"""From one layout to another on a rank: taking its part of a whole tensor or weight, and gathering the parts."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from ge_builder.compiler.collectives import Collectives
+from ge_builder.compiler.partition.layouts import Cut, Layout, Place, Span, cuts_on, fixed, places, without
+from ge_builder.compiler.partition.sizing import Sizer
+from ge_builder.ir import Graph, Origin, Shape, TensorData, TensorType, Value, sizes
+from ge_builder.ir.weights import derived
+from ge_builder.ops.editing.editor import Editor
+
+
+class RankEditor(Editor):
+    """Builds a rank's graph. The names of the nodes that it adds hold `word`, so those of the copied ones stay free."""
+
+    def __init__(self, like: Graph, word: str) -> None:
+        graph = Graph(like.name)
+        graph.attrs, graph.cannot_run, graph.folder = dict(like.attrs), like.cannot_run, like.folder
+        super().__init__(graph)
+        self._word = word
+        self.sizer = Sizer(self)
+
+    def _name_for(self, op_type: str) -> str:
+        return super()._name_for(f"{op_type}_{self._word}")
+
+    def reshaped(self, x: Value, shape: Sequence[int]) -> Value:
+        node = self.node("Reshape", x, self.sizer.vector(shape))
+        if min(shape, default=1) < 1:
+            node.attrs["allowzero"] = 1
+        return typed(node.outputs[0], tuple(shape))
+
+
+def typed(x: Value, shape: Shape) -> Value:
+    """`x`, which was just added, with a shape that says more than inference found."""
+    x.type = TensorType(x.type.dtype, shape)
+    return x
+
+
+def part_of_weight(data: TensorData, layout: Layout, place: Place) -> TensorData:
+    def taken(origin: Origin) -> Origin:
+        for axis in {axis for axis, _ in layout}:
+            spans = place.spans(origin.shape[axis], cuts_on(layout, axis))
+            origin = Origin.join([origin.take([*[slice(None)] * axis, slice(*span)]) for span in spans], axis)
+        return origin
+
+    part = derived(taken, data)
+    assert part is not None
+    part.format = data.format
+    return part
+
+
+class Mover:
+    def __init__(self, editor: RankEditor, group: str, place: Place) -> None:
+        self.editor, self.place = editor, place
+        self.collectives: Collectives[Value] = Collectives(editor.call, lambda x: x.type, group, *place)
+
+    def counts(self, size: int) -> list[int] | Value:
+        """Each rank's share of a size."""
+        return self.collectives.counts_of(size if size >= 0 else self.editor.sizer.single(sizes.number_of(size)))
+
+    def take(self, x: Value, layout: Layout) -> Value:
+        """This rank's part of a whole tensor."""
+        whole = x.type.shape
+        for axis in sorted({axis for axis, _ in layout}):
+            if whole[axis] >= 0:
+                x = self._spans(x, axis, self.place.spans(whole[axis], cuts_on(layout, axis)))
+            else:
+                x = functools.reduce(lambda x, cut: self._take_varying(x, axis, cut), cuts_on(layout, axis), x)
+        return x
+
+    def _spans(self, x: Value, axis: int, spans: Sequence[Span]) -> Value:
+        if list(spans) == [(0, x.type.shape[axis])]:
+            return x
+        before, after = [0] * axis, [0] * (x.type.rank - axis - 1)
+        parts: list[Value] = []
+        for start, stop in spans:
+            size = [stop - start if k == axis else -1 for k in range(x.type.rank)]
+            parts.append(self.editor.call("Slice", x, [*before, start, *after], size))
+        return parts[0] if len(parts) == 1 else self.editor.node("ConcatV2", parts, axis).outputs[0]
+
+    def _take_varying(self, x: Value, axis: int, cut: Cut) -> Value:
+        shape, units, width = x.type.shape, sizes.size_of(cut.units), sizes.size_of(cut.stripes[0].width)
+        own = self.place.shape(shape, ((axis, cut),))
+        view = _view(sizes.quotient(shape[axis], units * width), units, width)
+        inner = axis + view.index(None)
+        if len(view) > 1:
+            x = self.editor.reshaped(x, _spliced(shape, axis, view, units))
+        if units >= 0:
+            part = self.place.units(cut.levels)
+            x = self._spans(x, inner, [(part.start, part.stop)])
+        else:
+            x = self.collectives.own_part(x, inner, self.counts(units))
+            typed(x, _spliced(shape, axis, view, sizes.size_of(self.place.count(cut.levels))))
+        return self.editor.reshaped(x, own) if len(view) > 1 else x
+
+    def gather(self, x: Value, shape: Shape, layout: Layout) -> Value:
+        """The whole tensor, of this shape, from the ranks' parts. They are cut along one axis."""
+        axis, cuts = layout[0][0], tuple(cut for _, cut in layout)
+        if shape[axis] < 0:
+            return self._gather_varying(x, shape, axis, cuts[0])
+        # Each index comes from the first rank that holds it.
+        sent: list[list[Span]] = []
+        for place in places(self.place.size):
+            earlier = [span for spans in sent for span in spans]
+            sent.append([left for span in place.spans(shape[axis], cuts) for left in without(span, earlier)])
+        held = [place.spans(shape[axis], cuts) for place in places(self.place.size)]
+        counts = [sum(stop - start for start, stop in spans) for spans in held]
+        x = self.collectives.all_gather(x, axis, counts)
+        order = sorted(
+            (start, offset + _position(own, start), stop - start)
+            for offset, own, spans in zip(itertools.accumulate(counts, initial=0), held, sent, strict=False)
+            for start, stop in spans
+        )
+        runs: list[Span] = []
+        for _, at, length in order:
+            runs.append((runs.pop()[0] if runs and runs[-1][1] == at else at, at + length))
+        return self._spans(x, axis, runs)
+
+    def _gather_varying(self, x: Value, shape: Shape, axis: int, cut: Cut) -> Value:
+        units, (stripe,) = sizes.size_of(cut.units), cut.stripes
+        view = _view(sizes.size_of(stripe.repeats), units, sizes.size_of(stripe.width))
+        inner = axis + view.index(None)
+        if len(view) > 1:
+            x = self.editor.reshaped(x, _spliced(shape, axis, view, sizes.size_of(self.place.count(cut.levels))))
+        if units >= 0:
+            plain = cut._replace(stripes=(stripe._replace(width=1, repeats=1),))
+            x = self.gather(x, _spliced(shape, axis, view, fixed(cut.units)), ((inner, plain),))
+        else:
+            x = typed(self.collectives.all_gather(x, inner, self.counts(units)), _spliced(shape, axis, view, units))
+        return self.editor.reshaped(x, shape) if len(view) > 1 else x
+
+
+def _view(repeats: int, units: int, width: int) -> list[int | None]:
+    """An axis as several, with None for that of the units."""
+    return [*[repeats] * (repeats != 1), None, *[width] * (width != 1)]
+
+
+def _spliced(shape: Shape, axis: int, view: Sequence[int | None], units: int) -> Shape:
+    return (*shape[:axis], *(units if size is None else size for size in view), *shape[axis + 1 :])
+
+
+def _position(spans: Sequence[Span], index: int) -> int:
+    """Where an index of the whole axis lies in a part that holds these spans."""
+    return sum(min(stop, index) - start for start, stop in spans if start < index)
