@@ -31,7 +31,8 @@ def measure(shape: str, layers: int, ranks: int, graph: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | SHAPES[shape]))
         model = Checkpoint(folder, with_weights=False)
-    prove, _ = ge_builder.prove, warnings.simplefilter("ignore")
+    warnings.simplefilter("ignore")
+    prove = ge_builder.prove
     start = time.process_time()
     places = [(0, 1), *((rank, ranks) for rank in range(ranks))]
     whole, *parts = (build(model, graph, rank, size, DataType.DT_FLOAT16, 8192) for rank, size in places)

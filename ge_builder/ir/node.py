@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, final
 
 from ge_builder._source import Source
 from ge_builder.ir import polynomial, sizes
@@ -52,6 +52,7 @@ class Desc:
         return dataclasses.replace(self, attrs=dict(self.attrs))
 
 
+@final
 class Value:
     """One output of a node."""
 

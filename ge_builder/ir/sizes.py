@@ -44,7 +44,8 @@ plus, minus, times = _lifted(operator.add), _lifted(operator.sub), _lifted(opera
 floor_quotient, remainder = _lifted(polynomial.floor_quotient), _lifted(operator.mod)
 quotient = _lifted(polynomial.exact_quotient)
 """`a / b`, where the operator fails unless it divides evenly. Unlike with `//`, multiplying back gives `a`."""
-least, greatest, broadcast_size = map(_lifted, (polynomial.least, polynomial.greatest, polynomial.broadcast_size))
+least, greatest = _lifted(polynomial.least), _lifted(polynomial.greatest)
+broadcast_size = _lifted(polynomial.broadcast_size)
 
 
 class Size(int):

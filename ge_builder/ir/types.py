@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, final
 
 from ge_builder._arrays import Array
 from ge_builder.ir.dtypes import DataType, Format, dtype_name, from_numpy
@@ -18,6 +18,7 @@ UNKNOWN_RANK: Shape = (-2,)
 _UNDEFINED = DataType.DT_UNDEFINED  # looking a member up costs more than the test that uses it
 
 
+@final
 @dataclass(slots=True, unsafe_hash=True)
 class TensorType:
     """A dtype (DT_UNDEFINED when unknown) and a shape. Never changed once made."""
@@ -97,6 +98,7 @@ class TensorType:
 UNKNOWN = TensorType(DataType.DT_UNDEFINED, UNKNOWN_RANK)
 
 
+@final
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class TensorData:
     """The value of a Tensor attribute. With neither `array` nor `loader`, the data was not dumped or not given."""

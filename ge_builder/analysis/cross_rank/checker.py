@@ -52,7 +52,7 @@ def groups_in_use(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] |
         for node in x.nodes
     ):
         return members
-    return members | _assume_groups([Sites(graph) for graph in graphs], members, Findings())
+    return {**members, **_assume_groups([Sites(graph) for graph in graphs], members, Findings())}
 
 
 def check_sets(sets: Sequence[FileSet], groups: Mapping[str, Sequence[int]] | None) -> list[Report]:

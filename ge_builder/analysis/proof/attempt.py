@@ -25,7 +25,7 @@ from ge_builder.analysis.proof.weights import Catalogue, Weights
 from ge_builder.error import GeError
 from ge_builder.ir import DataType, Graph, Node, TensorType
 from ge_builder.ir.dtypes import FLOATING
-from ge_builder.ir.polynomial import Undecidable
+from ge_builder.ir.polynomial import Number, Undecidable
 from ge_builder.ir.sizes import number_of
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.evaluate import evaluate
@@ -149,7 +149,7 @@ class Attempt:
         return self.results[key]
 
 
-def _unsettled(a: Sequence[object], b: Sequence[object]) -> tuple[int, int] | None:
+def _unsettled(a: Sequence[Number], b: Sequence[Number]) -> tuple[Number, Number] | None:
     pairs = zip(a, b, strict=True) if len(a) == len(b) else ()
     return next(((x, y) for x, y in pairs if x != y and not (isinstance(x, int) and isinstance(y, int))), None)  # type: ignore[misc]
 
@@ -199,7 +199,9 @@ class _Formulas(Walker[Held]):
         return attempt.results[key]
 
     def decomposes(self, op: Op, operands: Sequence[Held | None]) -> bool:
-        always = op.index_rule is None or self._attempt.algebra.depth is Depth.MULTIPLIED_OUT
+        always = (
+            op.index_rule is None or op.family == "elementwise" or self._attempt.algebra.depth is Depth.MULTIPLIED_OUT
+        )
         return always or op.proto.name in self._attempt.decomposed
 
     def unrounded(self, scaled: Held, node: Node, at: Node) -> Held:

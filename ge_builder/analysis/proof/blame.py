@@ -9,9 +9,11 @@ operands don't belong together.
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ge_builder.analysis.proof.algebra import MAX, MIN
 from ge_builder.analysis.proof.atoms import Atom
 from ge_builder.analysis.proof.attempt import Attempt, Wrong
 from ge_builder.analysis.proof.calls import shape_of
@@ -90,6 +92,8 @@ class Examiner:
             bad = list(_back_from(wrong.held, self._is_bad))
             first = min((x for x in bad if not any(map(self._is_bad, x.sources))), key=lambda x: x.order)
             held, mistake, text = self._at_node(first)
+            if mistake in (Mistake.OTHER, Mistake.WRONG_OFFSET, Mistake.WRONG_AXIS):
+                held, mistake, text = self._after_local_extreme(first, bad) or (held, mistake, text)
             cuts = [
                 x
                 for x in bad
@@ -129,7 +133,9 @@ class Examiner:
         if held.group and held.group[0] not in ("", "sum"):
             text = f"takes the {held.group[0]} over the ranks of {_group(held)}, which the one-rank graph does not."
             return held, Mistake.WRONG_REDUCTION, f"{text} Check the reduction and the group."
-        for operand in held.sources:
+        if held.sums_ranks:
+            return self._sum_of_different_parts(held)
+        for operand in () if _is_linear(held) else held.sources:
             for block in operand.tensor.blocks[:16]:
                 gap = _gap(block.terms, self._counterpart(block.terms, held))
                 if gap and (found := self._amount(operand, gap, held)):
@@ -147,6 +153,31 @@ class Examiner:
         if like is None and len(held.sources) > 1 and not held.tensor.foreign and not self._same_products(held):
             return held, Mistake.OTHER, "combines values that the one-rank graph does not combine. Check its operands."
         return self._misplaced(held, held.sources, f"{held.at.label} takes them")
+
+    def _sum_of_different_parts(self, held: Held) -> tuple[Held, Mistake, str]:
+        pads = (x for x in _moves_before(held.sources[-1]) if x.call and x.call.name.startswith("Pad"))
+        if (pad := next(pads, None)) is not None:
+            return pad, Mistake.WRONG_OFFSET, "puts the rank's part where another rank's belongs. Check the paddings."
+        if any(map(self.holdings.partial_sum, held.sources)):
+            text = f"sums over {_group(held)}, whose ranks hold terms of different elements."
+            return held, Mistake.WRONG_GROUP, f"{text} Use the group of the ranks that share one sum."
+        text = "adds up different parts of a value, which are no partial sums. Join them with an all-gather."
+        return held, Mistake.WRONG_REDUCTION, text
+
+    @staticmethod
+    def _after_local_extreme(first: Held, bad: Sequence[Held]) -> tuple[Held, Mistake, str] | None:
+        """The maximum of a rank's part is right so far; what is done with it is wrong."""
+        kinds = {atom.key for atom in _atoms(first) if atom.foreign}
+        if first.group or len(first.sources) != 1 or not kinds or not kinds <= {MAX, MIN}:
+            return None
+        users = (x for x in bad if x.order > first.order and x.rank == first.rank and not any(_moves_before(x)))
+        user, (kind,) = min(users, key=lambda x: x.order, default=first), kinds.pop()
+        if user.group and user.group[0] != kind:
+            return user, Mistake.WRONG_REDUCTION, f'takes the {user.group[0]} of the ranks\' own {kind}. Use "{kind}".'
+        if user.group:
+            return user, Mistake.WRONG_GROUP, f"takes the {kind} over {_group(user)}, which holds only some elements."
+        text = f'uses the {kind} of only this rank\'s part. All-reduce it with reduction="{kind}" first.'
+        return user, Mistake.MISSING_REDUCTION, text
 
     def _same_products(self, held: Held) -> bool:
         return all(self.landmarks.having(term.factors) for term in held.tensor.terms if term.factors)
@@ -191,20 +222,19 @@ class Examiner:
             return joined, Mistake.OTHER, f"adds {_name(gap.factors)}, which the one-rank graph does not add there."
         sums = [x for x in chain if x.sums_ranks]
         if gap.got.products < gap.wanted.products:
-            return self._partial(held, gap, chain, sums, consumer)
+            return self._partial(held, chain, sums, consumer)
         if gap.got.products > gap.wanted.products:
             if sums and any(_picks(x) for x in chain):
                 text = "lets through indices that are another rank's, so their rows are counted more than once."
                 return _last_step(sums[0].sources[0]), Mistake.WRONG_OFFSET, f"{text} Mask all but this rank's."
             if sums and not any(self.holdings.partial_sum(x) for x in sums[0].sources):
-                text = "adds up different parts of a value, which are no partial sums. Join them with an all-gather."
-                return sums[0], Mistake.WRONG_REDUCTION, text
+                return self._sum_of_different_parts(sums[0])
             text = "adds up terms that overlap, or more of them than the one-rank graph. Check each rank's range."
             return (sums or chain)[0], Mistake.WRONG_OFFSET, text
         return self._scale(held, gap, consumer)
 
     def _partial(
-        self, held: Held, gap: Gap, chain: Sequence[Held], sums: Sequence[Held], consumer: Held | None
+        self, held: Held, chain: Sequence[Held], sums: Sequence[Held], consumer: Held | None
     ) -> tuple[Held, Mistake, str]:
         ranks = len(self._attempt.ranks)
         if sums and sums[0].group and sums[0].group[2] < ranks:
@@ -215,10 +245,14 @@ class Examiner:
             where = sums[0].at.source or sums[0].at.name
             text = f"leaves out terms that no other rank has, so the sum at {where} lacks them."
             return culprit, Mistake.WRONG_OFFSET, f"{text} Check which part each rank takes."
+        for operand in chain[-1].sources:  # multiplied out, a product of a partial sum is one too
+            if _kinds(operand) != _kinds(chain[-1]) and (earlier := self.holdings.partial_sum(operand)):
+                own = sorted(_back_from(operand, lambda x: _has(x, earlier[0])), key=lambda x: -x.order)
+                return self._partial(operand, own, [x for x in own if x.sums_ranks], chain[-1])
         for step in reversed(chain):
-            others = [x for x in step.sources if not _has(x, gap.factors) and _kinds(x)]
-            if others and step is not chain[-1] and not any(map(self.holdings.partial_sum, others)):
-                text = "adds a value that every rank holds to a partial sum, and no all-reduce completes that sum."
+            partial = [bool(self.holdings.partial_sum(x)) for x in step.sources if any(_kinds(x))]
+            if _is_linear(step) and any(partial) and not all(partial) and not step.group:
+                text = "adds a value that is complete to a partial sum, and no all-reduce completes that sum."
                 return step, Mistake.MISSING_REDUCTION, f"{text} All-reduce the partial sum first."
         if consumer is None:
             gather = next((x for x in chain if x.group), None)
@@ -244,8 +278,9 @@ class Examiner:
             (x, factor, factors) for x in sorted(near, key=lambda x: -x.order) for factor, factors in _factors_of(x)
         ]
         steps = [x for x in steps if x[2] == gap.factors] or steps
-        exact = [x for x in steps if nearly(x[1], ratio)]
+        exact = [x for x in steps if any(nearly(x[1] ** power, ratio) for power in (1, 2))]
         scaled = [x for x in steps if not x[0].sums_ranks]
+        scaled = [x for x in scaled if not self._is_also_in_reference(*x[1:])] or scaled
         step, factor, factors = (exact or scaled or steps or [(consumer or held, 1.0, gap.factors)])[0]
         if not (step.sums_ranks and step.group and exact):
             text = f"leaves {_name(gap.factors)} {ratio:.4g} times what it is in the one-rank graph."
@@ -265,6 +300,10 @@ class Examiner:
             return step, Mistake.WRONG_GROUP, f"{text} Sum over ranks with different parts."
         text = f"adds a value that every rank holds to a partial sum, so the all-reduce at {where} counts it {times}."
         return joined, Mistake.COUNTED_ON_EVERY_RANK, f"{text} Add it after the all-reduce."
+
+    def _is_also_in_reference(self, factor: float, factors: Factors) -> bool:
+        values = {mark.held for mark in self.landmarks.having(factors)}
+        return any(nearly(own, factor) and kind == factors for x in values for own, kind in _factors_of(x))
 
     def _too_little_of_an_axis(self, held: Held) -> tuple[Held, Mistake, str] | None:
         like = self._like(held)
@@ -286,8 +325,8 @@ class Examiner:
             if moves and _has_padding(operand):
                 return _last_step(operand), Mistake.PADDING, _KEEPS_PADDING
             if moves and _is_scrambled(operand) and not any(map(_is_scrambled, self._like_values(operand))):
-                gathers = [k for k, x in enumerate(moves) if x.group]
-                culprit = moves[max(gathers[0] - 1, 0)] if gathers else moves[0]
+                run = list(itertools.takewhile(lambda x: not x.group and _is_scrambled(x), moves))
+                culprit = (run or moves)[len(run) - 1 if run else 0]
                 text = f"puts the elements in another order than the one-rank graph has, and {then} so."
                 return (
                     culprit,
@@ -414,7 +453,9 @@ def _is_scrambled(held: Held) -> bool:
     if len(tensor.blocks) > 1 and len({tuple(by_factors(block.terms)) for block in tensor.blocks}) == 1:
         return True
     return any(
-        any(term.steps[k]) and term.steps[k] != stretched(term.steps[k + 1], count(tensor.digits[k + 1 : k + 2]))
+        any(term.steps[k])
+        and any(term.steps[k + 1])
+        and term.steps[k] != stretched(term.steps[k + 1], count(tensor.digits[k + 1 : k + 2]))
         for term in tensor.terms
         for axis in axes
         for k in axis[:-1]

@@ -139,7 +139,7 @@ class Call:
         kept = {name: [k for k, entry in enumerate(entries) if entry is None] for name, entries in stated.items()}
         said: list[Hashable] = []
         for name in (*op.proto.attr, *(name for name in node.attrs if name not in op.proto.attr and name[0] != "_")):
-            value = node.attrs.get(name, getattr(op, name, None))
+            value: Any = node.attrs.get(name, getattr(op, name, None))
             said.append(_frozen([np.ravel(value)[k] for k in kept[name]] if name in kept else value))
         slots = set()
         linear = {slot for own in self.found.linear for slot in own} if self.found else set()

@@ -116,8 +116,8 @@ class Collectives:
             return tuple((*span, start) for span, (start, _) in zip(sent, own.spans("recv"), strict=True))
         if method == "all_to_all_vc":
             matrix, size = own.numbers("send_count_matrix") or [], len(sides)
-            rows = [matrix[sender * size : (sender + 1) * size] for sender in range(size)]
-            return tuple((sum(row[:k]), row[k], sum(x[k] for x in rows[:j])) for j, row in enumerate(rows))
+            table = [matrix[sender * size : (sender + 1) * size] for sender in range(size)]
+            return tuple((sum(y[:k]), y[k], sum(x[k] for x in table[:j])) for j, y in enumerate(table))
         raise Unsupported(f"the proof has no rule for {own.op.proto.name}")
 
     def _reduced(self, sides: Sequence[Side], data: Sequence[Held]) -> list[list[Held]]:

@@ -24,17 +24,20 @@ _CONVINCING = 64
 _MOST_SCANNED_FOR_SCALE = 1 << 24
 
 
+_limits: Callable[[np.dtype[Any]], Any] = ml_dtypes.finfo
+
+
 @functools.cache
 def rounding(dtype: np.dtype[Any]) -> float:
     """The largest relative error of a number that is rounded to `dtype`."""
-    return float(ml_dtypes.finfo(dtype).eps) / 2 if "float" in dtype.name else 0.0
+    return float(_limits(dtype).eps) / 2 if "float" in dtype.name else 0.0
 
 
 def rounding_of(number: float, dtype: np.dtype[Any]) -> float:
     """How far a number may be from the one that was rounded to it. One of a few bits is taken to be meant as it is."""
     if not rounding(dtype) or not math.isfinite(number) or (math.frexp(number)[0] * 16).is_integer():
         return 0.0
-    return max(rounding(dtype), float(ml_dtypes.finfo(dtype).smallest_subnormal) / 2 / abs(number))
+    return max(rounding(dtype), float(_limits(dtype).smallest_subnormal) / 2 / abs(number))
 
 
 def _comparable(array: Array) -> Array:
@@ -190,9 +193,7 @@ class _Search:
             return
         narrowest = max(rounding(self._dtype), rounding(entry.dtype))
         error = 4 * narrowest if scaled else 0.0 if entry.dtype == self._dtype else 2 * narrowest
-        least = error and float(
-            ml_dtypes.finfo(self._dtype if rounding(self._dtype) else entry.dtype).smallest_subnormal
-        )
+        least = error and float(_limits(self._dtype if rounding(self._dtype) else entry.dtype).smallest_subnormal)
 
         def equal(a: Any, b: Any) -> Any:
             return (a == b) | (np.abs(a - b) <= error * np.abs(b) + least) if error else a == b
@@ -212,14 +213,23 @@ class _Search:
             return
         for address, scale in zip(addresses[:_MOST_PLACES], scales, strict=False):
             reaches = [_line_lengths(elements, address, scale, line, strides, equal) for line in lines]
-            extent = [max(reach) for reach in reaches]
-            steps = tuple(strides[reach.index(max(reach))] for reach in reaches)
-            while address + np.dot(np.subtract(extent, 1), steps) >= elements.size:
-                extent[int(np.argmax(np.multiply(np.subtract(extent, 1), steps)))] -= 1
-            view = as_strided(elements[address:], extent, [step * elements.itemsize for step in steps], writeable=False)
-            found = _leading(np.asarray(equal(view * scale if scaled else view, region[tuple(map(slice, extent))])))
-            steps = tuple(step * (size > 1) for step, size in zip(steps, found, strict=True))
-            yield Box(start, found, entry, int(address), steps, float(scale), error * scaled)
+            # Along a line of equal elements several strides fit, and only the whole box tells them apart.
+            tied = [[x for x, n in zip(strides, reach, strict=True) if n == max(reach)] for reach in reaches]
+            best: Box | None = None
+            for steps in itertools.islice(
+                itertools.product(*(x if max(y) > 1 else [0] for x, y in zip(tied, reaches, strict=True))), 16
+            ):
+                extent = [max(reach) for reach in reaches]
+                while address + np.dot(np.subtract(extent, 1), steps) >= elements.size:
+                    extent[int(np.argmax(np.multiply(np.subtract(extent, 1), steps)))] -= 1
+                view = as_strided(elements[address:], extent, [x * elements.itemsize for x in steps], writeable=False)
+                found = _leading(np.asarray(equal(view * scale if scaled else view, region[tuple(map(slice, extent))])))
+                if best is None or math.prod(found) > best.size:
+                    own = tuple(step * (size > 1) for step, size in zip(steps, found, strict=True))
+                    best = Box(start, found, entry, int(address), own, float(scale), error * scaled)
+                if found == tuple(extent):
+                    break
+            yield from filter(None, [best])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -249,7 +259,7 @@ def _line_lengths(elements: Array, address: int, scale: Any, line: Array, stride
     lengths = []
     for stride in strides:
         there = elements[address::stride][: len(line)]
-        if len(there) < 2 or len(line) in lengths or not equal(there[1] * scale, line[1]):
+        if len(there) < 2 or not equal(there[1] * scale, line[1]):
             lengths.append(1)
             continue
         same = equal(there * scale, line[: len(there)])

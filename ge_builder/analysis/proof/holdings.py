@@ -62,7 +62,7 @@ class Holdings:
         for mark in self._landmarks.having(factors):
             whole: Term = by_factors(mark.block.terms)[factors][0]
             found = position(term.offset, [whole], mark.block.extent) if len(whole.sums) == 1 else None
-            if found is not None and term.count == own and len(term.sums) <= 1:
+            if found is not None and term.products == own and len(term.sums) <= 1:
                 return f"indices {found[-1]}-{found[-1] + own - 1} of {full}"
         return f"{own} of {full} terms"
 
@@ -71,7 +71,7 @@ def _maker(held: Held, factors: Factors) -> Held:
     """The call that summed this kind of product, on the way to a value."""
 
     def sums(x: Held) -> set[object]:
-        return {term.count for term in x.tensor.terms if term.factors == factors}
+        return {term.products for term in x.tensor.terms if term.factors == factors}
 
     while (earlier := next((x for x in held.sources if sums(x) & sums(held)), None)) is not None:
         held = earlier

@@ -41,7 +41,7 @@ def by_factors(terms: Terms) -> dict[Factors, list[Term]]:
 def amounts(terms: Terms) -> dict[Factors, Amount]:
     found = {}
     for factors, own in by_factors(terms).items():
-        counts = generic(tuple(term.count for term in own))
+        counts = generic(tuple(term.products for term in own))
         mean = sum(term.coefficient * (n / sum(counts)) for term, n in zip(own, counts, strict=True))
         found[factors] = Amount(sum(counts), mean)
     return found
@@ -96,7 +96,18 @@ class Landmarks:
             points = (point for term in terms[:8] for point in _corners([term], block.extent))
             if not all(any(position(point, [x], extent) is not None for x, extent in theirs) for point in points):
                 return False
+        if not all(self._is_one_sum(terms) for terms in own.values() if len(terms) > 1):
+            return False
         return len(own) < 2 or self._fit_together(own, block.extent)
+
+    def _is_one_sum(self, terms: Sequence[Term]) -> bool:
+        """Whether terms of one kind belong to the same element of some value, where that is one term."""
+        marks = [(by_factors(x.block.terms)[terms[0].factors], x.block.extent) for x in self.having(terms[0].factors)]
+        for theirs, extent in marks:
+            places = [position(term.offset, theirs[:1], extent) for term in terms[:16]]
+            if len(theirs) > 1 or (None not in places and len({tuple((x or ())[: len(extent)]) for x in places}) == 1):
+                return True
+        return False
 
     def _fit_together(self, own: dict[Factors, list[Term]], extent: Vector) -> bool:
         marks = [(by_factors(x.block.terms), x.block.extent) for x in self.having(next(iter(own)))]

@@ -115,6 +115,8 @@ class Laws:
             return joined([(x, 1) for x in operands], 1, 1)
         if name in ("Unpack", "StridedSlice") and not y.rank and (at := _picked_element(call, slot)) is not None:
             return narrowed(operands[0], [count(operands[0].digits)], 0, at, 1)
+        if name == "OneHot":
+            return self._one_hot(call, operands)
         if found is None:
             return self._function(call, operands, slot)
         if found.rule.reshapes:
@@ -283,6 +285,17 @@ class Laws:
         factors = [(hot, [*picks, (factor, size)]), (x, [(name, size if name == factor else n) for name, n in own])]
         return self.cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
 
+    def _one_hot(self, call: Call, operands: Operands) -> Tensor:
+        shape = [(f"a{axis}", size) for axis, size in enumerate(shape_of(call.results[0]))]
+        indices = list(shape)
+        depth = indices.pop(call.op.axis)
+        hot = self.lookups.one_hot(operands[0], depth[1])
+
+        def function(x: Sequence[Terms], digits: int) -> Terms:
+            return self.algebra.add([*self._multiply([x[0], self._linear((1, -1))(x[1:], digits)], digits), *x[2]])
+
+        return self.cellwise([(hot, [*indices, depth]), (operands[2], []), (operands[3], [])], shape, function)
+
     def _first_of_a_range(self, indices: Tensor) -> Number | None:
         terms = list(indices.terms)
         if len(indices.blocks) == len(terms) == 1 and terms[0][:3] == (1, 0, ((self.algebra.count, 1),)):
@@ -369,6 +382,8 @@ def _settings(call: Call) -> frozenset[int]:
         return frozenset([0] * (call.name != "Range"))
     if call.name in _GATHERS and found and found.indexed:
         return call.settings[1] - {0, 1}
+    if call.name == "OneHot":
+        return frozenset([1])
     if call.name == "StridedSlice":
         return call.settings[1] - {0}
     return call.settings[1] if call.name not in _ARITHMETIC else frozenset()

@@ -72,6 +72,13 @@ class Lookups:
                 raise OutOfRange(f"index {bad[0] + low} becomes {rows[bad[0]]} here, and the table has {size} rows")
             sources = [(self._as_base(block.terms, base), -low) for block in indices.blocks]
             size = len(rows)
+        return self._hot(indices, sources, size), size, rows
+
+    def one_hot(self, indices: Tensor, size: Number) -> Tensor:
+        """A tensor [indices, v] that is 1 where the index is v. An index may lie outside."""
+        return self._hot(indices, [self._source(block.terms, len(indices.digits)) for block in indices.blocks], size)
+
+    def _hot(self, indices: Tensor, sources: Sequence[tuple[Term, int]], size: Number) -> Tensor:
         blocks = []
         for block, (term, shift) in zip(indices.blocks, sources, strict=True):
             atom = term.factors[0][0]
@@ -79,7 +86,7 @@ class Lookups:
             steps = (*((*step, 0) for step in term.steps), (*[0] * atom.arity, 1))
             picked = Term(1.0, 0.0, ((hot, 1),), (*term.offset, -shift), steps)
             blocks.append(Block((*block.start, 0), (*block.extent, size), (picked,)))
-        return of_blocks((*indices.digits, size), blocks), size, rows
+        return of_blocks((*indices.digits, size), blocks)
 
     def bound(self, indices: Tensor) -> int | None:
         """For indices that are one integer tensor as it is, which the one-rank graph has gathered by: their bound."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from ge_builder.analysis.proof.frames import zeros
 from ge_builder.analysis.proof.tensors import Tensor, count, joined, narrowed, put
-from ge_builder.analysis.proof.terms import Vector
+from ge_builder.analysis.proof.terms import Vector, generic
 from ge_builder.ir import Array
 from ge_builder.ir.origin import Origin
 from ge_builder.ir.polynomial import Number
@@ -38,7 +38,9 @@ def part_of(tensor: Tensor, shape: Vector, part: Part) -> Tensor:
 def part_of_array(array: Array, part: Part) -> Array:
     for axis, ranges in enumerate(part):
         if ranges != (Range(0, array.shape[axis]),):
-            array = array.take(np.concatenate([np.arange(x.start, x.start + x.length) for x in ranges]), axis)  # type: ignore[call-overload]
+            array = array.take(
+                np.concatenate([np.arange(*generic((x.start, x.start + x.length))) for x in ranges]), axis
+            )  # type: ignore[call-overload]
     return array
 
 
@@ -74,10 +76,8 @@ def in_rank_order(whole: Vector, shapes: Mapping[int, Vector], rank: int) -> Ite
 def anywhere(whole: Sequence[int], own: Sequence[int]) -> Iterator[Part]:
     """Every box of a rank's shape; first those at multiples of its size."""
     if len(whole) == len(own):
-        starts = [
-            sorted(range(size - n + 1), key=lambda at, n=n: at % max(n, 1) > 0)
-            for size, n in zip(whole, own, strict=True)
-        ]  # type: ignore[misc]
+        offsets = [(range(size - n + 1), max(n, 1)) for size, n in zip(whole, own, strict=True)]
+        starts = [[*span[::n], *(at for at in span if at % n)] for span, n in offsets]
         for corner in itertools.islice(itertools.product(*starts), _MOST_OFFSETS):
             yield tuple((Range(start, length),) for start, length in zip(corner, own, strict=True))
 

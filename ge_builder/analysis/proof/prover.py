@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ge_builder._source import Source
 from ge_builder.analysis.cross_rank.checker import check_graphs, groups_in_use
 from ge_builder.analysis.proof.algebra import Depth
 from ge_builder.analysis.proof.attempt import Attempt, Stuck
@@ -38,8 +39,8 @@ _MOST_CASES = 256
 _MOST_NODES_RETRIED = 60_000
 """Other choices are tried until the retries have gone through this many nodes."""
 _SMALL = 4000
-"""Up to this many nodes, a refutation is looked at in every depth, for the best account of it."""
-_CLEAR = set(Mistake) - {Mistake.OTHER, Mistake.WRONG_AXIS, Mistake.WRONG_OFFSET}
+"""Up to this many nodes, graphs that fuse differently are looked at in every way, for the best account."""
+_CLEAR = set(Mistake) - {Mistake.OTHER, Mistake.WRONG_AXIS, Mistake.WRONG_OFFSET, Mistake.MISSING_TERM}
 
 
 class Way(NamedTuple):
@@ -114,13 +115,14 @@ class _Prover:
         self._claim, self._size = claim, len(claim.ranks)
         self._nodes = sum(len(graph.nodes) for graph in (claim.reference, *claim.ranks))
         self._catalogue = Catalogue()
-        self._retries = max(4, _MOST_NODES_RETRIED // max(self._nodes, 300))
+        self._retries = max(4, _MOST_NODES_RETRIED // max(self._nodes, 2500))
         self._choices = Choices()
         self._way: Way | None = None
         """The way that the latest case needed, at which the next one starts."""
 
     def run(self) -> Proof:
-        pending, proved, assumed = [Case()], None, {}
+        pending, proved = [Case()], None
+        assumed: dict[str, None] = {}
         for _ in range(_MOST_CASES):
             if not pending:
                 break
@@ -161,9 +163,9 @@ class _Prover:
                 must_agree = isinstance(error, Mismatch) and attempt.stuck.rank == REFERENCE
                 if (cases := problem.case.split(*error.sides, must_agree=must_agree)) is not None:
                     return cases
-            best = failure if best is None or failure.progress > best.progress else best
+            best = failure if best is None or _tells_more(failure, best) else best
             is_clear = best is failure and best.blame is not None and best.blame.mistake in _CLEAR
-            if self._nodes > _SMALL and is_clear and (witness := self._witness(best)):
+            if (self._nodes > _SMALL or not problem.used_differently) and is_clear and (witness := self._witness(best)):
                 break
         assert best is not None
         return self._verdict(best, witness or self._witness(best))
@@ -245,6 +247,14 @@ class _Prover:
         return Proof("undecided", self._size, f"{stuck.node.label} {side}{where}: {stuck.error}", node)
 
 
+def _tells_more(deeper: _Failure, best: _Failure) -> bool:
+    """Whether a more thorough attempt got further. One that then can't tell the kind of mistake has lost the trail."""
+    has_lost_it = best.blame and deeper.blame and deeper.blame.mistake is Mistake.OTHER
+    if has_lost_it and best.blame and best.blame.mistake not in (Mistake.OTHER, Mistake.WRONG_AXIS):
+        return False
+    return deeper.progress > best.progress
+
+
 def _is_nearer(a: _Failure, b: _Failure) -> bool:
     return a.progress[0] == b.progress[0] and a.attempt.distance < b.attempt.distance
 
@@ -312,12 +322,12 @@ def _casts(attempt: Attempt) -> Iterator[str]:
         return [node for node in found if len(set(kind(node))) > 1 and set(kind(node)) <= FLOATING]
 
     whole, own = casts(REFERENCE), [node for rank in range(len(attempt.ranks)) for node in casts(rank)]
-    most: Counter[object] = Counter()
+    most: Counter[tuple[object, ...]] = Counter()
     for rank in range(len(attempt.ranks)):
         most |= Counter(map(kind, casts(rank)))
     expected, lines = Counter(map(kind, whole)), [{node.source for node in side} for side in (whole, own)]
     everywhere = Counter(map(kind, own))
-    sides = [
+    sides: list[tuple[str, list[Node], Counter[tuple[object, ...]], set[Source | None]]] = [
         ("the ranks", own, most - expected, lines[0]),
         ("the one-rank graph", whole, expected - everywhere, lines[1]),
     ]

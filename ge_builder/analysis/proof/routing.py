@@ -324,7 +324,8 @@ class Routes:
 
 def exchanged(sent: Sequence[Rows], vectors: Sequence[Sequence[Held]], receiver: int) -> Rows:
     """What an all-to-all gives a rank. `vectors` has each rank's send and receive counts and displacements."""
-    width, segments = sent[0].width, []
+    width = sent[0].width
+    segments: list[Segment] = []
     counts, starts = (_lengths_of(x.tensor) for x in vectors[receiver][2:])
     for sender, rows in enumerate(sent):
         length, start = (_lengths_of(x.tensor) for x in vectors[sender][:2])

@@ -126,7 +126,10 @@ def combination(*scaled: tuple[float, Length]) -> Length:
 
 def running(lengths: Sequence[Length]) -> list[Length]:
     """0, and the sum up to and including each."""
-    return list(itertools.accumulate(lengths, lambda a, b: combination((1, a), (1, b)), initial={}))
+    sums: list[Length] = [{}]
+    for length in lengths:
+        sums.append(combination((1, sums[-1]), (1, length)))
+    return sums
 
 
 def tensor_of(lengths: Sequence[Length]) -> Tensor:

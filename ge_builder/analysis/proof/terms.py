@@ -46,7 +46,7 @@ class Term(NamedTuple):
         return Term(self.coefficient * by, self.error + error, *self[2:])
 
     @property
-    def count(self) -> Number:
+    def products(self) -> Number:
         """How many products the term adds up."""
         return math.prod((extent for extent, _ in self.sums), start=1)  # type: ignore[arg-type]
 

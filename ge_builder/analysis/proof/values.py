@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from typing import final
 
 from ge_builder.analysis.proof.calls import Call
 from ge_builder.analysis.proof.segments import Sorted, Unfollowed
@@ -14,6 +15,7 @@ from ge_builder.ir import Array, Node, TensorType
 _ORDER = itertools.count()
 
 
+@final
 class Held:
     """One output of one call on one rank. Rank -1 is the one-rank graph."""
 

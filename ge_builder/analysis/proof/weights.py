@@ -238,5 +238,6 @@ def _as_numbers(array: Array) -> list[Box] | None:
     ]
     if int(first) + sum(step * (size - 1) for step, size in zip(steps, array.shape, strict=True)) != array.flat[-1]:
         return None
-    even = sum(step * index for step, index in zip(steps, np.indices(array.shape, sparse=True), strict=True))
+    indices: Sequence[Array] = np.indices(array.shape, sparse=True)
+    even = sum(step * index for step, index in zip(steps, indices, strict=True))
     return [Box(corner, array.shape, None, int(first), tuple(steps))] if np.array_equal(even + first, array) else None

@@ -173,6 +173,7 @@ class _Search:
         for rank, results in enumerate(actual):
             nodes = {node.name: node for node in self._starts[rank] if node in problem.written}
             for key, array in results.items():
+                twin: int | str
                 if isinstance(key, int):
                     shapes = {k: own[key].shape for k, own in enumerate(actual) if key in own}
                     twin, parts = key, problem.output_parts(key, expected[key].shape, shapes, rank)
@@ -227,6 +228,7 @@ class _Search:
             value: Any = feeds.get(node) if rank == REFERENCE else self._part_of_feed(rank, node, feeds)
         else:
             value = self._weight(node, folder)
+            error *= _number(node) is None  # an exponent must stay the integer that it is
             error = max(
                 error, self._catalogue.inexact.get(WeightSite.of(rank, node), 0), self._rounding_alone(rank, node)
             )

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, final
 
 from ge_builder.ir import Port, TensorType, sizes
 from ge_builder.ops.base import Op
@@ -36,6 +36,7 @@ class Role(enum.Enum):
     PROD = "prod"
 
 
+@final
 @dataclass(slots=True)
 class Factoring:
     """`IndexRule` explains the terms. Every axis is spelt out, and one that broadcasts has no factor."""
