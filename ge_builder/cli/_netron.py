@@ -41,13 +41,26 @@ Object.defineProperty(window, "__view__", { configurable: true, set(view) {
             if (fit >= 0.7) {
                 const spare = [frame.scrollWidth - frame.clientWidth, frame.scrollHeight - frame.clientHeight];
                 frame.scrollTo(spare[0] / 2, spare[1] / 2 + 12);
+            } else {
+                const culprit = document.querySelector('[id^="node-name-CULPRIT"]');
+                culprit?.scrollIntoView({ block: "center", inline: "center" });
             }
         }
         return status;
     };
 } });
+new MutationObserver(() => {
+    for (const text of document.querySelectorAll(".node-argument tspan")) {
+        if (text.textContent.startsWith("\\u3008")) {
+            text.textContent = ` ${text.textContent.slice(1, -1)}`;
+        }
+    }
+}).observe(document, { childList: true, subtree: true });
+""".replace(b"CULPRIT", CULPRIT.encode())
+"""Shows names, which hold a folded drawing's labels, and fits each page to the window if it then stays legible.
+
+It also takes the brackets off a weight's shape, since only Chinese and Japanese fonts have them.
 """
-"""Shows names, which hold a folded drawing's labels, and fits each page to the window if it then stays legible."""
 _FOLDED_STYLE = f"""
 #canvas [id^="node-name-{BOX}"] > .node-item-type:not(:hover) path {{ fill: #358; }}
 #canvas [id^="node-name-{COLLECTIVE}"] > .node-item-type:not(:hover) path {{ fill: #275e3b; }}
@@ -66,7 +79,7 @@ def server(model: bytes, title: str, port: int | None, is_folded: bool = False) 
     folder = Path(spec.origin).parent
     page = ("text/html", _page((folder / "index.html").read_text(encoding="utf-8"), title, is_folded))
     own = {"/": page, "/index.html": page, _NO_COOKIES: ("text/javascript", _SCRIPT)}
-    own[_FOLDED] = "text/javascript", _FOLDED_SCRIPT
+    own[_FOLDED] = "text/javascript; charset=utf-8", _FOLDED_SCRIPT
     handler = functools.partial(_Handler, own | {_MODEL: ("application/octet-stream", model)}, directory=str(folder))
     *first, last = _USUAL_PORTS if port is None else (port,)
     for candidate in first:

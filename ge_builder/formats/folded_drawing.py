@@ -90,7 +90,7 @@ class _Drawer:
         return helper.make_attribute(role, drawer.page(graph.name, drawer.tree.items, is_overview=True))
 
     def _opened(self, items: Sequence[Item], is_overview: bool) -> list[Item]:
-        """The items, with their nodes in place of scopes that only wrap, and of small ones while the page has room."""
+        """The items, with their nodes in place of scopes that only wrap, hold the culprit, or fit on the page."""
         total = sum(len(nodes_of(item)) for item in items)
 
         def unwrapped(item: Item) -> list[Item]:
@@ -109,7 +109,7 @@ class _Drawer:
             scope = min(closed, key=lambda x: (self.culprits.isdisjoint(x.nodes), len(x.nodes)))
             at = shown.index(scope)
             wider = [*shown[:at], *(x for inner in scope.items for x in unwrapped(inner)), *shown[at + 1 :]]
-            if _height(wider) <= _TALLEST:
+            if _height(wider) <= _TALLEST or not self.culprits.isdisjoint(scope.nodes):
                 shown = wider
             kept.add(scope)
         return shown
@@ -179,7 +179,7 @@ class _Page:
 
     def _edge(self, value: Value) -> str:
         shape = "×".join(str(size).replace("-1", "?") for size in value.type.shape) if value.type.ranked else ""
-        label = "  ".join(filter(None, (shape, self._drawer.notes.splits.get(value.name))))
+        label = " · ".join(filter(None, (shape, self._drawer.notes.splits.get(value.name))))
         title = value.node.name if value.node.is_start else reference(value).rpartition("/")[2]
         return (
             f"{printable(label)}\npage {self._number}: {printable(value.name):16}/{printable(title).replace('/', '.')}"

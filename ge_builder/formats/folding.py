@@ -8,6 +8,7 @@ part of the nodes that read them.
 from __future__ import annotations
 
 import difflib
+import heapq
 import itertools
 import re
 from collections import Counter
@@ -159,6 +160,28 @@ def _path(label: str) -> list[str]:
     return [".".join(parts[:end]) for end in ends[:_DEEPEST]]
 
 
+def _sources_first(items: Sequence[Item]) -> list[Item]:
+    """The items in their order, each delayed until those that it reads are out. In a circle the earliest goes first."""
+    owner = {node: k for k, item in enumerate(items) for node in nodes_of(item)}
+    edges = {(owner[x], k) for node, k in owner.items() for x in node.predecessors() if owner.get(x, k) != k}
+    if all(source < reader for source, reader in edges):
+        return list(items)
+    readers: dict[int, list[int]] = {}
+    for source, reader in edges:
+        readers.setdefault(source, []).append(reader)
+    waiting = Counter(reader for _, reader in edges)
+    heap = sorted((waiting[k] > 0, k) for k in range(len(items)))
+    done: dict[int, None] = {}
+    while heap:
+        if (k := heapq.heappop(heap)[1]) not in done:
+            done[k] = None
+            for reader in readers.get(k, ()):
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    heapq.heappush(heap, (False, reader))
+    return [items[k] for k in done]
+
+
 class _Folder:
     def __init__(self, scopes: dict[Node, str], mark: Callable[[Node], Hashable] | None) -> None:
         paths = {label: _path(label) for label in set(scopes.values())}
@@ -174,7 +197,7 @@ class _Folder:
             path = self._paths[node]
             groups.setdefault(path[depth] if depth < len(path) else node, []).append(node)
         items = [key if isinstance(key, Node) else self.scope(key, own, depth + 1) for key, own in groups.items()]
-        return Scope(name, self._folded(name, items))
+        return Scope(name, self._folded(name, _sources_first(items)))
 
     def _folded(self, name: str, items: Sequence[Item]) -> list[Item]:
         blocks = self._blocks.copy()
