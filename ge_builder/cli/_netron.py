@@ -66,7 +66,7 @@ _FOLDED_STYLE = f"""
 #canvas [id^="node-name-{COLLECTIVE}"] > .node-item-type:not(:hover) path {{ fill: #275e3b; }}
 #canvas [id^="node-name-{CULPRIT}"] > .node-item-type:not(:hover) path {{ fill: #d11; }}
 #canvas [id^="node-name-{CULPRIT}"] > .node-border {{ stroke: #d11; stroke-width: 4px; }}
-#canvas .edge-path[id*=" on axis "], #canvas .edge-path[id*=" of axis "] {{ stroke: #27c; stroke-width: 1.6px; }}
+#canvas .edge-path:is([id*=" axis "], [id*="· pieces"]) {{ stroke: #27c; stroke-width: 1.6px; }}
 #canvas .edge-path[id*="partial sum"] {{ stroke: #e70; stroke-width: 1.6px; }}
 """
 

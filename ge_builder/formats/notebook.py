@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ge_builder import _html
+from ge_builder.error import GeError
 from ge_builder.formats.folding import Item, Repeat, fold
 from ge_builder.formats.listing import collective_rows, held_rows, node_line, repeat_line, return_line
 from ge_builder.formats.summary import Summary
@@ -17,9 +18,14 @@ _MOST_ITEMS = 200
 
 
 def graph_html(root: Graph) -> str:
+    title = _html.heading(f'Graph "{root.name}"', f"of {len(root.nodes)} nodes")
     graphs = [root, *root.subgraphs()]
     for graph in graphs:
         ensure_inferred(graph)
+        try:
+            graph.ordered()
+        except GeError as cycle:  # an edit may leave one for a while
+            return _html.page(title, _html.preformatted(str(cycle)))
     summary = Summary(root.all_nodes())
     facts = [
         ("inputs", "\n".join(f"{node.name}: {x.type}" for node in root.inputs[:_MOST_ITEMS] for x in node.outputs)),
@@ -37,7 +43,6 @@ def graph_html(root: Graph) -> str:
         )
         for graph in graphs[:_MOST_ITEMS]
     ]
-    title = _html.heading(f'Graph "{root.name}"', f"of {len(root.nodes)} nodes")
     return _html.page(title, _html.table((), facts), *sections)
 
 

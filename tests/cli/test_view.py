@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import shutil
 import signal
@@ -12,16 +13,20 @@ import urllib.request
 from pathlib import Path
 
 import netron
+import onnx
 import pytest
 from playwright.sync_api import sync_playwright
 
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as op
+from ge_builder.formats.folded_drawing import folded_drawing
 from ge_builder.graph import DataType, DumpFormat
 from samples.hcom_tp import make_pfa_hcom_graph
+from tests.cli.test_show_and_convert import invoke
 from tests.support import ge_graphs
 from tests.support.environment import require, shared
 from tests.support.processes import cli, environment
+from tests.support.stacks import saved
 
 FLAGS = "gpu quic background-networking component-update sync"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -33,7 +38,7 @@ def viewing(*arguments, **variables):
     command = [sys.executable, "-m", "ge_builder", "view", "--no-browser", "--port", "0", *map(str, arguments)]
     with subprocess.Popen(command, env=environment(**variables), stdout=subprocess.PIPE, text=True) as process:
         try:
-            line = process.stdout.readline()
+            line = next(line for line in iter(process.stdout.readline, "") if line.startswith("Serving"))
             yield line, re.search(r"http://127\.0\.0\.1:\d+", line)[0], process
         finally:
             process.kill()
@@ -72,8 +77,8 @@ def page_at(browser, address, is_ours=True):
 
 
 @contextlib.contextmanager
-def drawn(browser, file):
-    with viewing(file) as (_, address, _), page_at(browser, address) as page:
+def drawn(browser, *arguments):
+    with viewing(*arguments) as (_, address, _), page_at(browser, address) as page:
         yield page
 
 
@@ -124,6 +129,57 @@ def test_chinese_names_are_drawn_from_ge_proto(browser, chinese):
     with drawn(browser, chinese.dump_to_file(DumpFormat.kTxt, "模型 <b>&'#%")) as page:
         assert page.text_content(".graph-input text") == "输入"
         assert labels(page) == ["?×4", "?×4"] and "通信组" in properties(page, "HcomAllReduce_0")
+
+
+def is_on_one_screen(page):
+    box, screen = page.locator("#origin").bounding_box(), page.viewport_size
+    return 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] <= screen["height"] - box["height"]
+
+
+def test_a_large_graph_is_folded_and_a_layer_opens_on_one_screen(browser):
+    with drawn(browser, saved("g.air", 80, size=2, name="<b>层")) as page:
+        assert page.locator(".graph-node").count() == 3 and is_on_one_screen(page)
+        assert "▣ <b>层.0-79 ×80" in names(page, "node-name-")
+        page.locator(".node-item", has_text="Show Graph").click()
+        page.wait_for_selector("body.default #node-name-Relu_6")
+        assert page.locator(".graph-node").count() == 8 and is_on_one_screen(page)
+        assert names(page, "input-name-") == ["x"]  # the weights and the shared table have no lines
+        assert "0.up 16×32" in page.text_content("#node-name-MatMul_5")
+        assert "x2 = GatherV2_1 4×16" in page.text_content("#node-name-Mul_2")
+
+
+@pytest.mark.slow
+def test_a_proof_labels_the_edges_and_its_refuted_node_is_red(browser):
+    for rank in range(2):
+        saved(f"rank{rank}.air", 3, rank=rank, size=2, unsummed=[2])
+    with drawn(browser, "rank1.air", "--prove", saved("one.air", 3), "--scope", "layers.0") as page:
+        assert {"4×16 · whole", "4×32 · 32-63 of 64 on axis 1", "4×16 · partial sum"} == set(labels(page))
+    with drawn(browser, ".", "--prove", "one.air") as page:
+        [culprit] = page.locator("[id^='node-name-✗']").all()
+        assert culprit.locator(".node-item path").evaluate("x => getComputedStyle(x).fill") == "rgb(221, 17, 17)"
+        assert "missing reduction" in properties(page, culprit.get_attribute("id").removeprefix("node-name-"))
+
+
+def test_flat_serves_every_node_and_a_graph_with_no_pattern_is_cut_into_parts():
+    with viewing(saved("g.air"), "--flat") as (_, address, _):
+        model = onnx.load_from_string(DIRECT.open(f"{address}/data/graph.onnx", timeout=30).read())
+    assert [node.op_type for node in model.graph.node].count("Relu") == 30
+    builder, choice = GraphBuilder(), random.Random(0).choice
+    x = builder.create_input(0, data_type=DataType.DT_FLOAT, shape=[4])
+    for _ in range(300):
+        x = choice([op.Relu, op.Neg, op.Exp, op.Tanh, op.Abs, op.Sigmoid, op.Sin, op.Cos])(x)
+    boxes = onnx.load_from_string(folded_drawing(builder.build_and_reset([x])._graph)).graph.node
+    pages = [box.attribute[-1].g for box in boxes]
+    assert len(pages) == 10 and sum(len(page.node) for page in pages) == 300
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [("g.air g.air", "need --prove"), ("g.air --flat --scope a", "leave it out"), ("--prove g.air", "their folder")],
+)
+def test_options_that_do_not_go_together(arguments, advice):
+    saved("g.air", 1)
+    assert advice in invoke("view", *arguments.split(), status=2)
 
 
 def test_netron_alone_opens_our_ge_onnx_dump_with_no_dangling_output(browser, chinese):

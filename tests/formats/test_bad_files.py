@@ -13,8 +13,11 @@ import ge_builder
 from ge_builder import formats
 from ge_builder.error import FormatError
 from ge_builder.formats import Detail, TextFormat
+from ge_builder.formats.difference import difference
 from ge_builder.formats.drawing import drawing
-from ge_builder.formats.listing import listing
+from ge_builder.formats.folded_drawing import folded_drawing
+from ge_builder.formats.listing import description, listing
+from ge_builder.formats.notebook import graph_html
 from ge_builder.formats.schema import ModelDef
 from ge_builder.graph import DumpFormat, Graph
 from tests.support import ge_graphs
@@ -174,5 +177,8 @@ def test_a_fuzzed_file_is_refused_or_can_be_shown_and_saved(file_format):
             continue
         outcomes.add("loaded")
         assert list(listing(graph)) and drawing(graph)
+        assert (
+            folded_drawing(graph) and description(graph) and graph_html(graph) and not difference(graph, graph.copy())
+        )
         assert all(list(formats.dump_text(graph, text, Detail.WEIGHTS)) for text in TextFormat)
     assert outcomes == {"refused", "loaded"}

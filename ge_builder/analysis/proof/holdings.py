@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.landmarks import Landmarks, amounts, by_factors, nearly, position
 from ge_builder.analysis.proof.tensors import Tensor
@@ -33,7 +35,7 @@ class Holdings:
             return "partial sum"
         if (found := self._landmarks.located(held)) is None:
             return "whole" if not any(term.factors for term in held.tensor.terms) else "this rank's own"
-        return _box(*found) or "whole"
+        return _pieces(held, *found) or _box(*found) or "whole"
 
     def describe(self, held: Held) -> str:
         tensor, where = held.tensor, f"on rank {held.rank}"
@@ -85,6 +87,16 @@ def _box(value: Held, box: list[tuple[int, int]]) -> str:
         f"a part of axis {axis}" if sizes[axis] > _SYMBOLIC else f"{start}-{stop - 1} of {sizes[axis]} on axis {axis}"
         for axis, start, stop in cut
     )
+
+
+def _pieces(held: Held, value: Held, box: list[tuple[int, int]]) -> str:
+    """What to say of a part that does not fill its box, such as a rank's share of a fused QKV."""
+    own, sizes = generic(shape_of(held.type)), generic(shape_of(value.type))
+    if math.prod(own) >= math.prod(stop - start for start, stop in box):
+        return ""
+    cut = [axis for axis, size in enumerate(sizes) if len(own) == len(sizes) and own[axis] != size]
+    is_plain = len(cut) == 1 and own[cut[0]] < sizes[cut[0]] <= _SYMBOLIC
+    return f"pieces of {sizes[cut[0]]} on axis {cut[0]}" if is_plain else "pieces"
 
 
 def _leaves(tensor: Tensor) -> str:
