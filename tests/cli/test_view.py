@@ -15,7 +15,7 @@ from pathlib import Path
 import netron
 import onnx
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as op
@@ -136,6 +136,7 @@ def is_on_one_screen(page):
     return 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] <= screen["height"] - box["height"]
 
 
+@pytest.mark.slow
 def test_a_large_graph_is_folded_and_a_layer_opens_on_one_screen(browser):
     with drawn(browser, saved("g.air", 80, size=2, name="<b>层")) as page:
         assert page.locator(".graph-node").count() == 3 and is_on_one_screen(page)
@@ -156,7 +157,7 @@ def test_a_proof_labels_the_edges_and_its_refuted_node_is_red(browser):
         assert {"4×16 · whole", "4×32 · 32-63 of 64 on axis 1", "4×16 · partial sum"} == set(labels(page))
     with drawn(browser, ".", "--prove", "one.air") as page:
         [culprit] = page.locator("[id^='node-name-✗']").all()
-        assert culprit.locator(".node-item path").evaluate("x => getComputedStyle(x).fill") == "rgb(221, 17, 17)"
+        expect(culprit.locator(".node-item path")).to_have_css("fill", "rgb(221, 17, 17)")
         assert "missing reduction" in properties(page, culprit.get_attribute("id").removeprefix("node-name-"))
 
 
