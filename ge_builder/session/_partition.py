@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
+from ge_builder import ir
 from ge_builder.compiler.partition.job import Job, Options
 from ge_builder.compiler.partition.report import Report
 from ge_builder.error import InvalidValueError
@@ -19,6 +20,13 @@ class Partition(Sequence[Graph]):
     def __init__(self, job: Job, number: int) -> None:
         self._job, self._number = job, number
         self._graphs: dict[int, Graph] = {}
+        self._build: Callable[[int], ir.Graph] = lambda rank: job.graph(number, rank)
+
+    def _with(self, build: Callable[[int], ir.Graph]) -> Partition:
+        """The same plan and groups, whose graphs `build` makes from their ranks."""
+        twin = Partition(self._job, self._number)
+        twin._build = build
+        return twin
 
     @property
     def groups(self) -> Groups:
@@ -40,7 +48,7 @@ class Partition(Sequence[Graph]):
         if not -len(self) <= (rank := expect_int("rank", rank)) < len(self):
             raise IndexError(f"there is no rank {rank}; the ranks are 0 to {len(self) - 1}")
         if (rank := rank % len(self)) not in self._graphs:
-            self._graphs[rank] = Graph._view(self._job.graph(self._number, rank))
+            self._graphs[rank] = Graph._view(self._build(rank))
         return self._graphs[rank]
 
     def __str__(self) -> str:

@@ -159,6 +159,22 @@ def test_a_file_constant_and_a_weight_in_a_branch(normal):
     assert types_in(graph).count("WeightQuantBatchMatmulV2") == 3
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_before_and_after_partition(normal, mode):
+    x, up, down = (array.astype(np.float16) for array in (normal(3, 64), normal(192, 64), normal(64, 192)))
+    held = [Weight.of(weight, name, share=True).T for name, weight in (("up", up), ("down", down))]
+    graph = graph_of(lambda b, x: ge.Relu(x @ b.create_const(held[0])) @ b.create_const(held[1]), x)
+    quantized = ge_builder.quantize(graph, mode)
+    expected = quantized_linear(np.maximum(quantized_linear(x, up, mode), 0), down, mode)
+    for ranks in (ge_builder.partition(quantized, 3), ge_builder.quantize(ge_builder.partition(graph, 3), mode)):
+        for (y,) in ge_builder.simulate(ranks, [[x]] * 3):
+            np.testing.assert_allclose(y.numpy(), expected, atol=5e-3 if mode == "w8a8" else 5e-4)
+        assert isinstance(ranks, ge_builder.Partition) and float_matrices(ranks[2]) == []
+        codes = [node.outputs[0].type.size for node in ranks[2]._graph.nodes if ".codes" in node.name]
+        assert codes == [64 * 64 // (8 if mode == "int4" else 1)] * 2
+        assert mode == "w8a8" or ge_builder.prove(quantized, ranks).ok
+
+
 def test_a_weightless_graph():
     x, weight = np.zeros((1, 8192), np.float16), Weight([8192, 28672], np.float16, name="up")
     graph = ge_builder.quantize(graph_of(lambda b, x: x @ b.create_variable(0, "up", value=weight), x), "int4")

@@ -13,38 +13,10 @@ from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.parallel import KvCache, Linear, TensorParallel, Weight, shard
-from tests.support.graphs import flatten, input_like
+from tests.support.layers import assert_all_close, builder_of, on_ranks
 
 T = torch.from_numpy
 HIDDEN = 10
-
-
-@pytest.fixture
-def normal(rng):
-    return lambda *shape: (rng.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float16).astype(np.float32)
-
-
-def builder_of(layer, *arrays, open_axis=None, **options):
-    def build(rank, world_size):
-        builder = GraphBuilder()
-        inputs = [input_like(builder, index, array) for index, array in enumerate(arrays)]
-        if open_axis is not None:
-            inputs[0].set_shape([-1 if axis == open_axis else size for axis, size in enumerate(arrays[0].shape)])
-        return builder.build_and_reset(flatten(layer(TensorParallel(builder, rank, world_size, **options), *inputs)))
-
-    return build
-
-
-def on_ranks(world_size, layer, *arrays, **options):
-    """Each rank's first output."""
-    graphs = [builder_of(layer, *arrays, **options)(rank, world_size) for rank in range(world_size)]
-    assert ge_builder.check(graphs).ok
-    return [outputs[0].numpy() for outputs in ge_builder.simulate(graphs, [arrays] * world_size)]
-
-
-def assert_all_close(results, expected, tolerance=1e-5):
-    for result in results:
-        np.testing.assert_allclose(result, expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])

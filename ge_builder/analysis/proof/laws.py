@@ -428,7 +428,7 @@ def number_held(tensor: Tensor | None) -> float | None:
 
 def _on_arrays(call: Call, slot: int, slots: Sequence[int]) -> Callable[[Sequence[Array]], Array] | None:
     """An element-wise call as a function of float64 vectors."""
-    if call.found is None or set(call.found.rule.inputs.values()) != {"..."} or len(slots) != len(call.types):
+    if call.found is None or set(map(str, call.found.rule.inputs.values())) != {"..."} or len(slots) != len(call.types):
         return None
 
     def function(arguments: Sequence[Array]) -> Array:

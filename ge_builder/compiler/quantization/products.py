@@ -68,11 +68,11 @@ class Products(Generic[T]):
             y = self._one(
                 "WeightQuantBatchMatmulV2",
                 *(self._padded(rows, weight), weight.codes, weight.scales, weight.offsets),
-                bias=self._wide_bias(bias),
+                bias=self.wide_bias(bias),
                 transpose_weight=True,
                 antiquant_group_size=weight.group_size,
             )
-        return y if given.rank == 2 else self._shaped(y, x, -1, self._type_of(weight.codes).shape[:1])
+        return y if given.rank == 2 else self.shaped(y, x, -1, self._type_of(weight.codes).shape[:1])
 
     def grouped(
         self,
@@ -91,33 +91,36 @@ class Products(Generic[T]):
             x, attrs["per_token_scale"] = self._quantized_rows(x, largest)
             attrs["dtype"], factors = _GROUPED_RESULTS[weight.dtype], [[], [weight.scales], [], [], []]
         else:
-            x, factors = self._padded(x, weight), [[self._wide_bias(bias)], [], [], [weight.scales], [weight.offsets]]
+            x, factors = self._padded(x, weight), [[self.wide_bias(bias)], [], [], [weight.scales], [weight.offsets]]
         lists = ([factor for factor in listed if factor is not None] for listed in factors)
         y: T = self._call("GroupedMatmul", [x], [weight.codes], *lists, **attrs)[0]
         return y
 
-    def lookup(self, ids: T, weight: QuantizedWeight[T], **attrs: Any) -> T:
-        """weight[ids] in floats. Only those rows are converted."""
+    def lookup(self, ids: T, weight: QuantizedWeight[T], take: Callable[[T], T]) -> T:
+        """weight[ids] in floats, where `take` gives those rows of a table. Only they are converted."""
         codes, scales, offsets = (
-            None if table is None else self._one("GatherV2", table, ids, 0, **attrs)
-            for table in (weight.codes, weight.scales, weight.offsets)
+            take(weight.codes),
+            take(weight.scales),
+            None if weight.offsets is None else take(weight.offsets),
         )
-        assert codes is not None
         if self._type_of(codes).dtype is DataType.DT_INT32:
             codes = self._one("Bitcast", codes, type=DataType.DT_INT4, keep_dim=True)
-        if self._type_of(codes).dtype is DataType.DT_INT4:  # Cast takes none
-            codes = self._one("AscendAntiQuantV2", codes, np.ones(1, np.float32))
-        rows, width = self._cast(codes, _FLOAT), weight.inputs + sum(weight.padding)
+        rows, width = self._cast(self.widened(codes), _FLOAT), weight.inputs + sum(weight.padding)
         if size := weight.group_size:
-            rows = self._shaped(rows, ids, None, [width // size, size])
+            rows = self.shaped(rows, ids, None, [width // size, size])
         for op_type, factor in (("Add", offsets), ("Mul", scales)):
             if factor is not None:
                 rows = self._one(op_type, rows, self._one("Unsqueeze", self._cast(factor, _FLOAT), axes=[-1]))
         if size:
-            rows = self._shaped(rows, ids, None, [width])
+            rows = self.shaped(rows, ids, None, [width])
         if any(weight.padding):
             rows = self._one("StridedSliceV2", rows, [weight.padding[0]], [width - weight.padding[1]], [-1], [1])
         return self._cast(rows, weight.dtype)
+
+    def widened(self, x: T) -> T:
+        """int4, which few operators take, as float16."""
+        is_int4 = self._type_of(x).dtype is DataType.DT_INT4
+        return self._one("AscendAntiQuantV2", x, np.ones(1, np.float32)) if is_int4 else x
 
     def _quantized_rows(self, x: T, largest: Callable[[T], T] | None) -> tuple[T, T]:
         if largest is None:
@@ -136,11 +139,11 @@ class Products(Generic[T]):
     def _padded(self, rows: T, weight: QuantizedWeight[T]) -> T:
         return self._one("Pad", rows, [[0, 0], list(weight.padding)]) if any(weight.padding) else rows
 
-    def _wide_bias(self, bias: T | None) -> T | None:
+    def wide_bias(self, bias: T | None) -> T | None:
         """Beside bfloat16 activations, a board takes a float32 bias."""
         return self._cast(bias, _FLOAT) if bias is not None and self._type_of(bias).dtype is _BF16 else bias
 
-    def _shaped(self, x: T, like: T, end: int | None, last: Sequence[int]) -> T:
+    def shaped(self, x: T, like: T, end: int | None, last: Sequence[int]) -> T:
         """`x` with the axes of `like` up to `end`, and then the sizes `last`."""
         known = self._type_of(like)
         leading = [int(size) for size in known.shape[:end]]

@@ -18,7 +18,6 @@ import numpy as np
 from ge_builder.analysis.state import State
 from ge_builder.compiler.quantization.products import QUANTISABLE, Products, QuantizedWeight, scale_dtype
 from ge_builder.compiler.quantization.weights import Coding, coded_data, layout_digest
-from ge_builder.error import InvalidValueError
 from ge_builder.formats.constants import constant_array
 from ge_builder.ir import DataType, Graph, Node, Origin, TensorData, Value
 from ge_builder.ir.dtypes import FLOATING
@@ -46,6 +45,14 @@ class Settings:
     skip: Sequence[str]
 
 
+class Outcome(NamedTuple):
+    graphs: list[Graph]
+    products: int
+    """How many were quantised."""
+    unmatched: set[str]
+    """The patterns of `skip` that named no weight."""
+
+
 class _Weight(NamedTuple):
     holder: Node
     stored: TensorData
@@ -64,8 +71,8 @@ class _Weight(NamedTuple):
         return derived(changed, self.stored)
 
 
-def quantized_graphs(graphs: Sequence[Graph], settings: Settings) -> tuple[list[Graph], int]:
-    """Copies of graphs that may share variables, and how many of their products were quantised."""
+def quantized_graphs(graphs: Sequence[Graph], settings: Settings) -> Outcome:
+    """Quantise copies of graphs that may share variables."""
     copies = [graph.copy() for graph in graphs]
     written = {buffer.name for x in copies for buffers in State(x).writes.values() for buffer in buffers}
     initial = {
@@ -82,12 +89,7 @@ def quantized_graphs(graphs: Sequence[Graph], settings: Settings) -> tuple[list[
             count += rewriting.run()
             unmatched -= rewriting.matched
         ensure_inferred(root)
-    if unmatched:
-        raise InvalidValueError(
-            f"skip has {sorted(unmatched)}, which no product's weight is called; a pattern must match a whole name, "
-            'as "*.down_proj.*" does'
-        )
-    return copies, count
+    return Outcome(copies, count, unmatched)
 
 
 def _own_data(node: Node) -> TensorData | None:
@@ -203,7 +205,8 @@ class _Rewriting:
             return None
         assert weight is not None
         self._replaced.add(weight.holder)
-        rows = self._products.lookup(ids, held, negative_index_support=op.negative_index_support)
+        attrs = {"negative_index_support": op.negative_index_support}
+        rows = self._products.lookup(ids, held, lambda x: self._editor.call("GatherV2", x, ids, 0, **attrs))
         if by_columns and ids.type.rank:
             rows = self._editor.call("Transpose", rows, [ids.type.rank, *range(ids.type.rank)])
         return rows

@@ -374,8 +374,13 @@ class WeightQuantBatchMatmulV2(Formula):
     def decompose(self, parts: Expansion, x: Value, weight: Value, *factors: Any) -> Value | None:
         scale, offset, quant_scale, _, bias = (factor if factor and given(factor.type) else None for factor in factors)
         size, shape, flipped = self.antiquant_group_size, weight.type.shape, self.transpose_weight
-        if quant_scale or not scale or scale.type.dtype not in WIDE_FLOATS or weight.type.dtype is d.INT32:
+        if quant_scale or not scale or scale.type.dtype not in WIDE_FLOATS:
             return None
+        if weight.type.dtype is d.INT32:
+            if min(shape) < 1:
+                return None
+            shape = (shape[0], shape[1] * packing.NIBBLES)
+            weight = parts.call("Reshape", parts.call("Bitcast", weight, type=INT4), list(shape))
         if size and (min(shape) < 1 or shape[flipped] % size):
             return None
         laid: Shape
