@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from settings import ModelError, understood
+from settings import ModelError, NotDefined, understood
 
 from ge_builder.error import UnsupportedError
 from ge_builder.graph import DataType
@@ -26,11 +27,21 @@ if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:  # or a download would tell the
 
 
 class Checkpoint:
-    def __init__(self, model: str, with_weights: bool = True) -> None:
+    def __init__(self, model: str, with_weights: bool = True, imported: bool = False) -> None:
         self.folder = _find(model, whole=False)
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{self.folder} has no config.json")
-        self.config = understood(self.json("config.json"))
+        written, self.has_weights = self.json("config.json"), with_weights
+        self.why_imported = "--import was given" if imported else None
+        """None if the sample's own definition is used."""
+        try:
+            self.config = understood(written)
+        except NotDefined as error:
+            self.config, self.why_imported = written | (written.get("text_config") or {}), str(error)
+        if with_weights and self.config.get("quantization_config"):
+            raise ModelError("config.json has a quantization_config; use a float checkpoint, with --quantize")
+        if self.why_imported and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise ModelError(f"{self.why_imported}, and importing a model needs: pip install 'ge-builder[torch]'")
         if with_weights:  # only now, so that a model that is refused is not downloaded
             self.folder = _find(model, whole=True)
         self.on_read: Callable[[float], None] = lambda share: None
@@ -75,7 +86,7 @@ class Checkpoint:
         return number
 
     def positions(self, default: int) -> int:
-        return self.size("n_positions" if self.config["model_type"] == "gpt2" else "max_position_embeddings", default)
+        return self.size("n_positions" if "n_positions" in self.config else "max_position_embeddings", default)
 
     def weight(self, name: str, *shape: int) -> Weight:
         """The weight `name`, which the configuration says has this shape. Nothing is read yet."""

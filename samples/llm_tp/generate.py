@@ -1,4 +1,4 @@
-"""Generate text greedily with a Llama-family or GPT-2 model that is split over the ranks.
+"""Generate text greedily with a causal language model that is split over the ranks.
 
 ge-builder run -n 2 samples/llm_tp/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "Hello"
 """
@@ -12,12 +12,13 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from checkpoint import Checkpoint
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from imported import partitioned
 from models import build
 from numpy.typing import NDArray
 from settings import ModelError
@@ -27,7 +28,7 @@ import ge_builder
 from ge_builder.cluster import RankTable, untag_stdout
 from ge_builder.error import ShardingError
 from ge_builder.ge_global import GeApi
-from ge_builder.graph import DataType, DumpFormat
+from ge_builder.graph import DataType, DumpFormat, Graph
 from ge_builder.session import Session
 
 DTYPES = {"float32": DataType.DT_FLOAT, "float16": DataType.DT_FLOAT16, "bfloat16": DataType.DT_BF16}
@@ -41,6 +42,21 @@ def say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+def graphs_of(
+    checkpoint: Checkpoint, ranks: Sequence[int], dtype: DataType, capacity: int, quantize: str | None
+) -> Iterator[tuple[str, list[Graph]]]:
+    """The name of each of `GRAPHS`, with that graph for each of `ranks`."""
+    if checkpoint.why_imported:
+        say(f"importing the model from transformers, since {checkpoint.why_imported}")
+    imported = partitioned(checkpoint, WORLD_SIZE, dtype, capacity) if checkpoint.why_imported else None
+    for index, name in enumerate(GRAPHS):
+        graphs = [
+            imported[index][rank] if imported else build(checkpoint, name, rank, WORLD_SIZE, dtype, capacity)
+            for rank in ranks
+        ]
+        yield name, ge_builder.quantize(graphs, quantize) if quantize else graphs
+
+
 class Model:
     """This rank's part of the model, in a Session, with room for `capacity` tokens."""
 
@@ -50,8 +66,8 @@ class Model:
         options = {"ge.exec.deviceId": os.environ.get("DEVICE_ID", "0"), "ge.graphRunMode": "0"}
         GeApi.ge_initialize(options | ({"ge.exec.rankTableFile": TABLE, "ge.exec.rankId": str(RANK)} if TABLE else {}))
         self.session = Session()
-        for graph_id, name in enumerate(GRAPHS):
-            graph = build(checkpoint, name, RANK, WORLD_SIZE, dtype, capacity, quantize)
+        self._takes_positions = not checkpoint.why_imported
+        for graph_id, (name, (graph,)) in enumerate(graphs_of(checkpoint, [RANK], dtype, capacity, quantize)):
             self.session.add_graph(graph_id, graph)
             if dump:
                 say(f"dumped {graph.dump_to_file(DumpFormat.kOnnx, name)}")
@@ -67,13 +83,14 @@ class Model:
 
     def logits(self, tokens: Sequence[int], start: int) -> NDArray[np.float32]:
         """The logits of what follows `tokens`, which come after the `start` tokens in the cache."""
-        feeds = [np.array([tokens], np.int64), np.arange(start, start + len(tokens), dtype=np.int64)]
+        end = start + (len(tokens) if self._takes_positions else 1)
+        feeds = [np.array([tokens], np.int64), np.arange(start, end, dtype=np.int64)]
         graph_id = GRAPHS.index("decode" if start and len(tokens) == 1 else "prefill")
         return np.asarray(self.session.run_graph(graph_id, feeds)[0], np.float32).ravel()
 
 
 def generate(args: argparse.Namespace) -> dict[str, Any]:
-    checkpoint = Checkpoint(args.model)
+    checkpoint = Checkpoint(args.model, imported=args.imported)
     text, ends = Text(checkpoint), checkpoint.end_tokens()
     prompt = text.encode(args.prompt, args.chat)
     capacity = len(prompt) + args.max_new_tokens - 1  # the last token is not fed back
@@ -102,19 +119,17 @@ def generate(args: argparse.Namespace) -> dict[str, Any]:
     prefill, decode = len(prompt) / seconds[0], (len(new) - 1) / sum(seconds[1:]) if len(new) > 1 else 0.0
     where = "the boards" if os.environ.get("GE_BUILDER_BACKEND") == "ascend" else "the CPU"
     speeds = f"prefill {prefill:.1f} tokens/s" + (f", decode {decode:.1f} tokens/s" if decode else "")
-    say(f"{WORLD_SIZE} rank{'s' * (WORLD_SIZE > 1)} on {where}, {args.dtype}: {speeds}")
+    form = args.dtype + (f" with {args.quantize}" if args.quantize else "")
+    say(f"{WORLD_SIZE} rank{'s' * (WORLD_SIZE > 1)} on {where}, {form}: {speeds}")
     return {"token_ids": new, "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
 
 
 def check_without_weights(args: argparse.Namespace) -> dict[str, Any]:
     """Each rank dumps its own graphs, and rank 0 checks those of all ranks against each other."""
-    checkpoint = Checkpoint(args.model, with_weights=False)
+    checkpoint = Checkpoint(args.model, with_weights=False, imported=args.imported)
     capacity = min(2048, checkpoint.positions(2048))
-    for name in GRAPHS:
-        ranks = range(WORLD_SIZE) if RANK == 0 else [RANK]
-        graphs = [
-            build(checkpoint, name, rank, WORLD_SIZE, DTYPES[args.dtype], capacity, args.quantize) for rank in ranks
-        ]
+    ranks = range(WORLD_SIZE) if RANK == 0 else [RANK]
+    for name, graphs in graphs_of(checkpoint, ranks, DTYPES[args.dtype], capacity, args.quantize):
         say(f"dumped {graphs[0].dump_to_file(DumpFormat.kOnnx, name)}")
         if RANK == 0:
             report = ge_builder.check(graphs)
@@ -131,6 +146,7 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--quantize", choices=("int8", "w8a8", "int4"), help="round the weights as they are loaded")
+    parser.add_argument("--import", dest="imported", action="store_true", help="import even a Llama or a GPT-2")
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     parser.add_argument("--dump", action="store_true", help="write each rank's graphs as ge_onnx_*.pbtxt")
     parser.add_argument("--no-weights", action="store_true", help="build, check and dump from config.json alone")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 from checkpoint import Checkpoint
+from settings import ModelError
 
-import ge_builder
 from ge_builder.es import GraphBuilder, TensorHolder, name_scope
 from ge_builder.es.all import AddRmsNorm, GatherV2, Gelu, GeluV2, LayerNorm, Relu, RmsNorm
 from ge_builder.graph import DataType, Graph
@@ -98,20 +98,13 @@ def gpt2(tp: TensorParallel, model: Checkpoint, ids: TensorHolder, at: TensorHol
 MODELS = {"llama": llama, "mistral": llama, "qwen2": llama, "gpt2": gpt2}
 
 
-def build(
-    model: Checkpoint,
-    name: str,
-    rank: int,
-    world_size: int,
-    dtype: DataType,
-    capacity: int,
-    quantize: str | None = None,
-) -> Graph:
+def build(model: Checkpoint, name: str, rank: int, world_size: int, dtype: DataType, capacity: int) -> Graph:
     """The graph "prefill" takes any number of tokens, and "decode" one. They share every variable."""
+    if model.why_imported:
+        raise ModelError(model.why_imported)
     builder = GraphBuilder(name)
     tokens = 1 if name == "decode" else -1
     ids = builder.create_input(0, name="ids", data_type=DataType.DT_INT64, shape=[1, tokens])
     at = builder.create_input(1, name="positions", data_type=DataType.DT_INT64, shape=[tokens])
     tp = TensorParallel(builder, rank, world_size, dtype=dtype)
-    graph = builder.build_and_reset([MODELS[model.config["model_type"]](tp, model, ids, at, KvCache(capacity, at[:1]))])
-    return ge_builder.quantize(graph, quantize) if quantize else graph
+    return builder.build_and_reset([MODELS[model.config["model_type"]](tp, model, ids, at, KvCache(capacity, at[:1]))])

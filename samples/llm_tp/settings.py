@@ -1,4 +1,4 @@
-"""What `config.json` means: its defaults and spellings, and the settings that the graphs can't honour."""
+"""What `config.json` means: its defaults and spellings, and the settings that the sample's own models lack."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 
 class ModelError(Exception):
     """The model or the request can't be used; the text says why."""
+
+
+class NotDefined(ModelError):
+    """The sample's own definitions don't cover the model."""
 
 
 _LLAMA = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "tie_word_embeddings": False}
@@ -38,7 +42,7 @@ def understood(written: dict[str, Any]) -> dict[str, Any]:
     """The configuration with its defaults filled in, and with `rope_theta` at the top level."""
     kind = written.get("model_type")
     if kind not in tuple(_DEFAULTS):
-        _refuse("model_type", kind, tuple(_DEFAULTS))
+        _refuse("model_type", kind)
     config = _DEFAULTS[kind] | written
     if kind == "qwen2" and not config.get("use_sliding_window"):
         config["sliding_window"] = None
@@ -46,17 +50,16 @@ def understood(written: dict[str, Any]) -> dict[str, Any]:
         config["attention_bias"] = config["mlp_bias"] = False
     for key, honoured in _HONOURED.items():
         if config.get(key) is not None and config[key] not in honoured:
-            _refuse(key, config[key], honoured)
+            _refuse(key, config[key])
     if set(config.get("layer_types") or ()) - {"full_attention"}:
-        _refuse("layer_types", config["layer_types"], ("full_attention",))
+        _refuse("layer_types", config["layer_types"])
     for key in ("rope_parameters", "rope_scaling"):  # the new spelling and the old, which wins
         rotary = dict(config.get(key) or {})
         config["rope_theta"] = rotary.pop("rope_theta", config.get("rope_theta"))
         if not rotary.items() <= _PLAIN_ROTARY.items():
-            _refuse(key, config[key], ({"rope_type": "default"},))
+            _refuse(key, config[key])
     return config
 
 
-def _refuse(key: str, value: Any, honoured: tuple[Any, ...]) -> NoReturn:
-    allowed = f"; it takes {', '.join(map(json.dumps, honoured))}" if honoured else ""
-    raise ModelError(f"config.json has {key} = {json.dumps(value)}, which this sample does not implement{allowed}")
+def _refuse(key: str, value: Any) -> NoReturn:
+    raise NotDefined(f"config.json has {key} = {json.dumps(value)}, which the sample's own definitions lack")

@@ -31,7 +31,7 @@ class Text:
         ids: list[int] = self._tokenizer.encode(self._chat(prompt) if chat else prompt, add_special_tokens=not chat).ids
         if not ids:
             raise ModelError("the prompt has no tokens; give some text with --prompt")
-        if max(ids) >= (vocabulary := self._checkpoint.size("vocab_size")):
+        if max(ids) >= (vocabulary := self._checkpoint.size("vocab_size", max(ids) + 1)):
             raise ModelError(
                 f"the prompt's token {self._tokenizer.id_to_token(max(ids))!r} has id {max(ids)}, but the model has "
                 f"{vocabulary} tokens; use the tokenizer.json that belongs to it"

@@ -18,6 +18,7 @@ import ge_builder
 from ge_builder.graph import DataType
 from tests.support.environment import ROOT, require
 from tests.support.processes import cli, script
+from tests.support.quantization import rounded_weight
 
 SAMPLE = ROOT / "samples/llm_tp"
 GENERATE = SAMPLE / "generate.py"
@@ -35,6 +36,7 @@ LLAMA = {
 TINY = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA, head_dim=16, attention_bias=True, mlp_bias=True),
     "qwen2": lambda: transformers.Qwen2Config(**LLAMA, tie_word_embeddings=True),
+    "mistral": lambda: transformers.MistralConfig(**LLAMA, head_dim=16, sliding_window=3),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=53,
         n_embd=48,
@@ -55,12 +57,17 @@ STEPS = f"""
     from checkpoint import Checkpoint
 
     ids, steps = json.loads(sys.argv[2]), int(sys.argv[3])
-    model = generate.Model(Checkpoint(sys.argv[1]), generate.DTYPES["float32"], len(ids) + steps)
+    checkpoint = Checkpoint(sys.argv[1], imported="import" in sys.argv[4:])
+    model = generate.Model(checkpoint, generate.DTYPES["float32"], len(ids) + steps)
     logits = [model.logits(ids, 0)]
     for step in range(steps - 1):
         logits.append(model.logits([int(logits[-1].argmax())], len(ids) + step))
     np.save(f"logits{{generate.RANK}}.npy", logits)
 """
+
+
+def later(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def tiny_model(kind, **saving):
@@ -90,8 +97,8 @@ def greedy(model, ids, steps):
     return torch.cat(done.logits).numpy(), done.sequences[0, len(ids) :].tolist()
 
 
-def assert_same_as_transformers(folder, model, ids, steps, world_size):
-    cli("run", "-n", world_size, script(STEPS), folder, json.dumps(ids), steps, timeout=280)
+def assert_same_as_transformers(folder, model, ids, steps, world_size, imported=False):
+    cli("run", "-n", world_size, script(STEPS), folder, json.dumps(ids), steps, *["import"] * imported, timeout=280)
     logits, tokens = greedy(model, ids, steps)
     for rank in range(world_size):
         ours = np.load(f"logits{rank}.npy")
@@ -103,12 +110,14 @@ def generate(*arguments, ranks=2, **options):
     return cli("run", "-n", ranks, GENERATE, "--model", "model", "--prompt", PROMPT, *arguments, **options)
 
 
-@pytest.mark.parametrize(("kind", "world_size"), [("llama", 1), ("llama", 2), ("qwen2", 4), ("gpt2", 3)])
+@pytest.mark.parametrize(("kind", "world_size"), [later("llama", 1), ("llama", 2), later("qwen2", 4), ("gpt2", 3)])
 def test_tiny_models_in_several_files(kind, world_size):
     assert_same_as_transformers("model", tiny_model(kind, max_shard_size="30KB"), PROMPT_IDS, 8, world_size)
 
 
-def test_the_real_model():
+@pytest.mark.slow
+@pytest.mark.parametrize("imported", [False, True])
+def test_the_real_model(imported):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
@@ -119,7 +128,7 @@ def test_the_real_model():
     ids = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)[
         "input_ids"
     ]
-    assert_same_as_transformers(folder, model, ids, 32, 2)
+    assert_same_as_transformers(folder, model, ids, 32, 2, imported)
     done = cli(
         "run",
         "-n",
@@ -133,6 +142,8 @@ def test_the_real_model():
         "--max-new-tokens",
         8,
         "--json",
+        *["--import"] * imported,
+        timeout=280,
     )
     assert json.loads(done.stdout.splitlines()[-1])["token_ids"] == greedy(model, ids, 8)[1]
 
@@ -153,7 +164,21 @@ def test_it_streams_stops_at_the_end_token_and_needs_no_torch():
     assert len(list(Path().glob("ge_onnx_*.pbtxt"))) == 4
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("llama", "float16"), ("gpt2", "float16"), ("llama", "bfloat16")])
+@pytest.mark.slow
+def test_a_model_with_no_definition_is_imported_and_takes_every_flag():
+    tokens = greedy(tiny_model("mistral"), PROMPT_IDS, 6)[1]
+    done = generate("--json", "--dump", "--max-new-tokens", 6, timeout=280)
+    assert json.loads(done.stdout.splitlines()[-1])["token_ids"] == tokens
+    assert "importing the model from transformers, since config.json has sliding_window = 3" in done.stderr
+    assert len(list(Path().glob("ge_onnx_*.pbtxt"))) == 4
+    Path("model/model.safetensors").unlink()
+    generate("--no-weights", "--dtype", "float16", "--quantize", "int8", timeout=280)
+    assert sum("WeightQuantBatchMatmulV2" in path.read_text() for path in Path().glob("ge_onnx_*.pbtxt")) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", "float16"), later("gpt2", "float16"), later("llama", "bfloat16")]
+)
 def test_half_precision_raises_no_warning(kind, dtype):
     logits = greedy(tiny_model(kind), PROMPT_IDS, 1)[0][0]
     done = generate("--dtype", dtype, "--max-new-tokens", 3, "--json")
@@ -162,6 +187,7 @@ def test_half_precision_raises_no_warning(kind, dtype):
     assert "Warning" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_refusal_has_no_traceback():
     write_config(rope_scaling={"rope_type": "llama3"})
     errors = generate(ranks=1, status=1).stderr
@@ -169,6 +195,7 @@ def test_a_refusal_has_no_traceback():
     assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_a_70b_model_is_built_checked_and_dumped_from_its_configuration():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     Path("model").mkdir()
@@ -188,6 +215,27 @@ def sample(monkeypatch):
     yield importlib.import_module("generate")
     for path in SAMPLE.glob("*.py"):
         del sys.modules[path.stem]
+
+
+def test_importing_without_torch_says_what_to_install(sample, monkeypatch):
+    write_config(model_type="gemma")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(sample.ModelError, match=r'model_type = "gemma".*pip install .ge-builder\[torch\]'):
+        sample.Checkpoint("model", with_weights=False)
+
+
+@pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
+@pytest.mark.parametrize("mode", ["int8", "w8a8", "int4"])
+def test_quantising_rounds_every_matrix_and_the_tied_table(sample, monkeypatch, mode):
+    monkeypatch.setitem(LLAMA, "hidden_size", 144)
+    model = tiny_model("qwen2")
+    for layer in (x for x in model.modules() if isinstance(x, torch.nn.Linear)):
+        layer.weight.data = torch.from_numpy(rounded_weight(layer.weight.detach().numpy(), mode))
+        if mode == "w8a8":
+            layer.register_forward_pre_hook(lambda _, x: torch.from_numpy(rounded_weight(x[0].numpy(), mode)))
+    ((_, graphs), _) = sample.graphs_of(sample.Checkpoint("model"), [0], sample.DTYPES["float32"], 5, mode)
+    ((logits,),) = ge_builder.simulate(graphs, [[np.array([PROMPT_IDS]), np.arange(5)]])
+    np.testing.assert_allclose(logits, greedy(model, PROMPT_IDS, 1)[0], rtol=0, atol=0.1 if mode == "w8a8" else 1e-3)
 
 
 def write_config(**settings):
