@@ -399,9 +399,8 @@ GRID = {"tp0": [0, 1], "tp1": [2, 3], "dp0": [0, 2], "dp1": [1, 3]}
 def sub_groups(p):
     own = slice(0, F) if p.one else slice(p.r % 2 * F // 2, (p.r % 2 + 1) * F // 2)
     y = ge.Relu(p.input(T if p.one else T // 2, H) @ p.w("up", H, F)[:, own]) @ p.w("down", F, H)[own]
-    return (
-        y if p.one else ge.HcomAllReduce(y, reduction="sum", group=f"dp{p.r % 2}" if p.m else f"tp{p.r // 2}")
-    )  # blame: data
+    group = f"dp{p.r % 2}" if p.m else f"tp{p.r // 2}"
+    return y if p.one else ge.HcomAllReduce(y, reduction="sum", group=group)  # blame: data
 
 
 @sharding("half: wrong group", sizes=(4,), groups=GRID)
