@@ -15,6 +15,7 @@ from ge_builder.analysis.proof.terms import (
     Family,
     Term,
     Terms,
+    Unsupported,
     Vector,
     constant,
     families,
@@ -25,11 +26,12 @@ from ge_builder.analysis.proof.terms import (
 )
 from ge_builder.ir import Array
 
-SUM, MAX, MIN = ("sum",), ("max",), ("min",)
+SUM, MAX, MIN, INDICES = ("sum",), ("max",), ("min",), ("indices",)
 _MOST_FACTORS = 10
 _MOST_EXPANDED = 48
 """The most kinds of product that multiplying out may give. Past it, a sum stays one factor."""
 _LONG_SUM = 4
+_SPARE_WORK = 4000
 
 
 class Depth(enum.IntEnum):
@@ -56,6 +58,10 @@ class Algebra:
         self.infinity = self.atoms.named(("infinity",), 0, Leaf("infinity", (), False))
         self._zero = self.atoms.named(("zero",), 0, Leaf("0", (), False))
         self._extent: Vector = ()
+        self._work = _SPARE_WORK
+
+    def allow(self, work: int) -> None:
+        self._work += work
 
     def computed(self, cells: Iterable[Cell], function: Callable[[Sequence[Terms], int], Terms]) -> Iterator[Block]:
         """`function` of each cell's operands and number of digits."""
@@ -99,8 +105,21 @@ class Algebra:
                 others.append(term)
         return (*self.counting(first, steps), *others)
 
+    def as_integers(self, terms: Terms, digits: int) -> Terms:
+        """A sum of several integer tensors as one, so that what is then done to it can be computed for each number."""
+        atoms = {atom for term in terms for atom, _ in term.factors}
+        roots = {atom.root or atom for atom in atoms}
+        if len(roots) < 2 or self.depth is Depth.MULTIPLIED_OUT or any(term.sums for term in terms):
+            return terms
+        if not all(atom.root is not None or atom is self.count for atom in atoms):
+            return terms
+        return self.function(INDICES, [terms], digits, integer=True)
+
     def times(self, a: Terms, b: Terms) -> Terms:
         """The product, multiplied out."""
+        self._work -= len(a) * len(b) * (min(len(a), len(b)) > 1)
+        if self._work < 0:
+            raise Unsupported("multiplied out, its formulas grow too long")
         return self.add([product(x, y) for x in a for y in b])
 
     def multiply(self, a: Terms, b: Terms, digits: int) -> Terms:

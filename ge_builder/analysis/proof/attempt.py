@@ -20,6 +20,7 @@ from ge_builder.analysis.proof.problem import REFERENCE, Problem
 from ge_builder.analysis.proof.routing import Routes
 from ge_builder.analysis.proof.tensors import Block, Tensor, of_blocks, whole
 from ge_builder.analysis.proof.terms import Term, Unsupported
+from ge_builder.analysis.proof.unknowns import Unknowns
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue, Weights
 from ge_builder.error import GeError
@@ -35,6 +36,8 @@ from ge_builder.ops.inference.attrs import refusal_of
 
 _STRUCTURE = (DataType.DT_INT32, DataType.DT_INT64, DataType.DT_BOOL)
 """Constants of these dtypes are indices and masks, and are computed with rather than taken as unknown."""
+_WORK_PER_CALL = 24
+"""The products that multiplying out may make for each call, on average."""
 _MOST_FOLDED = 1 << 22
 
 
@@ -66,6 +69,7 @@ class Attempt:
         self.decomposed = problem.used_differently | ALWAYS_DECOMPOSED if depth else ALWAYS_DECOMPOSED
         self.calls = problem.calls
         self.routes = Routes(self.laws, self.calls) if routed else None
+        self.unknowns = None if problem.inferred is None else Unknowns(problem.inferred)
         self.results: dict[Hashable, Tensor] = {}
         self.reference = _Formulas(self, REFERENCE, problem.reference)
         self.ranks = [_Formulas(self, rank, graph) for rank, graph in enumerate(problem.ranks)]
@@ -102,6 +106,8 @@ class Attempt:
         for index, wanted in enumerate(expected):
             self.wrong += self._wrong_outputs(index, wanted, {k: x[index] for k, x in enumerate(outputs) if x})
         self.wrong += self._wrong_buffers()
+        if not self.wrong:
+            self._require_covered()
 
     def _wrong_outputs(self, index: int, wanted: Held, found: dict[int, Held]) -> Iterator[Wrong]:
         shape, shapes = shape_of(wanted.type), {rank: shape_of(held.type) for rank, held in found.items()}
@@ -118,17 +124,20 @@ class Attempt:
                 yield Wrong(f"output {index}", held, expected, wanted)
 
     def _wrong_buffers(self) -> Iterator[Wrong]:
-        holders: dict[Node, list[Part]] = {}
         for walker in self.ranks:
             for node, held in walker.buffers.items():
                 twin = self.problem.twins.get((walker.rank, node))
                 if twin is not None and (twin in self.problem.written or node in self.problem.written):
                     self.at, part = (walker.rank, held.at), self.parts[walker.rank, node]
                     wanted = self.reference.buffers.get(twin) or self.reference.start(twin)
-                    holders.setdefault(twin, []).append(part)
                     expected = part_of(wanted.tensor, shape_of(wanted.type), part)
                     if not same(held.tensor, expected):
                         yield Wrong(f'"{node.name}" after the run', held, expected, wanted)
+
+    def _require_covered(self) -> None:
+        holders: dict[Node, list[Part]] = {}
+        for place, part in self.parts.items():
+            holders.setdefault(self.problem.twins[place], []).append(part)
         for twin, wanted in self.reference.buffers.items():
             self.at = REFERENCE, twin
             if twin in self.problem.written and not covers(shape_of(wanted.type), holders.get(twin, ())):  # type: ignore[arg-type]
@@ -198,6 +207,12 @@ class _Formulas(Walker[Held]):
             attempt.results[key] = part_of(attempt.unknown(twin), shape, part)
         return attempt.results[key]
 
+    def step(self, node: Node, at: Node) -> Running[None]:
+        if self._attempt.unknowns is not None:
+            self._attempt.at = self.label, at
+            self._attempt.unknowns.rename(self.label, node, [x and self.read(x) for x in node.inputs])
+        return super().step(node, at)
+
     def decomposes(self, op: Op, operands: Sequence[Held | None]) -> bool:
         always = (
             op.index_rule is None or op.family == "elementwise" or self._attempt.algebra.depth is Depth.MULTIPLIED_OUT
@@ -220,6 +235,7 @@ class _Formulas(Walker[Held]):
     def compute(self, op: Op, operands: Sequence[Held | None], at: Node) -> Sequence[Held]:
         attempt, node = self._attempt, op.node
         attempt.at = self.label, at
+        attempt.algebra.allow(_WORK_PER_CALL)
         if isinstance(op, Foreign):
             raise Unsupported(f"{node.op_type} is not built in, so nothing is known of what it computes")
         if attempt.routes is not None and (routed := attempt.routes.results(op, operands, self.graph)) is not None:

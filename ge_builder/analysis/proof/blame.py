@@ -491,6 +491,6 @@ def _group(held: Held) -> str:
     return f'group "{held.group[1]}" ({held.group[2]} ranks)'
 
 
-def suspects(held: Held, most: int = 80) -> list[object]:
+def suspects(held: Held, most: int = 32) -> list[object]:
     """The sites of the choices that went into a value, the nearest first."""
     return list(dict.fromkeys(x.site for x in _back_from(held, lambda _: True, most) if x.site is not None))

@@ -154,8 +154,9 @@ class Call:
                     self.role(name) is Role.WHOLE for axis in self.operands[slot] or () for y in axis for name, _ in y
                 )
             )
-            if port.name in kept and (x.value is not None or not kept[port.name]):
-                said.append(tuple(x.value.ravel()[kept[port.name]].tolist()) if x.value is not None else ())
+            entries = [(x.elements or [None] * x.size)[k] for k in kept.get(port.name, ())]
+            if port.name in kept and None not in entries:
+                said.append(tuple(number_of(entry or 0) for entry in entries))
             elif whole and x.value is not None and x.size <= 64 and slot not in linear:
                 said.append((port.name, *x.value.ravel().tolist()))
             else:

@@ -189,6 +189,10 @@ class _Search:
 
     def _in_entry(self, start: tuple[int, ...], region: Array, entry: Entry, scaled: bool) -> Iterator[Box]:
         elements, first = entry.elements, region.flat[0]
+        if (entry.dtype.kind == "b") != (self._dtype.kind == "b") or (
+            rounding(self._dtype) and not rounding(entry.dtype)
+        ):
+            return
         if not elements.size or (scaled and not rounding(self._dtype)):
             return
         narrowest = max(rounding(self._dtype), rounding(entry.dtype))

@@ -136,7 +136,8 @@ class Landmarks:
 def _place_in(value: Held, block: Block, *, at_end: bool) -> list[int] | None:
     """The index in `value` of the first or the last element of a rank's block."""
     own = by_factors(block.terms)
-    terms = [x[0] for x in own.values()]
+    if not (terms := [x[0] for x in own.values()]):
+        return None
     point = tuple(x for term in terms for x in term.offset)
     for step, size in zip(_steps(terms), block.extent, strict=False) if at_end else ():
         point = moved(point, step, size - 1)

@@ -157,6 +157,8 @@ class Laws:
             return tensor
         if any(is_gathered(a) and is_lookup(b) for other in others for a, b in ((tensor, other), (other, tensor))):
             return tensor
+        if is_gathered(tensor) and all(map(is_gathered, others)) and others:
+            return tensor
         return self.algebra.seal(tensor)
 
     def _multiply(self, operands: Sequence[Terms], digits: int) -> Terms:
@@ -174,6 +176,9 @@ class Laws:
             return self._select(call, operands)
         if not _is_arithmetic(call):
             return None
+        if name in _SIGNS and call.results[0].dtype in _TAKES_EVERY_ID:
+            add = self._linear(_SIGNS[name])
+            return self._each(call, operands, lambda x, digits: algebra.as_integers(add(x, digits), digits))
         if name in _SIGNS:
             return self._each(call, [algebra.folded(x) for x in operands], self._linear(_SIGNS[name]))
         if name == "Muls" and math.isfinite(op.value) and (floats or float(op.value).is_integer()):

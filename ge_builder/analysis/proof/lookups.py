@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ge_builder.analysis.proof.algebra import Algebra, common_lookup
+from ge_builder.analysis.proof.algebra import INDICES, Algebra, common_lookup
 from ge_builder.analysis.proof.atoms import Atom
 from ge_builder.analysis.proof.tensors import (
     MOST_BLOCKS,
@@ -24,7 +25,7 @@ from ge_builder.analysis.proof.tensors import (
     put,
     regrouped,
 )
-from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, moved, simplified
+from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, moved, product, simplified, summed_over
 from ge_builder.ir import Array
 from ge_builder.ir.polynomial import Number
 
@@ -109,7 +110,7 @@ class Lookups:
             (atom, power), *others = varying[0].factors
             if power == 1 and not others and atom.root is not None:
                 return varying[0], int(sum(term.coefficient for term in terms if not term.factors))
-        (term,) = self._algebra.function(("indices",), [terms], digits, integer=True)
+        (term,) = self._algebra.function(INDICES, [terms], digits, integer=True)
         return term, 0
 
     @staticmethod
@@ -150,7 +151,11 @@ class Lookups:
 
     def masked(self, picked: Terms, mask: Terms) -> Terms | None:
         """Gathered values times a function of their own indices, as sums over fewer rows. None for anything else."""
-        if not (picked and self._algebra.atoms.on_ranks and all(map(_hot_place, picked))):
+        if not (picked and all(map(_hot_place, picked))):
+            return None
+        if mask and all(map(_hot_place, mask)):
+            return _gathered_together(picked, mask)
+        if not self._algebra.atoms.on_ranks:
             return None
         if (table := self.table(mask)) is None:
             return self._masked_by_some_factors(picked, mask)
@@ -158,25 +163,13 @@ class Lookups:
         self._note_edges(base, values)
         like = self._as_base(mask, base)
         parts = []
-        for term in picked:
-            k = _hot_place(term) - 1
-            span = term.spans()[k]
-            own, row = slice(span.start, span.stop - 1), span.stop - 1
-            moving = [at for at, (_, vector) in enumerate(term.sums) if any(vector[span])]
-            if term.factors[k][0].key[1] is not base or term.reference(own)[: 1 + len(term.steps)] != like.reference(
-                slice(None)
-            ):
+        hot = self._algebra.atoms.find((PICKS, base))
+        for rows in map(_Rows.of, picked):
+            if rows is None or rows.indices != (hot, like.reference(slice(None))):
                 return None
-            if len(moving) > 1 or any(step[row] for step in term.steps):
-                return None
-            extent, vector = term.sums[moving[0]] if moving else (1, (0,) * len(term.offset))
-            if moving and (any(vector[own]) or vector[row] != 1):
-                return None
-            first = term.offset[row] - base.range[0]  # type: ignore[index]
-            others = put(term.sums, moving[0]) if moving else term.sums
-            for start, length, value in _constant_runs(values[first : first + extent]):  # type: ignore[misc]
-                sums = (*others, (length, vector)) if length > 1 else others
-                parts.append(term.scaled(value)._replace(offset=moved(term.offset, vector, start), sums=sums))
+            first = rows.first - (base.range or (0,))[0]
+            for start, length, value in _constant_runs(values[first : first + rows.length]):
+                parts.append(_summed_over_rows(rows.starting_at(rows.first + start), length).scaled(value))
         return simplified([term for term in parts if term.coefficient])
 
     def _masked_by_some_factors(self, picked: Terms, mask: Terms) -> Terms | None:
@@ -195,6 +188,51 @@ class Lookups:
 def _hot_place(term: Term) -> int:
     """One more than the position of the term's factor that says which row is picked; 0 if it has none."""
     return next((k for k, (atom, power) in enumerate(term.factors, 1) if atom.key[0] == PICKS and power == 1), 0)
+
+
+class _Rows(NamedTuple):
+    """A gathered term with its sum over the rows as one more digit."""
+
+    term: Term
+    indices: object
+    """Which element of which tensor picks the row."""
+    first: Any
+    length: Any
+
+    @classmethod
+    def of(cls, term: Term) -> _Rows | None:
+        k = _hot_place(term) - 1
+        span = term.spans()[k]
+        own, row = slice(span.start, span.stop - 1), span.stop - 1
+        moving = [at for at, (_, vector) in enumerate(term.sums) if any(vector[span])]
+        length, vector = term.sums[moving[0]] if moving else (1, (0,) * len(term.offset))
+        if len(moving) > 1 or any(step[row] for step in term.steps) or any(vector[own]) or vector[row] != len(moving):
+            return None
+        indices = term.factors[k][0], term.reference(own)[: 1 + len(term.steps)]
+        others = put(term.sums, moving[0]) if moving else term.sums
+        return cls(term._replace(steps=(*term.steps, vector), sums=others), indices, term.offset[row], length)
+
+    def starting_at(self, row: Any) -> Term:
+        return self.term._replace(offset=moved(self.term.offset, self.term.steps[-1], row - self.first))
+
+
+def _summed_over_rows(term: Term, length: Number) -> Term:
+    last = len(term.steps) - 1
+    return summed_over(term, [last], [length] * (last + 1), range(last))
+
+
+def _gathered_together(a: Terms, b: Terms) -> Terms | None:
+    """The product of rows of two tables that the same indices pick: rows of the tables' product."""
+    parts = []
+    for x, y in itertools.product(map(_Rows.of, a), map(_Rows.of, b)):
+        if x is None or y is None or x.indices != y.indices:
+            return None
+        low, high = max(x.first, y.first), min(x.first + x.length, y.first + y.length)
+        if low < high:
+            other = y.starting_at(low)
+            other = other.with_factors([k for k in range(len(other.factors)) if k != _hot_place(other) - 1])
+            parts.append(_summed_over_rows(product(x.starting_at(low), other), high - low))
+    return simplified(parts)
 
 
 def is_gathered(tensor: Tensor) -> bool:

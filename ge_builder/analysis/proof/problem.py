@@ -15,10 +15,11 @@ from ge_builder.analysis.proof.calls import Call, shape_of
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.placement import Part, Range, anywhere, by_origin, in_rank_order, part_of_array
 from ge_builder.analysis.proof.terms import Vector
+from ge_builder.analysis.proof.unknowns import has_unknowns
 from ge_builder.analysis.proof.weights import elements_of
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members
-from ge_builder.ir import Graph, Node, TensorData, TensorType, sizes
+from ge_builder.ir import Graph, Node, TensorData, TensorType, Value, sizes
 from ge_builder.ir.graph import input_index
 from ge_builder.ops.inference.infer import infer_graph
 from ge_builder.ops.registry import operators
@@ -56,6 +57,10 @@ class Problem:
                 raise NeverRuns from None
             raise
         self.ranks = [self._typed_rank(graph) for graph in claim.ranks]
+        self.inferred: dict[Value, TensorType] | None = None
+        """If some size depends on the data: the types as inference gave them, which attempts then rename."""
+        if any(has_unknowns(x.type) for _, graph in self.graphs() for node in graph.nodes for x in node.outputs):
+            self.inferred, self.reference, self.ranks = {}, self.reference.copy(), [x.copy() for x in self.ranks]
         self.live = {rank: live_nodes(graph) for rank, graph in self.graphs()}
         self.written = {node for _, graph in self.graphs() for node in written_nodes(graph)}
         self.state: set[Node] = set()
@@ -129,6 +134,8 @@ class Problem:
         """The parts of `twin` that a rank's input or variable may be, the likeliest first."""
         whole, data = shape_of(twin.outputs[0].type), node.attrs.get("value")
         found = [*by_origin(data and data.origin, whole), *in_rank_order(whole, self._holders[twin], rank)]
+        if found[:1] == [*by_origin(data and data.origin, whole)] != []:
+            return iter(found[:1])
         if node in self.written and node.is_variable:  # what is written to it tells which part it is
             found += anywhere(twin.outputs[0].type.shape, node.outputs[0].type.shape)
         return iter(dict.fromkeys(found))

@@ -36,8 +36,8 @@ from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ops.inference.infer import port_name
 
 _MOST_CASES = 256
-_MOST_NODES_RETRIED = 60_000
-"""Other choices are tried until the retries have gone through this many nodes."""
+_MOST_NODES_RETRIED = 6000
+"""Other choices are tried until those that did not help have gone through this many nodes."""
 _SMALL = 4000
 """Up to this many nodes, graphs that fuse differently are looked at in every way, for the best account."""
 _CLEAR = set(Mistake) - {Mistake.OTHER, Mistake.WRONG_AXIS, Mistake.WRONG_OFFSET, Mistake.MISSING_TERM}
@@ -115,7 +115,7 @@ class _Prover:
         self._claim, self._size = claim, len(claim.ranks)
         self._nodes = sum(len(graph.nodes) for graph in (claim.reference, *claim.ranks))
         self._catalogue = Catalogue()
-        self._retries = max(4, _MOST_NODES_RETRIED // max(self._nodes, 2500))
+        self._retries = max(2, _MOST_NODES_RETRIED // max(self._nodes, 500))
         self._choices = Choices()
         self._way: Way | None = None
         """The way that the latest case needed, at which the next one starts."""
@@ -171,20 +171,20 @@ class _Prover:
         return self._verdict(best, witness or self._witness(best))
 
     def _attempt(self, problem: Problem, way: Way, choices: Choices) -> _Failure:
-        best = self._examined(problem, way, choices)
+        """An attempt, after other choices near each failure were tried for as long as one got further."""
+        best, tries = self._examined(problem, way, choices), self._retries
         improved = True
         while improved and best.blame is not None:
             improved = False
             for site, number in self._other_choices(best, choices):
-                if self._retries <= 0:
+                if tries <= 0:
                     return best
-                self._retries -= 1
                 before, choices.taken[site] = choices.taken.get(site, 0), number
                 other = self._examined(problem, way, choices)
                 if other.attempt.proved or other.progress[0] > best.progress[0] or _is_nearer(other, best):
                     best, improved = other, True
                     break
-                choices.taken[site] = before
+                tries, choices.taken[site] = tries - 1, before
         return best
 
     def _examined(self, problem: Problem, way: Way, choices: Choices) -> _Failure:
@@ -197,7 +197,7 @@ class _Prover:
     @staticmethod
     def _other_choices(failure: _Failure, choices: Choices) -> Iterator[tuple[object, int]]:
         assert failure.blame is not None
-        near = [*suspects(failure.blame.held), *(site for x in failure.attempt.wrong[:4] for site in suspects(x.held))]
+        near = suspects(failure.blame.held)
         outputs = [site for site in choices.sites if isinstance(site, tuple) and site[:1] == ("output",)]
         for site in dict.fromkeys([*near, *outputs]):
             for number in range(32) if site in choices.sites else ():
@@ -256,7 +256,7 @@ def _tells_more(deeper: _Failure, best: _Failure) -> bool:
 
 
 def _is_nearer(a: _Failure, b: _Failure) -> bool:
-    return a.progress[0] == b.progress[0] and a.attempt.distance < b.attempt.distance
+    return a.blame is not None and a.progress[0] == b.progress[0] and a.attempt.distance < b.attempt.distance
 
 
 def _where(case: Case) -> str:

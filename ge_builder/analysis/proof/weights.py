@@ -206,6 +206,8 @@ class Weights:
         likely_a_part = array.size == 1 and array.ndim and rounding(array.dtype) and array.item() not in (0, 1)
         if numbers and not likely_a_part:
             yield numbers
+        if numbers and array.size == 1 and not numbers[0].error and not likely_a_part:
+            return  # a plain number such as 0, 1 or 0.5 is what it is
         for boxes in self._catalogue.places(array, name):
             if not numbers or any(box.entry for box in boxes):
                 yield boxes
