@@ -15,6 +15,7 @@ from ge_builder.ir import Array, TensorType
 from ge_builder.ir.dtypes import to_numpy
 from ge_builder.kernels.launch import Launch
 from ge_builder.kernels.program import Program, Workspace
+from ge_builder.kernels.rows import copy_all
 from ge_builder.ops.compute.evaluate import checked_types, evaluate
 from ge_builder.ops.inference.infer import input_types
 
@@ -42,6 +43,8 @@ class CompiledRunner:
 
     def run(self, step: plan.Compiled, operands: list[Any]) -> list[Array]:
         launch, results = self._launch(step, operands)
+        if launch is not None and launch.kernel is copy_all and step.inputs[0] in step.frees:
+            return [operands[0].reshape(results[0].shape)]  # nothing else will read the operand
         if launch is not None:
             aliases = step.op.aliases
             outputs = [

@@ -8,7 +8,7 @@ from typing import Any
 
 from ge_builder.kernels.code import FLOAT, INT, LANES, Cell, Code, Term
 from ge_builder.kernels.launch import Thread
-from ge_builder.kernels.numbers import Pointer, Sum, clear, convert, exp
+from ge_builder.kernels.numbers import Pointer, Sum, clear, convert, exp, transposed
 from ge_builder.kernels.products import PANEL, TILE_ROWS, tile
 
 _FEW_QUERIES, _SUMS_AT_ONCE, _KEYS_AHEAD = 6, 8, 16
@@ -17,7 +17,7 @@ _FEW_QUERIES, _SUMS_AT_ONCE, _KEYS_AHEAD = 6, 8, 16
 def scratch_for(queries: int, capacity: int, depth: int, value_depth: int) -> int:
     if queries <= _FEW_QUERIES:
         return capacity + LANES
-    return depth * PANEL + (capacity + 2 * TILE_ROWS) * (PANEL + depth + value_depth)
+    return (depth + value_depth) * PANEL + (capacity + 2 * TILE_ROWS) * (PANEL + depth + value_depth)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class _Attention:
     def _many_rows(self, batch: Term, kv_head: Term, length: Term) -> None:
         """Widen one head of the cache. Each lane then has a query, so that the softmax needs no sum across lanes."""
         code, thread, depth, value_depth = self.code, self.thread, self.depth, self.value_depth
-        queries, keys = thread.scratch, thread.scratch + depth * PANEL
+        queries, keys = thread.scratch, thread.scratch + (depth + value_depth) * PANEL
         values = keys + (length + TILE_ROWS) * depth
         scores = values + (length + 2) * value_depth
         for which, target, size in ((1, keys, depth), (2, values, value_depth)):
@@ -118,21 +118,24 @@ class _Attention:
             for top in code.range(thread.part * PANEL, self.queries, thread.parts * PANEL):
                 rows = (self.queries - top).at_most(PANEL)
                 first, count = self._visible(top, top + rows - 1, length)
-                for lane in code.range(0, PANEL):
-                    query = self._at(0, batch, head, top + lane.at_most(rows - 1))
-                    for k in code.range(0, depth):
-                        (queries + (k * PANEL + lane)).store((query + k).load())
+                for side in code.range(0, PANEL, LANES):
+                    sources = [self._at(0, batch, head, top + (side + lane).at_most(rows - 1)) for lane in range(LANES)]
+                    for k in code.range(0, depth, LANES):
+                        for step, lanes in enumerate(transposed([(query + k).load(LANES) for query in sources])):
+                            (queries + ((k + step) * PANEL + side)).store(lanes)
                 for token in code.range(0, count, TILE_ROWS):
                     found = tile(code, keys + (first + token) * depth, depth, 1, queries, code.constant(depth))
                     _store_tile(scores + token * PANEL, found, [self.scale] * 2, Term.__mul__)
                 totals = self._softmax(scores, count, first - self._diagonal(top, length))
                 for k in code.range(0, value_depth, TILE_ROWS):
                     found = tile(code, values + (first * value_depth + k), 1, value_depth, scores, count)
-                    _store_tile(queries, found, totals, Term.__truediv__)
-                    for step in code.range(0, (value_depth - k).at_most(TILE_ROWS)):
-                        for lane in code.range(0, rows):
-                            result = (queries + (step * PANEL + lane)).load()
-                            (self._at(3, batch, head, top + lane) + (k + step)).store(result)
+                    _store_tile(queries + k * PANEL, found, totals, Term.__truediv__)
+                for side in code.range(0, rows, LANES):
+                    for k in code.range(0, value_depth, LANES):
+                        square = [(queries + ((k + step) * PANEL + side)).load(LANES) for step in range(LANES)]
+                        for lane, result in enumerate(transposed(square)):
+                            with code.when(side + lane < rows):
+                                (self._at(3, batch, head, top + side + lane) + k).store(result)
 
     def _softmax(self, scores: Pointer, count: Term, ahead: Term) -> list[Term]:
         """Turn scores into weights, and give their sums. The first key lies `ahead` of the first row's diagonal."""

@@ -88,7 +88,7 @@ class Pointer:
         x.code.line(f"store {x}, {self.address}, align 1")
 
     def prefetch(self, locality: int = 3) -> None:
-        """Start to read this address, which need not be valid. `locality` 3 asks for the nearest cache, 2 the next."""
+        """Start to read this address, which need not be valid. `locality` 3 is the nearest cache, 2 the next."""
         code = self.address.code
         code.call("llvm.prefetch.p0", "void", self.address, *(code.constant(k, INT) for k in (0, locality, 1)))
 

@@ -6,6 +6,7 @@ arithmetic, and go through `tile`. A column's sum has the same order however man
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,8 @@ EXACT_TERMS = 1024
 """float32 holds every sum of so many products of 8-bit integers exactly."""
 _FEW_ROWS, _ROWS_AT_ONCE, _PANEL_DEPTH = 4, 44 * TILE_ROWS, 256
 _STREAMS, _BYTES_AHEAD, _UNROLLED = 4, 1024, 4 * LANES
+_ONCE = 0
+"""The locality of a weight that is read once, and should evict nothing."""
 
 
 def scratch_for(rows: int, inner: int, columns: int) -> int:
@@ -56,8 +59,8 @@ class _Product:
     """Whether the weight is [columns, inner]."""
     is_exact: bool
     """Whether the sums are int32. `group` is then `EXACT_TERMS`."""
-    group: Term
-    """How many elements of the inner axis share a scale and an offset: all, or a multiple of `LANES`."""
+    group: Term | int
+    """How many elements of the inner axis share a scale: all, or a multiple of `LANES`. An int divides the axis."""
     group_stride: Term
     column_stride: Term
     """Of the scale and the offset. It is 1 unless the weight is transposed."""
@@ -82,7 +85,8 @@ class _Product:
             for row in code.range(0, count):
                 convert(code, self.x + (top + row) * self.inner, wide + row * pitch, self.inner)
             with code.when(count <= _FEW_ROWS):
-                few = self._along_rows if self.is_transposed else self._down_columns
+                own = replace(self, x=self.x + top * self.inner)
+                few = own._along_rows if self.is_transposed else own._down_columns
                 few(wide, pitch, count, sums, first, last)
                 self._finish(sums, last - first, top, count, first, last)
             with code.when(count > _FEW_ROWS):
@@ -98,7 +102,7 @@ class _Product:
 
     def _factors(self, group: Term, column: Term, lanes: int = 1) -> list[Term | None]:
         at = group * self.group_stride + column * self.column_stride
-        return [factor and (factor + at).load(lanes) for factor in (self.offset, self.scale)]
+        return [(factor + at).load(lanes) if factor else None for factor in (self.offset, self.scale)]
 
     def _added(self, total: Term, part: Term, scale: Term | None = None) -> Term:
         if self.is_exact:
@@ -117,21 +121,48 @@ class _Product:
                 group = Cell(code.constant(0))
                 for start in code.range(0, self.inner, self.group):
                     factors = [self._factors(group.value, column) for column in columns]
-                    parts = [Sum(code) for _ in columns]
-                    for at, width in self._spans(start, (start + self.group).at_most(self.inner), _UNROLLED):
-                        here = [stream + at for stream in streams]
-                        for line in range(0, self.weight.bits * width // 8, CACHE_LINE) if width > LANES else ():
-                            for weights in here:
-                                weights.plus_bytes(line + _BYTES_AHEAD).prefetch()
-                        for k in range(0, width, LANES):
-                            x = (wide + row * pitch + at + k).load(min(width, LANES))
-                            for weights, part, (offset, _) in zip(here, parts, factors, strict=True):
-                                part.add(x, _dequantised((weights + k).load(x.lanes), offset))
+                    if self.x.dtype == self.weight.dtype == "int8":
+                        parts = self._integer_dots(self.x + row * self.inner, streams, start)
+                    else:
+                        parts = self._dots(wide + row * pitch, streams, start, [offset for offset, _ in factors])
                     for total, part, (_, scale) in zip(totals, parts, factors, strict=True):
-                        total.value = self._added(total.value, part.value, scale)
+                        total.value = self._added(total.value, part, scale)
                     group.value = group.value + 1
                 for column, total in zip(columns, totals, strict=True):
                     (sums + (row * (last - first) + column - first)).store(total.value.folded(Term.__add__))
+
+    def _dots(self, x: Pointer, streams: list[Pointer], start: Term, offsets: list[Term | None]) -> list[Term]:
+        """For each stream, the products of one group, summed by lane. Two sums hide each other's latency."""
+        code = self.code
+        if isinstance(self.group, int):
+            spans, count = iter([(start, self.group)]), 1
+        else:
+            spans, count = self._spans(start, (start + self.group).at_most(self.inner), _UNROLLED), 2
+        sums = [[Sum(code) for _ in range(count)] for _ in streams]
+        for at, width in spans:
+            for line in range(0, self.weight.bits * width // 8, CACHE_LINE) if width > LANES else ():
+                for stream in streams:
+                    (stream + at).plus_bytes(line + _BYTES_AHEAD).prefetch(_ONCE)
+            for k in range(0, width, LANES):
+                factor = (x + at + k).load(min(width, LANES))
+                for stream, own, offset in zip(streams, sums, offsets, strict=True):
+                    own[k // LANES % count].add(factor, _dequantised((stream + at + k).load(factor.lanes), offset))
+        return [functools.reduce(Term.__add__, (part.value for part in own)) for own in sums]
+
+    def _integer_dots(self, x: Pointer, streams: list[Pointer], start: Term) -> list[Term]:
+        """`_dots` for int8. Processors multiply 16 of them and add the pairs in one or two instructions."""
+        sums = [Cell(self.code.zeros(INT)) for _ in streams]
+        for at, width in self.code.spans(start, (start + self.group).at_most(self.inner), CACHE_LINE, PANEL, 1):
+            for stream in streams if width > PANEL else ():
+                (stream + at + _BYTES_AHEAD).prefetch(_ONCE)
+            for k in range(0, width, PANEL):
+                factor = (x + at + k).raw(min(width, PANEL)).to(INT, "sext")
+                for stream, total in zip(streams, sums, strict=True):
+                    terms = factor * (stream + at + k).raw(factor.lanes).to(INT, "sext")
+                    if width > 1:
+                        terms = terms.shuffled(range(0, PANEL, 2)) + terms.shuffled(range(1, PANEL, 2))
+                    total.value = total.value + terms.padded()
+        return [total.value for total in sums]
 
     def _down_columns(self, wide: Pointer, pitch: Term, count: Term, sums: Pointer, first: Term, last: Term) -> None:
         """A few rows, and a weight of [inner, columns]. Each stream reads its own share of a group's rows."""
@@ -148,7 +179,7 @@ class _Product:
                     here, lanes = [self.weight + k * self.columns + at for k in ks], min(width, LANES)
                     for line in range(0, bits * width // 8, CACHE_LINE) if width > LANES else ():
                         for weights in here:
-                            weights.plus_bytes(ahead + line).prefetch()
+                            weights.plus_bytes(ahead + line).prefetch(_ONCE)
                     for n in range(0, width, LANES):
                         offset, scale = self._factors(group, at + n, lanes)
                         terms = [_dequantised((weights + n).load(lanes), offset) for weights in here]

@@ -132,6 +132,10 @@ def quantise(code: Code, _: Thread, *, x: Pointer, y: Pointer, scale: Pointer, r
             (y + row * width + at).store(value.at_least(-128).at_most(127))
 
 
+def copy_all(_: Code, __: Thread, *, x: Pointer, y: Pointer, size: Term) -> None:
+    y.copy_from(x, size)
+
+
 def copy_runs(code: Code, _: Thread, *, buffers: list[Pointer], runs: Pointer, count: Term) -> None:
     """A run is five numbers: the source's buffer and offset, the target's, and a length, all in bytes."""
     for number in code.range(0, count):

@@ -9,7 +9,7 @@ from ge_builder.graph import DataType
 from tests.kernels.rounding import BF16, F16, F32, assert_rounded_once, wide
 
 pytestmark = pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
-ROWS = (1, 3, 11, 271)
+ROWS = (1, 3, 11, 266, 271)
 
 
 def slow(*values):

@@ -17,6 +17,7 @@ from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import as_list, slots_of
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.inference.infer import input_types
 from ge_builder.ops.lowering.emitter import ONNX_DTYPES, Emitter, NoOnnxForm, Operand
 from ge_builder.ops.lowering.nodes import Lowering
 
@@ -26,17 +27,21 @@ _MOST_MOVED, _MOST_RUNS, _MOST_TENSORS = 1 << 18, 1 << 10, 16
 def moved(op: Op, rule: IndexRule, types: Sequence[TensorType | None], results: Sequence[TensorType]) -> Launch:
     """Run the operator's kernel on the elements' numbers, to see which runs of them it copies where."""
     slots = slots_of(op, op.moves)
-    require((rule.copies or rule.reshapes) and slots and all(value.type.static for value in op.node.outputs))
+    require((rule.copies or rule.reshapes) and slots)
     sources = [Tensor(slot, x) for slot, x in enumerate(types) if x and slot in slots]
     tensors = [*sources, *(Tensor(slot, y) for slot, y in enumerate(results, len(types)))]
-    require(all(x is None or slot in slots or x.value is not None for slot, x in enumerate(types)))
-    require(all(value is None or value.type.static for value in op.node.inputs) and len(tensors) <= _MOST_TENSORS)
-    require(all(x.dtype is results[0].dtype and x.dtype in ONNX_DTYPES and 0 < x.size <= _MOST_MOVED for x in tensors))
+    require(all(x is None or slot in slots or x.value is not None for slot, x in enumerate(input_types(op.node))))
+    require(all(x.dtype is results[0].dtype and x.dtype in ONNX_DTYPES and x.size for x in tensors))
+    buffers, size = [x.as_bytes() for x in tensors], to_numpy(results[0].dtype).itemsize
+    if rule.reshapes:
+        return Launch(rows.copy_all, x=buffers[0], y=buffers[1], size=results[0].size * size)
+    require(all(value is None or value.type.static for value in (*op.node.inputs, *op.node.outputs)))
+    require(len(tensors) <= _MOST_TENSORS and all(x.size <= _MOST_MOVED for x in tensors))
     operands = [None if x is None else x.value for x in types]
     for number, x in enumerate(sources):  # a gap parts one source's numbers from the next one's, and 0 is nobody's
         operands[x.slot] = np.arange(x.size, dtype=np.int64).reshape(x.shape) + (number + 1) * 2 * _MOST_MOVED
     assert op.kernel is not None
-    size, runs = to_numpy(results[0].dtype).itemsize, []
+    runs = []
     for target, numbers in enumerate(map(np.ravel, as_list(op.kernel(*op.operands(operands)))), len(sources)):
         require(numbers.dtype == np.int64 and numbers.all())
         places = np.flatnonzero(np.diff(numbers, prepend=-1) != 1)
@@ -45,7 +50,7 @@ def moved(op: Op, rule: IndexRule, types: Sequence[TensorType | None], results: 
         runs.append(np.stack([*fields, np.diff(places, append=numbers.size) * size], 1))
     table = np.concatenate(runs, dtype=np.int64)
     require(len(table) <= _MOST_RUNS)
-    return Launch(rows.copy_runs, buffers=[x.as_bytes() for x in tensors], runs=table, count=len(table))
+    return Launch(rows.copy_runs, buffers=buffers, runs=table, count=len(table))
 
 
 def elementwise(op: Op, rule: IndexRule, types: Sequence[TensorType | None], results: Sequence[TensorType]) -> Launch:

@@ -13,7 +13,7 @@ from ge_builder.ir import DataType
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.kernels import products
 from ge_builder.kernels.code import LANES
-from ge_builder.kernels.launch import Buffer, Launch
+from ge_builder.kernels.launch import Buffer, Fixed, Launch
 from ge_builder.kernels.numbers import NIBBLES
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import DEPENDED_ON, Op
@@ -21,6 +21,7 @@ from ge_builder.ops.families.quant import packing
 from ge_builder.ops.families.quant.arithmetic import INT4, given
 
 _QUANTISED = frozenset({d.INT8, INT4})
+_MOST_UNROLLED = 128
 _MOST_EXACT_TERMS = 2**17
 """A sum of so many int8 products may leave int32."""
 
@@ -32,6 +33,8 @@ def _launch(
     require(inner and (not is_exact or (weight.dtype in ("int8", "int4") and inner < _MOST_EXACT_TERMS)))
     rows = x.size // inner
     defaults = {"group": products.EXACT_TERMS if is_exact else inner, "group_stride": 0, "column_stride": 1}
+    if (group := arguments.get("group", inner)) < inner and group <= _MOST_UNROLLED and not inner % group:
+        arguments["group"] = Fixed(group)
     return Launch(
         kernel,
         scratch=products.scratch_for(rows, inner, columns),
