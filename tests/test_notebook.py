@@ -56,3 +56,10 @@ def test_a_proof_shows_its_verdict_and_the_operands():
     proof = ge_builder.prove(one, wrong)
     page = Page(proof)
     assert page.text.startswith("refuted:") and NAME in page.text and proof.node.operands[0].holds in page.text
+
+
+def test_a_partition_shows_all_of_its_plan():
+    ranks = ge_builder.partition(stack(2, name=NAME), 2, pins={"0.up": 1, "1.up": 1})
+    page = Page(ranks)
+    assert f"{NAME}.0-1.mlp" in page.text and "table" in page.tags
+    assert "".join(page.text.split()) == "".join(str(ranks).split())

@@ -28,6 +28,8 @@ LARGE = 150
 """A graph of more nodes is folded."""
 _CROWDED = 32
 """Among more items than this, bare nodes are folded too, and so are layers that differ only in their settings."""
+_FEWEST_HIDDEN = 8
+"""Bare nodes are folded only if that hides this many."""
 _DEEPEST = 16
 _NUMBER = re.compile(r"(\d+)")
 
@@ -214,13 +216,13 @@ class _Folder:
         while pending:
             low, high = pending.pop()
             start, period, length = _longest_repeat(kinds[low:high])
-            if length:
+            if length >= period + _FEWEST_HIDDEN or (length and any(isinstance(x, Scope) for x in items[low:high])):
                 shift = _narrowest_cut(items[low + start : low + start + length], period)
                 start += low + shift
                 end = start + (length - shift) // period * period
                 pending += [(low, start), (end, high)]
                 are_scopes = all(isinstance(item, Scope) for item in items[start:end])
-                if are_scopes or (len(items) > _CROWDED and end - start - period >= 8):
+                if are_scopes or (len(items) > _CROWDED and end - start - period >= _FEWEST_HIDDEN):
                     stretches.append((start, period, end))
         folded: list[Item] = []
         done = 0

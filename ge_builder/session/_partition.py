@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from ge_builder import ir
+from ge_builder import _html, ir
 from ge_builder.compiler.partition.job import Job, Options
 from ge_builder.compiler.partition.report import Report
 from ge_builder.error import InvalidValueError
@@ -56,6 +56,12 @@ class Partition(Sequence[Graph]):
 
     def __repr__(self) -> str:
         return f'<Partition of "{self._job.graphs[self._number].name}" on {len(self)} ranks>'
+
+    def _repr_html_(self) -> str:
+        report = Report(self._job, self._number)
+        title, *rest = report.headline()
+        tables = (part for name, rows in report.sections() for part in (_html.heading(name), _html.table((), rows)))
+        return _html.page(_html.heading(title), *(_html.element("p", line) for line in rest), *tables)
 
 
 @overload
