@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together
+from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together, scaled_before_rounding
 from ge_builder.analysis.proof.algebra import Algebra, Depth
 from ge_builder.analysis.proof.atoms import Atom, Leaf
 from ge_builder.analysis.proof.calls import Call, kind_of, shape_of, signature
@@ -169,6 +169,7 @@ class _Formulas(Walker[Held]):
         self.label = rank
         """The rank, or REFERENCE."""
         self._attempt = attempt
+        self._divisors = set(filter(None, map(_divisor_of_quantisation, graph.nodes)))
 
     def start(self, node: Node) -> Held:
         attempt, rank, x = self._attempt, self.label, node.outputs[0].type
@@ -242,7 +243,8 @@ class _Formulas(Walker[Held]):
             return [Held.routed(self.label, at, x.type, y, operands) for x, y in zip(node.outputs, routed, strict=True)]
         if (known := self._known(op, operands, at)) is not None:
             return known
-        if node is not at and at.outputs[0].type.dtype in QUANTISED and _replaces_zero(node):
+        quantises = node in self._divisors or (node is not at and at.outputs[0].type.dtype in QUANTISED)
+        if quantises and _replaces_zero(node):
             return [operands[2]]  # type: ignore[list-item]  # a row whose scale is 0 is all zeros, whatever divides it
         key = signature(node)
         if (call := attempt.calls.get(key)) is None:
@@ -288,6 +290,15 @@ class _Formulas(Walker[Held]):
         counting = self._attempt.algebra.counting
         blocks = [Block((k,), (1,), counting((number_of(n),), [(0,)])) for k, n in enumerate(x.elements or ())]  # type: ignore[arg-type]
         return of_blocks([x.size], blocks)
+
+
+def _divisor_of_quantisation(node: Node) -> Node | None:
+    """For the Cast that ends a quantisation by division, the node that makes the divisor."""
+    scaled = scaled_before_rounding(node)
+    divisor = scaled.node.inputs[1] if scaled and scaled.node.op_type in ("Div", "RealDiv") else None
+    while divisor and divisor.node.op_type in ("Unsqueeze", "Reshape"):
+        divisor = divisor.node.inputs[0]
+    return divisor and divisor.node
 
 
 def _replaces_zero(node: Node) -> bool:

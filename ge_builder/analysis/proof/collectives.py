@@ -81,8 +81,7 @@ class Collectives:
             results.append([self._result(side, sides, done[blocks], data)])
         return results
 
-    @staticmethod
-    def _of_routed_rows(sides: Sequence[Side]) -> list[list[Held]]:
+    def _of_routed_rows(self, sides: Sequence[Side]) -> list[list[Held]]:
         op, sent = sides[0].op, [side.operands[0].sorted for side in sides if side.operands]
         if not all(isinstance(rows, Rows) for rows in sent):
             raise Unsupported("it sends indices that depend on the routing")

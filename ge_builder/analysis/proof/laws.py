@@ -347,11 +347,13 @@ class Laws:
         elementwise = all(size == 1 for _, size in own) and not summed
         parts: list[Operand] = []
         structure: list[object] = []
+        owners: list[int] = []
         for k in slots:
             reads = call.pieces(k, operands[k], lambda x: all(name in names for name, _ in x if name in passing))
             for tensor, factors in reads:
                 shared |= {name: size for name, size in factors if name in summed}
                 parts.append((tensor, factors))
+                owners += [k] * (tensor is not EMPTY)
                 elementwise &= all(size == 1 or name in shared for name, size in factors)
                 structure.append((k, kind_of(call.types[k].dtype)))  # type: ignore[union-attr]
             structure.append(_whole_sizes(call, call.operands[k] or (), passing, summed))
@@ -364,10 +366,14 @@ class Laws:
         key = (call.name, call.settings[0], slot, tuple(k for k in choice if k), result, *structure)
         integer = call.results[slot].dtype not in FLOATING
         on_ids = _on_arrays(call, slot, slots) if elementwise and len(parts) == len(slots) else None
+        is_a_product = call.found is not None and summed and not set(call.found.added) & set(slots)
+        linear = [own for own in call.found.linear if set(own) <= set(owners)] if call.found and is_a_product else []
         frame = Frame(parts, [*shared.items(), *own])
         places = frame.digits_of(name for name, _ in own)
 
         def function(arguments: Sequence[Terms], digits: int) -> Terms:
+            if any(not any(x for k, x in zip(owners, arguments, strict=True) if k in own) for own in linear):
+                return ()
             if on_ids is not None and common_lookup(arguments) is None:
                 arguments = [self.algebra.sealed(terms, digits) for terms in arguments]
             if places:  # the element's place among the result's whole factors

@@ -207,7 +207,12 @@ class _Prover:
                     yield site, number
 
     def _witness(self, failure: _Failure) -> str | None:
-        return None if _found_nowhere(failure.attempt) else find_witness(failure.attempt, self._catalogue)
+        """None too where not all the ranks' constants were placed, since their rounding is then not known."""
+        attempt = failure.attempt
+        if attempt.stuck is not None:
+            fails = isinstance(attempt.stuck.error, OutOfRange)
+            return find_witness(attempt, self._catalogue, failures_only=True) if fails else None
+        return None if _found_nowhere(attempt) else find_witness(attempt, self._catalogue)
 
     def _verdict(self, failure: _Failure, witness: str | None) -> Proof:
         attempt, blame, examiner = failure
@@ -236,14 +241,9 @@ class _Prover:
     def _stuck(self, stuck: Stuck, witness: str | None, where: str) -> Proof:
         side = "in the one-rank graph" if stuck.rank == REFERENCE else f"on rank {stuck.rank}"
         node = Culprit.of(stuck.node, stuck.rank)
-        if witness and isinstance(stuck.error, OutOfRange):
+        if witness:
             reason = f"{stuck.node.label} fails {side}: {stuck.error}. Clamp the indices, and mask the rows of those."
             return Proof("refuted", self._size, reason, node, Mistake.WRONG_OFFSET.value, witness)
-        if witness:
-            reason = (
-                f"the results differ, and the formulas can't be followed past {stuck.node.label} {side}: {stuck.error}"
-            )
-            return Proof("refuted", self._size, reason, node, Mistake.OTHER.value, witness)
         return Proof("undecided", self._size, f"{stuck.node.label} {side}{where}: {stuck.error}", node)
 
 

@@ -40,12 +40,12 @@ class _NoRun(Exception):
     """These graphs can't be run here."""
 
 
-def find_witness(attempt: Attempt, catalogue: Catalogue) -> str | None:
-    """How the ranks were seen to differ from the one-rank graph, or None if they were not."""
+def find_witness(attempt: Attempt, catalogue: Catalogue, *, failures_only: bool = False) -> str | None:
+    """How the ranks were seen to differ from the one-rank graph or to stop where it runs; None if they were not."""
     with warnings.catch_warnings(action="ignore"):
         for case in _small_sizes(attempt.problem):
             try:
-                if found := _Search(attempt, catalogue, case).run():
+                if found := _Search(attempt, catalogue, case, failures_only).run():
                     return found
             except (_NoRun, NeverRuns, MemoryError, UnsupportedError):
                 continue
@@ -76,8 +76,8 @@ def departure(actual: Array, expected: Array) -> float:
 
 
 class _Search:
-    def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case) -> None:
-        self._catalogue, self._choices = catalogue, attempt.choices
+    def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case, failures_only: bool) -> None:
+        self._catalogue, self._failures_only = catalogue, failures_only
         self._sizes = ", ".join(f"{x.name} = {n}" for x, n in case.values.items() if not x.name.startswith("("))
         self._layout, self._layouts = 0, 1
         try:
@@ -107,10 +107,13 @@ class _Search:
         data = [x for nodes in self._starts.values() for node in nodes if (x := _data(node)) and x.origin]
         sources = {source for x in data for source in x.origin.sources if not source.zeros}  # type: ignore[union-attr]
         lacking = {source for x in data if not x.present for source in x.origin.sources} & sources  # type: ignore[union-attr]
-        free = sources - self._catalogue.found_by_contents
+        # A rank's plain array may stand for any weight whose elements it equals, so those elements must stay.
+        own = (_data(node) for rank, nodes in self._starts.items() if rank != REFERENCE for node in nodes)
+        has_plain = any(x and x.dtype in FLOATING and x.shape and not self._is_placed_by_origin(x) for x in own)
+        free = lacking if has_plain else sources - self._catalogue.found_by_contents
         too_many = sum(math.prod(source.shape) for source in sources - lacking) > _MOST_READ
         first = lacking | free if too_many else lacking
-        if not first <= free:
+        if first & self._catalogue.found_by_contents:
             raise _NoRun
         edges = max(map(len, self._edges.values()), default=0)
         trials = min(4 + edges, max(1, int(_MOST_WORK / 20 / work)))
@@ -119,6 +122,9 @@ class _Search:
             if found := self._in_every_layout(trials):
                 return found + (f", with {self._sizes}" if self._sizes else "")
         return None
+
+    def _is_placed_by_origin(self, data: TensorData) -> bool:
+        return data.origin is not None and all(x.zeros or x in self._catalogue.entries for x in data.origin.sources)
 
     def _in_every_layout(self, trials: int) -> str | None:
         """Where the shapes leave open which ranks hold the same part of an input, each way must show a difference."""
@@ -151,7 +157,7 @@ class _Search:
         except GeError as error:
             return f"in a run on random inputs that one rank takes, the ranks stop: {str(error).splitlines()[0]}"
         found = sorted(self._departures(actual, expected), key=lambda item: -item[0])
-        if not found or found[0][0] <= _MARGIN * _NOISE:
+        if self._failures_only or not found or found[0][0] <= _MARGIN * _NOISE:
             return None
         try:
             noisy = self._results(0, feeds, disturbed=True), self._results(REFERENCE, feeds, disturbed=True)[0]
@@ -193,6 +199,9 @@ class _Search:
                 continue
             if not (x.static and x.typed) or x.size > 1 << 27:
                 raise _NoRun
+            if node.is_variable and node in self._problem.written:  # whichever part a rank's is, it is zeros too
+                feeds[node] = np.zeros(x.shape, to_numpy(x.dtype))
+                continue
             if x.dtype in FLOATING:
                 feeds[node] = rng.standard_normal(x.shape) * (1, 1, 0.2, 3)[seed % 4]
                 continue
@@ -236,6 +245,8 @@ class _Search:
             raise _NoRun
         if isinstance(value, LowRank):
             return value
+        if value.size > _MOST_READ and node not in problem.written:
+            raise _NoRun
         if node in problem.written and not any(value.strides) and value.size and not value.flat[0]:
             return np.zeros(value.shape, wide(value[(slice(0, 1),) * value.ndim]).dtype)
         if disturbed and "float" in value.dtype.name:
@@ -248,9 +259,7 @@ class _Search:
         if twin not in feeds:
             return None
         parts: list[Part] = list(self._problem.parts(rank, node, twin))  # type: ignore[arg-type]
-        if len(parts) > 1 and node in self._problem.written:  # whichever part it is, zeros are that part of zeros
-            feeds[twin][...] = 0  # type: ignore[index]
-        else:
+        if not (node.is_variable and twin in self._problem.written):
             self._layouts = max(self._layouts, len(parts))
         return part_of_array(feeds[twin], parts[self._layout % len(parts)]) if parts else None  # type: ignore[index]
 
