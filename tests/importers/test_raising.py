@@ -51,6 +51,10 @@ FUSED = {
 }
 ALIKE = {
     "an empty first row": ("PromptFlashAttention", lambda x: hiding(x, distance(x) <= 0)),
+    "too few keys": (
+        "PromptFlashAttention",
+        lambda x: attend(x[:, :, :5], lambda s: s.masked_fill(distance(s)[:, :3] < 2, LOWEST), lambda y: y[:, :, :3]),
+    ),
     "keys by the data": ("PromptFlashAttention", lambda x: hiding(x, x[..., :1] > 0)),
     "a weak mask": ("PromptFlashAttention", lambda x: attend(x, lambda s: s.masked_fill(distance(x) < 0, -3.0))),
     "a bias": ("PromptFlashAttention", lambda x: attend(x, lambda scores: scores - distance(x))),

@@ -160,6 +160,8 @@ def _sparse_mode(b: Builder, masks: list[_Mask], rows: Number, columns: Number) 
     band = band_of(b, mask, rows, columns, hides=hides) if len(masks) == 1 and mask.type.dtype is BOOL else None
     if band is None or band == Band():
         return None if band is None else {}
+    if isinstance(columns - rows, int) and columns < rows and band != Band(high=0):
+        return None
     if band.low is None and band.high == columns - rows:
         return {} if rows == 1 else {"sparse_mode": _FROM_END}
     if band == Band(high=0):
