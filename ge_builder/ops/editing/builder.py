@@ -259,7 +259,7 @@ def _ones_added(short: Sequence[Number], long: Sequence[Number]) -> list[int] | 
     return None if rest else added
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any) -> Any:
     if isinstance(x, Value):
         if (array := literal(x)) is None or array.size > 64:
             return x

@@ -26,7 +26,7 @@ _MOST_LISTED = 16
 def _ranks(group: Any) -> list[int]:
     refuse_unless(distributed.is_initialized(), "its process group is gone; import the program where it was exported")
     if isinstance(group, str):
-        group = distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined]
+        group = distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
     return distributed.get_process_group_ranks(group)
 
 
