@@ -116,7 +116,7 @@ def test_a_half_precision_llama_is_fused_and_portable(dtype):
         assert (counts["MatMul"], counts["BroadcastTo"], counts["Slice"]) == (8, 1, 0)
         names = {name for name, _ in model.named_parameters()} | {"cache.0.key", "cache.0.value"}
         assert variables_of(graph).keys() == names
-    assert all(value.type.static for node in graphs.decode._graph.nodes for value in node.outputs)
+    assert all(value.type.size > 0 for node in graphs.decode._graph.nodes for value in node.outputs)
     generator, ids = Generator(graphs), IDS[:, :12].view(2, 6)
     generator.step(ids[:, :5], 0)
     np.testing.assert_allclose(

@@ -195,6 +195,8 @@ class Builder(Editor):
         old = shape_of(x)
         if shape == old:
             return x
+        if not shape:  # an empty list of sizes would be an empty tensor, which keeps a plan from being bound
+            return self.call("Squeeze", x, axis=list(range(len(old))))
         wanted = [size if isinstance(size, int) else -1 for size in shape]
         if wanted.count(-1) > 1:
             wanted = [0 if size < 0 and old[k : k + 1] == [shape[k]] else size for k, size in enumerate(wanted)]
