@@ -112,9 +112,9 @@ class _Block:
         slots = self._slots
         if not slots.uses_kernels or any(op.node.outputs[k] not in slots.state.buffer for k in aliased_slots(op)):
             return None
-        if (form := form_of(op)) not in slots.has_kernel:
+        if (form := form_of(op)) and form not in slots.has_kernel:
             slots.has_kernel[form] = has_kernel(op)
-        return form if slots.has_kernel[form] else None
+        return form if slots.has_kernel.get(form) else None
 
     def _require_written(self, node: Node) -> None:
         # A subgraph checks for itself, since it may be the one that writes first.

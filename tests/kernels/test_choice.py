@@ -8,13 +8,14 @@ import sys
 import numpy as np
 import pytest
 
+from ge_builder import simulate
 from ge_builder.compiler.launches import choice
 from ge_builder.error import GeWarning
 from ge_builder.es import all as ge
 from ge_builder.kernels import machine, products
 from ge_builder.kernels.launch import Buffer, Launch
 from tests.kernels.rounding import F16, assert_rounded_once, wide
-from tests.support.graphs import compute
+from tests.support.graphs import compute, graph_of
 
 PROGRAM = """
 import json, logging, sys
@@ -79,6 +80,17 @@ def test_a_form_without_a_kernel_is_computed_as_before(elsewhere, normal):
     (y,) = compute(lambda x, w: ge.Tanh(ge.MatMul(x, w, transpose_x1=True)) * 2.0, x, weight)
     np.testing.assert_allclose(y, np.tanh(x.T @ weight) * 2, atol=1e-5)
     assert elsewhere == ["MatMul", "Tanh"]
+
+
+def test_merged_collectives_stand_between_kernels(elsewhere, normal):
+    def reduced(x):
+        return [-ge.HcomAllReduce(y, reduction="sum", group="hccl_world_group", fusion=1) for y in (x + x, x * x)]
+
+    a, b = normal(F16, 5), normal(F16, 5)
+    for sums, squares in simulate([graph_of(reduced, a)] * 2, [[a], [b]]):
+        np.testing.assert_array_equal(sums.numpy(), -(2 * a + 2 * b))
+        np.testing.assert_array_equal(squares.numpy(), -(a * a + b * b))
+    assert not elsewhere
 
 
 @pytest.mark.slow

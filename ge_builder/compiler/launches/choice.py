@@ -78,7 +78,6 @@ def _warn_once(reason: str) -> None:
 def launch_for(op: Op, types: Sequence[TensorType | None], results: Sequence[TensorType]) -> Launch | None:
     """The launch for operands of these very sizes, which the shape rule has passed; None if no kernel suits them."""
     try:
-        require(not isinstance(op, Foreign) and op.kernel is not None)
         if known := _PRODUCTS.get(op.node.op_type) or _LAYERS.get(op.node.op_type):
             return known(op, *tensors_of(op, types, results))
         require(not (op.aliases or op.has_effect or op.unspecified))
@@ -92,7 +91,12 @@ def launch_for(op: Op, types: Sequence[TensorType | None], results: Sequence[Ten
 
 
 def form_of(op: Op) -> Hashable:
-    """Equal for calls that have the same launch on operands of the same sizes, such as those of a model's layers."""
+    """Equal for calls that have the same launch on operands of the same sizes, such as those of a model's layers.
+
+    None for a call that no kernel could compute.
+    """
+    if isinstance(op, Foreign) or op.kernel is None:
+        return None
     node = op.node
     values = [(x.dtype, x.shape, None if x.value is None else _small(x)) if x else None for x in input_types(node)]
     repeats = [node.inputs.index(value) for value in node.inputs]
