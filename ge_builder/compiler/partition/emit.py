@@ -74,8 +74,8 @@ class Emitter:
         value = self.plan.model.value(node.outputs[0])
         layout = self.plan.layout(value)
         if layout and node.is_file_constant:
-            data = TensorData.of(constant_array(node, self.source.folder))
-            twin = self.editor.const(part_of_weight(data, layout, self.place)).node
+            mapped = TensorData.of(constant_array(node, self.source.folder))
+            twin = self.editor.const(part_of_weight(mapped, layout, self.place)).node
             self.editor.rename(twin, node.name)
         else:
             twin = self._copy(node, node.inputs)

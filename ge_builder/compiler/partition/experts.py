@@ -127,7 +127,7 @@ def _routed(routing: Node, last: Node, order: Value) -> tuple[Value, Value]:
     is_routing = routing.op_type in ("MoeInitRouting", "MoeInitRoutingV2", "MoeInitRoutingV3", "MoeTokenPermute")
     if not (is_routing and order.index == 1 and x and ids and x.type.rank == ids.type.rank == 2):
         raise _Unlike("its rows' order does not come straight from a routing operator on [tokens, hidden]")
-    limit = attrs.get("active_num", attrs.get("num_out_tokens"))
+    limit = attrs.get("active_num", attrs.get("num_out_tokens", 0))
     copies = ids.type.shape[0] if by_column else ids.type.size
     keeps_all = 0 <= copies <= limit or (limit == 0 and not by_column) or (limit == -1 and "quant_mode" in attrs)
     narrowed = attrs.get("active_expert_range", []) not in ([], (), [0, attrs.get("expert_num")])

@@ -87,7 +87,7 @@ class Place(NamedTuple):
         """This rank's units of a cut into a fixed number."""
         return _shards(levels, self)[-1]
 
-    def count(self, levels: tuple[Number, ...]) -> Number:
+    def share(self, levels: tuple[Number, ...]) -> Number:
         if isinstance(levels[-1], int):
             return length(self.units(levels))
         return (levels[-1] + (self.size - 1 - self.rank)) // self.size
@@ -106,7 +106,7 @@ class Place(NamedTuple):
         if size >= 0:
             return sum(stop - start for start, stop in self.spans(size, cuts))
         for cut in cuts:
-            size = sizes.times(sizes.quotient(size, sizes.size_of(cut.units)), sizes.size_of(self.count(cut.levels)))
+            size = sizes.times(sizes.quotient(size, sizes.size_of(cut.units)), sizes.size_of(self.share(cut.levels)))
         return size
 
     def shape(self, shape: Shape, layout: Layout) -> Shape:

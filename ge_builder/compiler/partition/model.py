@@ -109,6 +109,10 @@ class Model:
                 if any(other is not None and other.type.shape not in (x.type.shape, ()) for other in step.operands):
                     self._caches.add(buffer)
 
+    def readers(self, weight: Value) -> list[tuple[Step, int]]:
+        """The products of a matrix, or the steps that read any other weight."""
+        return self.matrices.get(weight) or self.uses.get(weight, [])
+
     def nature(self, x: Value) -> Nature:
         if x.node.is_start:
             return Nature.HEAVY if x in self._caches else Nature.LIGHT if x.node.is_input else Nature.FIXED
@@ -121,17 +125,11 @@ class Model:
         return [x] * (is_table and self.nature(x) is Nature.FIXED)
 
     def _classify(self, step: Step) -> None:
-        operands = [x for x in step.operands if x is not None]
+        node, operands = step.node, [x for x in step.operands if x is not None]
         step.nature = max(map(self.nature, operands), default=Nature.FIXED)
         if step.op.gives_shape and all(map(sizes.is_expressed, operands[0].type.shape)):
             step.nature = Nature.LIGHT
-        elif (
-            step.written
-            or step.op.has_effect
-            or step.node.subgraphs
-            or isinstance(step.op, Mixture)
-            or not step.node.outputs
-        ):
+        elif step.written or step.op.has_effect or node.subgraphs or BLOCK in node.attrs or not node.outputs:
             step.nature = Nature.HEAVY
         elif step.nature is Nature.FIXED:
             found = list(dict.fromkeys(weight for x in operands for weight in self._weights(x)))

@@ -94,7 +94,7 @@ class Mover:
             x = self._spans(x, inner, [(part.start, part.stop)])
         else:
             x = self.collectives.own_part(x, inner, self.counts(units))
-            typed(x, _spliced(shape, axis, view, sizes.size_of(self.place.count(cut.levels))))
+            typed(x, _spliced(shape, axis, view, sizes.size_of(self.place.share(cut.levels))))
         return self.editor.reshaped(x, own) if len(view) > 1 else x
 
     def gather(self, x: Value, shape: Shape, layout: Layout) -> Value:
@@ -125,7 +125,7 @@ class Mover:
         view = _view(sizes.size_of(stripe.repeats), units, sizes.size_of(stripe.width))
         inner = axis + view.index(None)
         if len(view) > 1:
-            x = self.editor.reshaped(x, _spliced(shape, axis, view, sizes.size_of(self.place.count(cut.levels))))
+            x = self.editor.reshaped(x, _spliced(shape, axis, view, sizes.size_of(self.place.share(cut.levels))))
         if units >= 0:
             plain = cut._replace(stripes=(stripe._replace(width=1, repeats=1),))
             x = self.gather(x, _spliced(shape, axis, view, fixed(cut.units)), ((inner, plain),))

@@ -116,7 +116,7 @@ class Report:
 
 
 def _why_whole(plan: Plan, x: Value, is_pinned: bool, number: int) -> tuple[str, str]:
-    readers = [use for use in plan.model.matrices.get(x) or plan.model.uses.get(x, ()) if use[0].graph == number]
+    readers = [use for use in plan.model.readers(x) if use[0].graph == number]
     line = str((readers[0][0].node if readers else x.node).source or "")
     if is_pinned:
         return "pinned", line

@@ -78,7 +78,7 @@ def place_sums(model: Model, ways: Mapping[Step, Way], *, past_reshapes: bool) -
 
 
 def _is_term(model: Model, x: Value | None, costs: Mapping[Value, _Cost]) -> bool:
-    return x in costs and len(model.uses[x]) == 1
+    return x is not None and x in costs and len(model.uses[x]) == 1
 
 
 def _total(model: Model, step: Step, slots: Sequence[int], costs: Mapping[Value, _Cost]) -> _Cost:

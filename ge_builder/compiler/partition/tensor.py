@@ -75,7 +75,7 @@ class _Regions:
         for weight, axis in self.pins.items():
             if axis is not None:
                 seeds = [Seed(weight, axis, Stripe(0, 1))]
-                near = {step for step, _ in self.model.matrices.get(weight) or self.model.uses.get(weight, ())}
+                near = {step for step, _ in self.model.readers(weight)}
                 for admits in (self._admits, functools.partial(self._admits_near, near)):
                     yield from self._grown(seeds, weight.type.shape[axis], admits)
 
@@ -85,7 +85,8 @@ class _Regions:
         if step.nature is Nature.FIXED and not self._has_weight(step):
             return False
         for x, axes in zip(step.operands, step.rule.ports, strict=False) if self.pins else ():
-            if x in self.pins and any(found.factor in factors_of([a]) for k, a in enumerate(axes) if k != self.pins[x]):
+            barred = [axis for k, axis in enumerate(axes) if x is not None and self.pins.get(x, k) != k]
+            if found.factor in factors_of(barred):
                 return False
         return True
 
