@@ -16,6 +16,7 @@ from ge_builder.error import GeError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
+from ge_builder.ops.registry import operators
 
 WORLD = "hccl_world_group"
 ACTIVATIONS = [ge.Tanh, ge.Sigmoid, ge.Relu, ge.Gelu, ge.Swish, ge.Square]
@@ -195,7 +196,7 @@ class Program:
         else:
             x = self.b.create_input(0, data_type=DataType.DT_DOUBLE, shape=[self.T, self.H])
         layers = [self.mlp, self.gated, self.attention, self.gathered, self.split_norm, self.split_softmax]
-        for _ in range(self.pick(1, 1, 2)):
+        for _ in range(self.pick(1, 1, 1, 1, 1, 2)):
             x = self.pick(*layers, self.sequence, self.absorbing)(x)
         end = self.pick("plain", "plain", "plain", "absorbing", "argmax")
         x = self.absorbing(x) if end == "absorbing" else ge.ArgMaxV2(x, 1) if end == "argmax" else x
@@ -228,10 +229,10 @@ def differs(program, graph, ranks, trials):
 def judge(seed):
     """(the damage or None, the verdict, whether the simulation differs), or None if the damage does not build."""
     rng = np.random.default_rng([seed, 1])
-    size, whole, counting = int(rng.integers(2, 5)), Program(seed, 0, 1), Program(seed, 0, 2)
+    size, whole, counting = int(rng.choice([2, 2, 2, 3, 3, 4])), Program(seed, 0, 1), Program(seed, 0, 2)
     with warnings.catch_warnings(action="ignore"):
         graph, _ = whole.build(), counting.build()
-        damage = None if rng.random() < 0.1 else rng.integers(counting.sites)
+        damage = None if rng.random() < 0.05 else rng.integers(counting.sites)
         victim = int(rng.integers(size)) if rng.random() < 0.3 else None
         programs = [Program(seed, rank, size, damage, victim) for rank in range(size)]
         try:
@@ -252,13 +253,13 @@ def sweep(seeds):
             damage, proof, differing = found
             counts[damage is not None, proof.verdict, differing] += 1
             false += [seed] * ((proof.verdict, differing) in (("proved", True), ("refuted", False)))
-            if len(sys.argv) > 3 and (proof.verdict == "undecided" or seed in false):
-                print(seed, damage, differing, str(proof)[:260].replace("\n", " "), flush=True)
     return counts, false
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:3])
+    first, count = map(int, sys.argv[1:])
+    for kind in operators().values():
+        kind.lower = None  # NumPy starts sooner than ONNX Runtime, and the graphs are tiny
     counts, false = sweep(range(first, first + count))
     for (damaged, verdict, differing), n in sorted(counts.items()):
         print(f"{'damaged' if damaged else 'right':8} {verdict:10} {'differs' if differing else 'equal':8} {n}")
