@@ -61,7 +61,7 @@ def linear(
     bias = hold_bias(group, path, parts)
     if group_list is None:
         return matmul(x, stored, bias, transposed=as_given)
-    biases = [] if bias is None else [group.products.wide_bias(bias)]
+    biases = [wide for wide in [group.products.wide_bias(bias)] if wide is not None]
     return ge.GroupedMatmul(
         [x], [stored], biases, [], [], [], [], group_list, None, 1, transpose_weight=True, **_BY_ROWS
     )[0]
@@ -112,7 +112,7 @@ def hold_quantized(group: Group, path: str, parts: Parts, dtype: DataType | None
     return QuantizedWeight(
         group.variable(f"{path}.weight", parts.weight),
         factors("scale", parts.scales),
-        parts.offsets and factors("offset", parts.offsets),
+        None if parts.offsets is None else factors("offset", parts.offsets),
         dtype,
         parts.inputs,
         parts.group_size * has_groups,
