@@ -17,10 +17,10 @@ NODES, FEW, MANY, TENSOR = 1000, 64, 1024, 8
 def build(tensor_group: str) -> Graph:
     """Every tenth node is a collective, in the rank's tensor group and in the world by turns."""
     builder = GraphBuilder("step")
-    x = builder.create_input(0, data_type=DataType.DT_FLOAT16, shape=[8, 64])
+    x = own = builder.create_input(0, data_type=DataType.DT_FLOAT16, shape=[8, 64])
     for index in range(NODES - 2):
         group = tensor_group if index % 20 else "hccl_world_group"
-        x = Relu(x) if index % 10 else HcomAllReduce(x, reduction="sum", group=group)
+        x = x * own if index % 10 == 1 else Relu(x) if index % 10 else HcomAllReduce(x, reduction="sum", group=group)
     return builder.build_and_reset([x])
 
 

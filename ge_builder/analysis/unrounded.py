@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together
+from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, live_nodes, run_together
+from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import CollectiveMismatch, OperatorError, UnsupportedError
 from ge_builder.exchange.layout import Members
 from ge_builder.exchange.routes import complete
@@ -22,7 +24,7 @@ from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.compute.operands import as_list, common_dtype, widened
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.indexing.factors import factoring
-from ge_builder.ops.inference.infer import apply_rule, explained
+from ge_builder.ops.inference.infer import apply_rule, explained, input_types
 from ge_builder.ops.inference.vet import require_runnable
 
 _MOST_PASSES = 100_000
@@ -31,6 +33,11 @@ _MOST_ELEMENTS = 1 << 27
 
 def wide(array: Array) -> Array:
     return array.astype(np.float64, copy=False) if from_numpy(array.dtype) in FLOATING else array
+
+
+def rounds(op: Op) -> bool:
+    """Whether a call must run in its own dtypes: a user's kernel, or one that reads its operand's bits."""
+    return isinstance(op, Foreign) or op.node.op_type == "Bitcast"
 
 
 class LowRank(NamedTuple):
@@ -55,11 +62,29 @@ class Unrounded(Walker[Any]):
     def __init__(self, rank: int, graph: Graph, groups: Members, starts: Callable[[Node], Any]) -> None:
         super().__init__(rank, graph, groups)
         self._starts = starts
-        self._quantises = any(x.type.dtype in QUANTISED for n in graph.nodes for x in n.outputs)
+        self._quantises = any(x.type.dtype in QUANTISED for n in graph.all_nodes() for x in n.outputs)
+        self._state = State(graph) if any(node.subgraphs for node in graph.nodes) else None
+        self._holders: dict[Buffer, Node] = {}
+        """For each buffer, the node under which `buffers` has it. A graph shares both with its subgraphs."""
 
     def start(self, node: Node) -> Any:
         value = self._starts(node)
         return value if isinstance(value, LowRank) else wide(value)
+
+    def run(self, nodes: Sequence[Node] | None = None) -> Running[list[Any]]:
+        if self._state is None:
+            return (yield from super().run(nodes))
+        nodes = live_nodes(self.graph) if nodes is None else nodes
+        for node in nodes:
+            buffers = [self._state.buffer.get(value) for value in node.outputs]
+            if not node.is_start:
+                yield from self.step(node, node)
+            elif buffers[0] is None:
+                self.values[node.outputs[0]] = self.start(node)
+            elif buffers[0] not in self._holders:
+                self._holders[buffers[0]], self.buffers[node] = node, self.start(node)
+            self._aliases |= {x: self._holders[y] for x, y in zip(node.outputs, buffers, strict=True) if y is not None}
+        return [self.read(value) for value in self.graph.results()]
 
     def decomposes(self, op: Op, operands: Sequence[Any]) -> bool:
         """Quantisation is left out where an operator's parts show it."""
@@ -71,12 +96,13 @@ class Unrounded(Walker[Any]):
             return [result]
         arrays = [x.dense() if isinstance(x, LowRank) else x for x in operands]
         types = [
-            x and TensorType(x.type.dtype if x.type.typed else from_numpy(y.dtype), y.shape, y)
+            None if x is None else TensorType(x.type.dtype if x.type.typed else from_numpy(y.dtype), y.shape, y)
             for x, y in zip(node.inputs, arrays, strict=True)
         ]
-        if isinstance(op, Foreign):
+        if rounds(op):
             require_runnable(op, types)
-            return [wide(y) for y in evaluate(op, [x and x.value.astype(to_numpy(x.dtype)) for x in types])]  # type: ignore[union-attr]
+            narrow = [None if x is None else y.astype(to_numpy(x.dtype)) for x, y in zip(types, arrays, strict=True)]
+            return [wide(y) for y in evaluate(op, narrow)]
         if op.kernel is None:
             return []
         try:
@@ -122,8 +148,8 @@ class Unrounded(Walker[Any]):
     def branch(self, op: Op, operands: Sequence[Any]) -> Running[Sequence[Any]]:
         graphs, kind = op.node.subgraphs, op.node.op_type
         if isinstance(op, Foreign):
-            require_runnable(op, [x and x.type for x in op.node.inputs])
-        if kind == "While":
+            require_runnable(op, input_types(op.node))
+        if op.node.is_loop:
             for _ in range(_MOST_PASSES):
                 if not _is_true((yield from self._call(graphs[0], operands))[0]):
                     return operands
@@ -131,7 +157,7 @@ class Unrounded(Walker[Any]):
             raise OperatorError(f"{op.node.label} has not ended after {_MOST_PASSES} passes")
         if kind == "PartitionedCall":
             taken = 0
-        elif kind == "If":
+        elif op.node.is_if:
             taken, operands = int(not _is_true(operands[0])), operands[1:]
         else:
             taken, operands = operands[0].item() if 0 <= operands[0].item() < len(graphs) else -1, operands[1:]
@@ -139,12 +165,12 @@ class Unrounded(Walker[Any]):
 
     def _call(self, graph: Graph, operands: Sequence[Any]) -> Running[list[Any]]:
         def starts(node: Node) -> Any:
-            if node.is_input:
-                return operands[input_index(node)]
-            own = [x for other, x in self.buffers.items() if node.is_variable and other.name == node.name]
-            return own[0] if own else self._starts(node)
+            return operands[input_index(node)] if node.is_input else self._starts(node)
 
-        return (yield from Unrounded(self.rank, graph, self.groups, starts).run())
+        inner = copy.copy(self)
+        inner.graph, inner.values, inner._starts = graph, {}, starts
+        results = yield from inner.run()
+        return [x.copy() if value in self._aliases else x for x, value in zip(results, graph.results(), strict=True)]
 
 
 def _stays_float(op: Op, y: TensorType, unrounded: bool) -> bool:
@@ -170,7 +196,7 @@ def _with_low_rank(op: Op, operands: Sequence[Any]) -> Any:
         apply_rule(op, [TensorType(op.node.inputs[0].type.dtype, x.shape), *map(TensorType.of, operands[1:])])  # type: ignore[union-attr]
         rows = x[axis][indices] @ x[1 - axis].T
         return np.moveaxis(rows, -1, 0) if axis else rows
-    found = factoring(op, [y and y.type for y in op.node.inputs], [y.type for y in op.node.outputs])
+    found = factoring(op, input_types(op.node), [y.type for y in op.node.outputs])
     if found is None or not found.rule.product or found.linear != [[0], [1]] or isinstance(x, LowRank):
         return None
     if found.rule.inputs.get("x1") != "... m k" or found.rule.inputs.get("x2") not in ("... k n", "... n k"):

@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from textwrap import indent
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 import ge_builder
-from ge_builder.error import ArgumentTypeError, InvalidValueError, ShardingError
-from ge_builder.graph import DataType, Graph, Node, Tensor
+from ge_builder.analysis.comparison.culprit import first_wrong_node
+from ge_builder.analysis.comparison.runs import Run
+from ge_builder.analysis.comparison.tolerance import NOISE, by_coarsest_dtype, of_constants
+from ge_builder.analysis.proof.blame import Mistake
+from ge_builder.analysis.proof.prover import prove_graphs
+from ge_builder.analysis.proof.report import Proof
+from ge_builder.analysis.proof.witness import departure
+from ge_builder.compiler.user_passes import Rewritten
+from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, ShardingError
+from ge_builder.exchange.layout import members_of
+from ge_builder.executor.feeds import in_input_order
+from ge_builder.graph import Graph, Tensor
+from ge_builder.ir import TensorType
+from ge_builder.session._feeds import feed_arrays
+from ge_builder.session._snapshot import snapshot_of
 
 Arrays: TypeAlias = list[NDArray[Any]]
 Inputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
+Groups: TypeAlias = Mapping[str, Sequence[int]] | None
 
-_TOLERANCES = {DataType.DT_DOUBLE: 1e-10, DataType.DT_FLOAT: 1e-4, DataType.DT_FLOAT16: 5e-3, DataType.DT_BF16: 4e-2}
-_SUMS = {"HcomAllReduce", "HcomReduceScatter", "HcomReduceScatterV", "HcomReduce"}
-_LINEAR = {"Add", "AddN", "Sub", "Neg", "Mul", "Muls", "Div", "RealDiv", "ReduceSum", "ReduceMean", "Cast", "Identity"}
-_LINEAR |= {"Reshape", "Squeeze", "Transpose", "Unsqueeze", "ConcatV2", "Pack", "Slice", "StridedSlice"}
+_HINTS: Mapping[str, str] = {
+    Mistake.COUNTED_ON_EVERY_RANK: "look for a bias added on every rank, or a residual or a shared expert",
+    Mistake.WRONG_OFFSET: "look for a weight, an input or a table that is split wrongly",
+}
 
 
 def verify(
@@ -30,13 +47,13 @@ def verify(
     tolerance: float | None = None,
     groups: Mapping[str, Sequence[int]] | None = None,
 ) -> float:
-    """Simulate `build(rank, world_size)` on one rank and on `world_size`, and compare every rank's outputs.
+    """Run `build(rank, world_size)` on one rank and on `world_size` without rounding, and compare all outputs.
 
     `inputs` go to every rank, or are a function of (rank, world_size). `sharded` maps the index of an output that
-    the ranks hold in parts to its axis. An error is the largest difference over the largest one-rank magnitude;
-    `tolerance` defaults by the coarsest float dtype in the graph, and integers must be equal. Returns the largest
-    error, or raises `ShardingError` with the first `name_scope` whose replicated result departs. `groups` is as for
-    `Simulator`; in the one-rank run, each group is that rank alone.
+    the ranks hold in parts to its axis. An error is the largest difference over the largest one-rank magnitude. By
+    default, `tolerance` allows only for constants that were rounded differently; integers must be equal. Returns the
+    largest error, or raises `ShardingError` with the first wrong node. `groups` is as for `Simulator`; in the one-rank
+    run, each group is that rank alone.
     """
     if not callable(build):
         raise ArgumentTypeError(f"build must be a function of (rank, world_size), not {type(build).__name__}")
@@ -44,35 +61,60 @@ def verify(
         raise ArgumentTypeError(f"sharded must be a dict such as {{output index: axis}}, not {sharded!r}")
     if world_size < 1:
         raise ShardingError(f"world_size must be 1 or more, not {world_size}")
-    single = [build(0, 1)]
-    ranks = [build(rank, world_size) for rank in range(world_size)]
-
-    def run(graphs: list[Graph], fetch: Sequence[str] = ()) -> list[Arrays]:
-        feeds = [inputs(rank, len(graphs)) if callable(inputs) else inputs for rank in range(len(graphs))]
-        members = {name: [0] for name in groups or ()} if graphs is single else groups
-        simulator = ge_builder.Simulator(len(graphs), groups=members)
-        simulator.add_graph(0, lambda rank, _: graphs[rank])
-        results = simulator.run_graph(0, [_copied(feed) for feed in feeds], fetch=list(fetch))
-        return [[tensor.numpy() for tensor in tensors] for tensors in results]
-
-    expected, actual = run(single)[0], run(ranks)
+    sharded = sharded or {}
+    single = _Side(build, inputs, 1, {name: [0] for name in groups or ()})
+    ranks = _Side(build, inputs, world_size, groups)
+    expected, actual = single.simulated()[0], ranks.simulated()
     for index, output in enumerate(expected):
         if output.size and not np.isfinite(output).any():
             raise InvalidValueError(
                 f"output {index} has no finite value even on one rank, so comparing it would prove nothing; "
                 "GE_BUILDER_CHECK_NUMERICS=1 finds the node"
             )
+    rounded = _output_errors(expected, actual, sharded)
+    whole, parts = single.unrounded(), ranks.unrounded()
+    errors = _sharpened(rounded, expected, whole, parts, sharded)
+    worst = max(errors, key=lambda error: error.size, default=_Error(0.0, 0, None, ""))
+    if worst.size <= max(tolerance or 0, NOISE):
+        return worst.size
+    proof = functools.cache(lambda: _proof(whole, parts, groups, sharded))
     if tolerance is None:
-        tolerance = _default_tolerance(single[0], expected)
-    errors = _output_errors(expected, actual, sharded or {})
-    worst, where = max(errors, key=lambda error: error[0], default=(0.0, ""))
-    if worst <= tolerance:
-        return worst
-    scopes = _common_scopes([*single, *ranks])
-    first = len(expected)
-    fetched = [results[first:] for results in run(ranks, scopes)]
-    culprit = _first_departure(scopes, run(single, scopes)[0][first:], fetched, ranks[0], tolerance)
-    raise ShardingError(f"on {world_size} ranks, {where} (tolerance {tolerance:g})\n  {culprit}")
+        tolerance = _default_tolerance(worst.size, whole, parts, proof)
+    if worst.size <= tolerance:
+        return worst.size
+    account = _account(proof(), whole, parts, worst, tolerance)
+    raise ShardingError(f"on {world_size} ranks, {worst.text} (tolerance {tolerance:.2g})\n{indent(account, '  ')}")
+
+
+class _Error(NamedTuple):
+    size: float
+    output: int
+    rank: int | None
+    """None for an output that is joined from its parts."""
+    text: str
+
+
+class _Side:
+    """The one-rank graph, or the ranks' graphs, with their feeds."""
+
+    def __init__(self, build: Callable[[int, int], Graph], inputs: Any, size: int, groups: Groups) -> None:
+        self._graphs, self._groups = [build(rank, size) for rank in range(size)], groups
+        self._feeds = [_copied(inputs(rank, size) if callable(inputs) else inputs) for rank in range(size)]
+
+    def simulated(self) -> list[Arrays]:
+        """The outputs in the graphs' own dtypes. This run also finds what is wrong with a feed or a call."""
+        simulator = ge_builder.Simulator(len(self._graphs), groups=self._groups)
+        simulator.add_graph(0, lambda rank, _: self._graphs[rank])
+        results = simulator.run_graph(0, [_copied(feed) for feed in self._feeds])
+        return [[tensor.numpy() for tensor in tensors] for tensors in results]
+
+    def unrounded(self) -> Run:
+        graphs, feeds = [], []
+        for rank, graph in enumerate(self._graphs):
+            own = snapshot_of(graph, 0, {})
+            feeds.append(in_input_order(own.name, own.inputs, feed_arrays(self._feeds[rank])))
+            graphs.append(Rewritten(own, rank).for_types([TensorType.of(x).bare() for x in feeds[-1]], {}))
+        return Run.of(graphs, feeds, members_of(self._groups, len(graphs)))
 
 
 def _copied(feeds: Inputs) -> Any:
@@ -88,23 +130,58 @@ def _copied(feeds: Inputs) -> Any:
     return [copy(feed) for feed in feeds]
 
 
-def _default_tolerance(graph: Graph, outputs: Arrays) -> float:
-    nodes = [node for node in graph.get_all_nodes() if node.get_outputs_size()]
-    dtypes = {node.get_output_desc(0).data_type for node in nodes}
-    dtypes |= {Tensor.from_numpy(output).data_type for output in outputs}
-    return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
+def _sharpened(
+    rounded: Sequence[_Error], expected: Arrays, whole: Run, parts: Run, sharded: Mapping[int, int]
+) -> Iterator[_Error]:
+    """The errors without rounding. An overflow on one side still counts, and a tie that only float64 breaks doesn't."""
+    for coarse, sharp in zip(rounded, _output_errors(whole.outputs[0], parts.outputs, sharded), strict=True):
+        if expected[coarse.output].dtype.kind in "biu":
+            yield min(sharp, coarse)
+        else:
+            yield sharp if np.isfinite(coarse.size) else coarse
 
 
-def _error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    if expected.dtype.kind in "biu":
-        return 0.0 if np.array_equal(actual, expected) else np.inf
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    actual, expected = actual.astype(wide), expected.astype(wide)
-    finite = np.isfinite(expected)
-    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
-        return np.inf
-    difference = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
-    return difference / (float(np.abs(expected[finite]).max(initial=0)) or 1.0)
+def _default_tolerance(error: float, whole: Run, parts: Run, proof: Callable[[], Proof | None]) -> float:
+    """What rounded constants explain. A verdict of the proof tells a small mistake from those more finely."""
+    least, most = by_coarsest_dtype(whole, parts)
+    if error <= least:
+        return least
+    if error > most:
+        return most
+    found = proof()
+    if found is None or found.verdict == "undecided" or found.kind == Mistake.OTHER:
+        return min(most, max(least, of_constants(whole, parts)))
+    return most if found.ok else least
+
+
+def _proof(whole: Run, parts: Run, groups: Groups, sharded: Mapping[int, int]) -> Proof | None:
+    """None unless the ranks were fed as the proof takes them to be."""
+    if not parts.is_fed_from(whole):
+        return None
+    try:
+        return prove_graphs(whole.graphs[0], parts.graphs, groups, sharded, {})
+    except GeError:
+        return None
+
+
+def _account(proof: Proof | None, whole: Run, parts: Run, error: _Error, tolerance: float) -> str:
+    """The first wrong node by the proof, unless the numbers show an earlier one, or the proof has no account."""
+    found = first_wrong_node(whole, parts, error.output, error.rank, tolerance)
+    if found is None:
+        return "without rounding the results agree: a value overflows its dtype; GE_BUILDER_CHECK_NUMERICS=1 finds it"
+    scope, kind, text = found.node.scope, str(found.mistake), f"{found.node.label} {found.text}"
+    text += f"\n  Mistake: {kind}."
+    if proof is not None and proof.verdict == "refuted" and (node := proof.node) and node.rank is not None:
+        names = [x.name for x in parts.graphs[node.rank].ordered()]
+        is_earlier = node.name in names and found.node.name in names[: names.index(node.name)]
+        if not (is_earlier and found.is_certain) and (proof.kind != Mistake.OTHER or node.operands):
+            scope, kind, text = node.scope, str(proof.kind), str(replace(proof, evidence="")).removeprefix("refuted: ")
+    lines = [text, _HINTS[kind]] if kind in _HINTS else [text]
+    if scope:
+        lines.insert(0, f'the first scope that departs is "{scope}"')
+    elif scopes := {node.scope for node in parts.graphs[0].nodes if node.scope}:
+        lines.insert(0, f"none of the {len(scopes)} scopes holds the first wrong node")
+    return "\n".join(lines)
 
 
 def _how(error: float, expected: NDArray[Any]) -> str:
@@ -113,7 +190,7 @@ def _how(error: float, expected: NDArray[Any]) -> str:
     return "in its integers, which must be equal" if expected.dtype.kind in "biu" else "in where it has NaN or infinity"
 
 
-def _output_errors(expected: Arrays, actual: list[Arrays], sharded: Mapping[int, int]) -> list[tuple[float, str]]:
+def _output_errors(expected: Arrays, actual: list[Arrays], sharded: Mapping[int, int]) -> list[_Error]:
     for rank, outputs in enumerate(actual):
         if len(outputs) != len(expected):
             raise ShardingError(f"rank {rank} has {len(outputs)} outputs, and the one-rank graph {len(expected)}")
@@ -121,98 +198,23 @@ def _output_errors(expected: Arrays, actual: list[Arrays], sharded: Mapping[int,
         raise ShardingError(f"sharded names output {unknown[0]}, but the graph has {len(expected)} outputs")
     errors = []
     for index, wanted in enumerate(expected):
-        found = {f"output {index} of rank {rank}": outputs[index] for rank, outputs in enumerate(actual)}
+        found: dict[int | None, NDArray[Any]] = {rank: outputs[index] for rank, outputs in enumerate(actual)}
         hint = f"if the ranks hold parts of it, pass sharded={{{index}: axis}}"
         if index in sharded:
             hint = f"its parts have shapes {[list(part.shape) for part in found.values()]}; check the axis"
             try:
-                found = {
-                    f"output {index}, joined on axis {sharded[index]},": np.concatenate(
-                        list(found.values()), sharded[index]
-                    )
-                }
+                found = {None: np.concatenate(list(found.values()), sharded[index])}
             except ValueError:
                 raise ShardingError(f"output {index} can't be joined on axis {sharded[index]}: {hint}") from None
-        for where, array in found.items():
+        for owner, array in found.items():
+            where = f"output {index}" + (
+                f", joined on axis {sharded[index]}," if owner is None else f" of rank {owner}"
+            )
             if (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
                 raise ShardingError(
                     f"{where} is {array.dtype}{list(array.shape)}, and on one rank "
                     f"{wanted.dtype}{list(wanted.shape)}; {hint}"
                 )
-            error = _error(array, wanted)
-            errors.append((error, f"{where} departs from the one-rank run {_how(error, wanted)}"))
+            error = departure(array, wanted)
+            errors.append(_Error(error, index, owner, f"{where} departs from the one-rank run {_how(error, wanted)}"))
     return errors
-
-
-def _last_nodes(graph: Graph) -> dict[str, Node]:
-    """Each scope's last node, in the order that scopes end, inner ones first."""
-    last: dict[str, Node] = {}
-    for node in graph.get_direct_nodes():
-        scope = node.scope if node.get_outputs_size() else ""
-        while scope:
-            last.pop(scope, None)
-            last[scope] = node
-            scope = scope.rpartition(".")[0]
-    return last
-
-
-def _common_scopes(graphs: list[Graph]) -> list[str]:
-    """Without those that end in a variable, or that `fetch` would take for a node's name."""
-    ends = [_last_nodes(graph) for graph in graphs]
-    names = {node.name for node in graphs[0].get_direct_nodes()}
-    return [scope for scope in ends[-1] if scope not in names and all(scope in end for end in ends)]
-
-
-def _first_departure(scopes: list[str], expected: Arrays, actual: list[Arrays], graph: Graph, tolerance: float) -> str:
-    last = _last_nodes(graph)
-    compared = [
-        (scope, wanted, parts, max(_error(part, wanted) for part in parts))
-        for scope, wanted, *parts in zip(scopes, expected, *actual, strict=True)
-        if all(part.shape == wanted.shape for part in parts)  # there is nothing to hold a shard against
-    ]
-    right = [
-        last[scope] for scope, wanted, _, error in compared if error <= tolerance and wanted.dtype.kind not in "biu"
-    ]
-    harmless = _sources(graph, right)
-    for scope, wanted, parts, error in compared:
-        agree = all(np.array_equal(part, parts[0]) for part in parts)
-        if error <= tolerance or (last[scope] in harmless and not agree):
-            continue
-        adds_up = _error(np.sum([part.astype(np.float64) for part in parts], axis=0), wanted) <= tolerance
-        if adds_up and _is_summed_later(last[scope]):
-            continue
-        if adds_up:
-            hint = "the ranks' results add up to the right one, so an all-reduce is missing"
-        elif agree:
-            hint = "the ranks agree with each other: look for a bias added on every rank, or a weight split wrongly"
-        else:
-            hint = "the ranks also differ from each other: look for a missing all-reduce, or a weight split wrongly"
-        place = f"{last[scope].name} at {last[scope].source}"
-        return f'the first scope that departs is "{scope}", {_how(error, wanted)} ({place})\n  {hint}'
-    if not scopes:
-        return "put each layer in a name_scope to find the place"
-    unknown = f"; {len(scopes) - len(compared)} sharded ones can't be compared" if len(compared) < len(scopes) else ""
-    return f"none of the {len(compared)} scopes with a replicated result departs{unknown}"
-
-
-def _sources(graph: Graph, nodes: Sequence[Node]) -> set[Node]:
-    """`nodes`, and all that they are computed from."""
-    found = set(nodes)
-    for node in reversed(graph.get_direct_nodes()):
-        ports = range(node.get_outputs_size())
-        if any(reader in found for port in ports for reader, _ in node.get_out_data_nodes_and_port_indexes(port)):
-            found.add(node)
-    return found
-
-
-def _is_summed_later(node: Node) -> bool:
-    """Whether a partial sum is on its way to a collective, and so is not meant to be replicated yet."""
-    pending, seen = [node], {node}
-    while pending:
-        for reader, _ in pending.pop().get_out_data_nodes_and_port_indexes(0):
-            if reader.type in _SUMS:
-                return True
-            if reader.type in _LINEAR and reader not in seen:
-                seen.add(reader)
-                pending.append(reader)
-    return False

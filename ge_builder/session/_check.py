@@ -18,7 +18,7 @@ def check(graphs: Sequence[Graph], *, groups: Mapping[str, Sequence[int]] | None
     `groups` maps each sub-group's name to its world ranks; without it, a group holds the ranks that use it. Findings
     are reported, not raised: print the report, assert it, or call its `raise_for_errors`.
     """
-    return check_graphs([graph._graph for graph in one_per_rank(graphs)], groups_of(graphs, groups))
+    return check_graphs([graph._graph for graph in one_per_rank(graphs)], groups_of(graphs, groups), sums=True)
 
 
 def groups_of(graphs: object, groups: Mapping[str, Sequence[int]] | None) -> Mapping[str, Sequence[int]] | None:

@@ -97,10 +97,10 @@ def test_the_rank_of_ges_partitions_is_no_device():
 def test_collectives_from_different_scopes_warn():
     def build(scopes):
         builder = GraphBuilder()
-        x = input_like(builder, 0, X)
+        x = own = input_like(builder, 0, X)
         for scope in scopes:
             with name_scope(scope):
-                x = all_reduce(x)
+                x = all_reduce(x * own)
         return builder.build_and_reset([x])
 
     assert not ge_builder.check([build(["attn", "mlp"])] * 2).findings

@@ -4,10 +4,18 @@ import numpy as np
 import pytest
 
 import ge_builder
-from ge_builder.error import InvalidValueError, OperatorError, PortabilityWarning, ShapeError, UnsupportedError
+from ge_builder.error import (
+    InvalidValueError,
+    OperatorError,
+    PortabilityWarning,
+    ShapeError,
+    ShardingError,
+    UnsupportedError,
+)
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DumpFormat
+from ge_builder.parallel import verify
 from tests.support.graphs import compute, graph_of, input_like, run
 
 HEADER = """
@@ -130,3 +138,21 @@ def test_subgraphs_of_an_unknown_operator_are_saved_and_never_run(ops):
 def test_the_executors_own_operators_take_no_kernel():
     with pytest.raises(InvalidValueError, match="takes no kernel"):
         ge_builder.register_kernel("HcomAllReduce", lambda x: x)
+
+
+def test_verify_runs_a_kernel_in_its_own_dtype(ops):
+    def descend(var, delta):
+        assert var.dtype == delta.dtype == np.float16
+        return var - delta
+
+    def build(rank, world_size, reduction="sum"):
+        builder, share = GraphBuilder(), np.float16(1 / world_size)
+        var = builder.create_variable(0, "var", value=np.zeros(X.shape, np.float16))
+        own = ops.Descend(var, input_like(builder, 0, x) * share)
+        return builder.build_and_reset([ge.HcomAllReduce(own, reduction=reduction, group="hccl_world_group")])
+
+    x = (X / 7).astype(np.float16)
+    ge_builder.register_kernel("Descend", descend)
+    assert 0 < verify(build, [x], 3) < 2e-3
+    with pytest.raises(ShardingError, match="departs"):
+        verify(lambda *place: build(*place, "max"), [x], 3)

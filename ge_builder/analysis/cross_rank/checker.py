@@ -11,6 +11,7 @@ from ge_builder.analysis.cross_rank.play import Play
 from ge_builder.analysis.cross_rank.report import Findings, Report
 from ge_builder.analysis.cross_rank.sites import Sites
 from ge_builder.analysis.cross_rank.steps import Signer
+from ge_builder.analysis.cross_rank.sums import check_sums
 from ge_builder.analysis.cross_rank.unknown import compare_unknown_calls
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members, members_of
@@ -22,8 +23,11 @@ from ge_builder.ir.graph import with_ancestors
 from ge_builder.ops.inference.infer import infer_graph
 
 
-def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | None) -> Report:
-    """Check one graph per rank. Without `groups`, a sub-group holds the ranks that use it, in ascending order."""
+def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | None, *, sums: bool = False) -> Report:
+    """Check one graph per rank. Without `groups`, a sub-group holds the ranks that use it, in ascending order.
+
+    With `sums`, ranks whose calls match are also searched for reductions that are missing or surplus.
+    """
     findings = Findings()
     members = dict(members_of(groups, len(graphs)))
     sites = _read(graphs, findings)
@@ -40,6 +44,8 @@ def check_graphs(graphs: Sequence[Graph], groups: Mapping[str, Sequence[int]] | 
         steps.append(list(signer.steps(rank, [x for x in own.calls if assumed.get(x.op.group) != ()])))
     play = Play(steps, members, findings)
     play.run()
+    if sums and len(graphs) > 1 and all(x.severity != "error" for x in findings.all()):
+        check_sums(graphs, sites, members, findings)
     return Report(findings.all(), len(graphs), play.matched)
 
 
@@ -72,7 +78,7 @@ def _check_files(found: FileSet, groups: Mapping[str, Sequence[int]] | None) -> 
         return Report(findings.all(), len(found.files), 0)
     if len(graphs) == 1 and Sites(graphs[0]).operators:
         findings.add("not_compared", "the ranks, as there is only one file; give each rank's", [0])
-    report = check_graphs(graphs, groups)
+    report = check_graphs(graphs, groups, sums=True)
     for rank, graph in enumerate(graphs if report.not_compared else ()):
         if names := _untyped_variables(graph):
             more = f" and {len(names) - 1} more" * (len(names) > 1)
@@ -169,8 +175,13 @@ def _with_group_sizes(graph: Graph, sites: Sites, groups: Members) -> Sites | No
     ):
         return None
     graph = graph.copy()
+    state_group_sizes(graph, groups)
+    infer_graph(graph, strict=False)
+    return Sites(graph)
+
+
+def state_group_sizes(graph: Graph, groups: Members) -> None:
+    """Set each `rank_size` that was left open."""
     for node in graph.all_nodes():
         if "rank_size" in node.proto.attr and not node.attrs.get("rank_size") and node.attrs.get("group") in groups:
             node.attrs["rank_size"] = len(groups[node.attrs["group"]])
-    infer_graph(graph, strict=False)
-    return Sites(graph)

@@ -11,10 +11,16 @@ from ge_builder.error import CollectiveMismatch, Deadlock
 from ge_builder.exchange.wording import name_ranks
 
 Kind: TypeAlias = Literal[
-    "mismatch", "unmatched", "deadlock", "misfit", "invalid", "source", "order", "size", "not_compared"
+    "mismatch", "unmatched", "deadlock", "misfit", "invalid", "source", "order", "size", "sum", "not_compared"
 ]
 Severity: TypeAlias = Literal["error", "warning", "note"]
-_MILD: dict[Kind, Severity] = {"source": "warning", "order": "warning", "size": "warning", "not_compared": "note"}
+_MILD: dict[Kind, Severity] = {
+    "source": "warning",
+    "order": "warning",
+    "size": "warning",
+    "sum": "warning",
+    "not_compared": "note",
+}
 _MOST_SHOWN = 20
 
 

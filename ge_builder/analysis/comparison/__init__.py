@@ -1,0 +1,1 @@
+"""Hold the ranks' numbers against the one-rank graph's, on given inputs and with rounding turned off."""

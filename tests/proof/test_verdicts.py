@@ -1,0 +1,91 @@
+"""What a proof says, what it leaves undecided, and what it refuses."""
+
+import json
+
+import numpy as np
+import pytest
+
+import ge_builder
+from ge_builder.error import InvalidValueError, ShardingError
+from ge_builder.es import all as ge
+from ge_builder.graph import DataType
+from tests.support.shardings import F, H, Rank, T, graphs
+
+
+def proof_of(finish, size=2, **options):
+    """`finish` makes the output from a rank and its partial sum."""
+
+    def build(rank, size):
+        p = Rank(rank, size)
+        return p.b.build_and_reset([finish(p, p.input(T, F)[:, p.span(F)] @ p.w("w", F, H)[p.span(F)])])
+
+    return ge_builder.prove(build(0, 1), [build(rank, size) for rank in range(size)], **options)
+
+
+def test_a_cast_on_one_side_is_a_note():
+    def finish(p, y):
+        return y if p.one else ge.Cast(p.sum(ge.Cast(y, dst_type=DataType.DT_FLOAT16)), dst_type=DataType.DT_FLOAT)
+
+    proof = proof_of(finish)
+    assert proof and proof.raise_for_errors() is None
+    assert "casts float32 to float16 in the ranks only" in proof.notes[0] and "test_verdicts.py" in proof.notes[0]
+
+
+def test_an_array_found_nowhere_is_undecided():
+    proof = proof_of(lambda p, y: p.sum(y) + p.w("bias" if p.one else "another bias", H))
+    assert (proof.verdict, proof.ok, proof.node.op_type) == ("undecided", False, "Const")
+    with pytest.raises(ShardingError, match="found nowhere"):
+        proof.raise_for_errors()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "absorb",
+    [
+        lambda y, shift: ge.SoftmaxV2(y + shift, axes=[-1]),
+        lambda y, shift: ge.ArgMaxV2(y * (1 + shift), 1),
+        lambda y, shift: ge.ConcatV2([y, y + shift], 1)[:, :H],
+        lambda y, shift: ge.SelectV2(np.arange(2) < 1, ge.Pack([y, y + shift], axis=2, N=2), np.float32(0)),
+        lambda y, shift: y + shift - ge.ReduceMean(y + shift, [1], keep_dims=True),
+    ],
+    ids=["softmax", "argmax", "slice", "mask", "centring"],
+)
+def test_an_absorbed_mismatch_is_not_refuted(absorb):
+    assert proof_of(lambda p, y: absorb(p.sum(y), p.k(0 if p.one else 2))).verdict != "refuted"
+    assert proof_of(lambda p, y: absorb(y, p.k(0))).verdict == "refuted"
+
+
+def test_a_refutation_in_json():
+    graph, ranks, _ = graphs("mlp", 2, "bias")
+    proof = ge_builder.prove(graph, ranks)
+    found = json.loads(json.dumps(proof.to_dict()))
+    assert (found["verdict"], found["ok"], found["kind"]) == ("refuted", False, "counted on every rank")
+    assert found["node"]["file"].endswith("shardings.py") and found["node"]["op_type"] == "Add"
+    assert "partial sum" in found["node"]["operands"][0]["holds"]
+    with pytest.raises(ShardingError, match="Add it after the all-reduce"):
+        proof.raise_for_errors()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"sharded": [0]}, TypeError, "sharded must be a dict"),
+        ({"sharded": {3: 0}}, InvalidValueError, "names the index 3"),
+        ({"sharded": {0: 2}}, InvalidValueError, "gives the axis 2"),
+        ({"sharded": {0: "rows"}}, TypeError, r"sharded\[0\]"),
+        ({"inputs": {1: 0}}, InvalidValueError, "inputs names the index 1"),
+        ({"groups": {"tp": [0, 5]}}, InvalidValueError, "5"),
+    ],
+)
+def test_bad_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        proof_of(Rank.sum, **options)
+
+
+def test_bad_graphs_are_refused():
+    graph, ranks, _ = graphs("mlp", 2)
+    for arguments in [(ranks, ranks), (graph, graph), (graph, [ranks[0], "rank1.air"]), (None, ranks)]:
+        with pytest.raises(TypeError, match="Graph"):
+            ge_builder.prove(*arguments)
+    with pytest.raises(InvalidValueError, match="graph"):
+        ge_builder.prove(graph, [])
