@@ -29,7 +29,8 @@ def program_of(page):
     return "\n".join(steps)
 
 
-SLOW_PAGES = {"importing.md", "lightning.md", "torch-backend.md"}  # each of their processes imports torch
+# Each of these pages' processes imports torch.
+SLOW_PAGES = {"README.md", "README.zh.md", "importing.md", "lightning.md", "torch-backend.md"}
 RUNNABLE = [
     pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
     for page in PAGES

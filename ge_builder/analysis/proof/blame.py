@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ge_builder.analysis.proof.algebra import MAX, MIN
@@ -19,12 +19,24 @@ from ge_builder.analysis.proof.attempt import Attempt, Wrong
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.frames import differences
 from ge_builder.analysis.proof.holdings import Holdings
-from ge_builder.analysis.proof.landmarks import Amount, Landmarks, amounts, ancestors, by_factors, nearly
-from ge_builder.analysis.proof.lookups import PICKS
-from ge_builder.analysis.proof.tensors import Tensor, coalesced, count, regrouped
-from ge_builder.analysis.proof.terms import Factors, Terms, Unsupported, stretched
+from ge_builder.analysis.proof.landmarks import Amount, Landmarks, amounts, ancestors, nearly
+from ge_builder.analysis.proof.tensors import Tensor
+from ge_builder.analysis.proof.terms import Factors, Terms
+from ge_builder.analysis.proof.trails import (
+    atoms_of,
+    atoms_within,
+    back_from,
+    has_kind,
+    has_padding,
+    holds_gathered,
+    is_linear,
+    is_scrambled,
+    kinds_of,
+    last_step,
+    moves_before,
+    scalings_in,
+)
 from ge_builder.analysis.proof.values import Held
-from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ops.indexing.factors import Role
 
 _KEEPS_PADDING = "keeps padding in place of data. Check which rows are cut off."
@@ -77,7 +89,7 @@ class Examiner:
         self._first = self.landmarks.values[-1].order
         self._fits: dict[Tensor, bool] = {}
         self._relevant: set[Atom] = set()
-        self._read_whole = {x for held in self.landmarks.values if not _is_linear(held) for x in held.sources}
+        self._read_whole = {x for held in self.landmarks.values if not is_linear(held) for x in held.sources}
         """The one-rank graph's values that a nonlinear operator or a product takes."""
 
     def blame(self) -> Blame:
@@ -87,9 +99,9 @@ class Examiner:
 
     def _blame(self, wrong: Wrong) -> Blame:
         cells = [] if wrong.expected is None else list(differences(wrong.held.tensor, wrong.expected))
-        self._relevant = _closure([cell.operands[0] for cell in cells] or [tuple(wrong.held.tensor.terms)])
+        self._relevant = atoms_within([cell.operands[0] for cell in cells] or [tuple(wrong.held.tensor.terms)])
         if self._is_bad(wrong.held):
-            bad = list(_back_from(wrong.held, self._is_bad))
+            bad = list(back_from(wrong.held, self._is_bad))
             first = min((x for x in bad if not any(map(self._is_bad, x.sources))), key=lambda x: x.order)
             held, mistake, text = self._at_node(first)
             if mistake in (Mistake.OTHER, Mistake.WRONG_OFFSET, Mistake.WRONG_AXIS):
@@ -135,27 +147,32 @@ class Examiner:
             return held, Mistake.WRONG_REDUCTION, f"{text} Check the reduction and the group."
         if held.sums_ranks:
             return self._sum_of_different_parts(held)
-        for operand in () if _is_linear(held) else held.sources:
+        for operand in () if is_linear(held) else held.sources:
             for block in operand.tensor.blocks[:16]:
                 gap = _gap(block.terms, self._counterpart(block.terms, held))
                 if gap and (found := self._amount(operand, gap, held)):
                     return found
         if found := self._too_little_of_an_axis(held):
             return found
-        if _picks(held) and held.tensor.terms and not held.tensor.foreign and not any(map(_picks, held.sources)):
+        if (
+            holds_gathered(held)
+            and held.tensor.terms
+            and not held.tensor.foreign
+            and not any(map(holds_gathered, held.sources))
+        ):
             text = "gives rows for indices that are not this rank's, or the wrong rows for its own."
             return held, Mistake.WRONG_OFFSET, f"{text} Subtract the rank's first row, and mask the others' indices."
-        if any(not block.terms for x in held.sources for block in x.tensor.blocks) and _has_padding(held):
+        if any(not block.terms for x in held.sources for block in x.tensor.blocks) and has_padding(held):
             return held, Mistake.PADDING, "reads padding as if it were data. Cut the padding off first, or mask it."
         like = self._like(held)
-        if like is None and held.tensor.foreign and len(held.sources) == 1 and not _is_scrambled(held.sources[0]):
+        if like is None and held.tensor.foreign and len(held.sources) == 1 and not is_scrambled(held.sources[0]):
             return held, Mistake.OTHER, "computes something that the one-rank graph does not."
         if like is None and len(held.sources) > 1 and not held.tensor.foreign and not self._same_products(held):
             return held, Mistake.OTHER, "combines values that the one-rank graph does not combine. Check its operands."
         return self._misplaced(held, held.sources, f"{held.at.label} takes them")
 
     def _sum_of_different_parts(self, held: Held) -> tuple[Held, Mistake, str]:
-        pads = (x for x in _moves_before(held.sources[-1]) if x.call and x.call.name.startswith("Pad"))
+        pads = (x for x in moves_before(held.sources[-1]) if x.call and x.call.name.startswith("Pad"))
         if (pad := next(pads, None)) is not None:
             return pad, Mistake.WRONG_OFFSET, "puts the rank's part where another rank's belongs. Check the paddings."
         if any(map(self.holdings.partial_sum, held.sources)):
@@ -167,10 +184,10 @@ class Examiner:
     @staticmethod
     def _after_local_extreme(first: Held, bad: Sequence[Held]) -> tuple[Held, Mistake, str] | None:
         """The maximum of a rank's part is right so far; what is done with it is wrong."""
-        kinds = {atom.key for atom in _atoms(first) if atom.foreign}
+        kinds = {atom.key for atom in atoms_of(first) if atom.foreign}
         if first.group or len(first.sources) != 1 or not kinds or not kinds <= {MAX, MIN}:
             return None
-        users = (x for x in bad if x.order > first.order and x.rank == first.rank and not any(_moves_before(x)))
+        users = (x for x in bad if x.order > first.order and x.rank == first.rank and not any(moves_before(x)))
         user, (kind,) = min(users, key=lambda x: x.order, default=first), kinds.pop()
         if user.group and user.group[0] != kind:
             return user, Mistake.WRONG_REDUCTION, f'takes the {user.group[0]} of the ranks\' own {kind}. Use "{kind}".'
@@ -184,9 +201,9 @@ class Examiner:
 
     def _like(self, held: Held) -> Held | None:
         """The one-rank graph's call of the same operator on the same kinds of product."""
-        own = [_kinds(x) for x in held.sources]
+        own = [kinds_of(x) for x in held.sources]
         calls = (x for x in self.landmarks.values if x.call and held.call and x.call.name == held.call.name)
-        return next((x for x in calls if [_kinds(y) for y in x.sources] == own), None)
+        return next((x for x in calls if [kinds_of(y) for y in x.sources] == own), None)
 
     def _counterpart(self, terms: Terms, consumer: Held) -> Terms:
         """The sum in the one-rank graph that is most like an operand."""
@@ -211,22 +228,22 @@ class Examiner:
         return max(marks, key=likeness).block.terms if marks else terms
 
     def _amount(self, held: Held, gap: Gap, consumer: Held | None) -> tuple[Held, Mistake, str] | None:
-        chain = sorted(_back_from(held, lambda x: _has(x, gap.factors)), key=lambda x: -x.order)
+        chain = sorted(back_from(held, lambda x: has_kind(x, gap.factors)), key=lambda x: -x.order)
         if gap.got is None or gap.wanted is None:
-            if not _has_padding(held) and gap.got is None:
+            if not has_padding(held) and gap.got is None:
                 text = f"lacks {_name(gap.factors)}, which the one-rank graph adds. Add it, once."
-                return _last_step(held), Mistake.MISSING_TERM, text
+                return last_step(held), Mistake.MISSING_TERM, text
             if gap.got is None:
-                return _last_step(held), Mistake.PADDING, _KEEPS_PADDING
-            joined = next((x for x in chain if not any(_kinds(y) >= _kinds(x) for y in x.sources)), held)
+                return last_step(held), Mistake.PADDING, _KEEPS_PADDING
+            joined = next((x for x in chain if not any(kinds_of(y) >= kinds_of(x) for y in x.sources)), held)
             return joined, Mistake.OTHER, f"adds {_name(gap.factors)}, which the one-rank graph does not add there."
         sums = [x for x in chain if x.sums_ranks]
         if gap.got.products < gap.wanted.products:
             return self._partial(held, chain, sums, consumer)
         if gap.got.products > gap.wanted.products:
-            if sums and any(_picks(x) for x in chain):
+            if sums and any(holds_gathered(x) for x in chain):
                 text = "lets through indices that are another rank's, so their rows are counted more than once."
-                return _last_step(sums[0].sources[0]), Mistake.WRONG_OFFSET, f"{text} Mask all but this rank's."
+                return last_step(sums[0].sources[0]), Mistake.WRONG_OFFSET, f"{text} Mask all but this rank's."
             if sums and not any(self.holdings.partial_sum(x) for x in sums[0].sources):
                 return self._sum_of_different_parts(sums[0])
             text = "adds up terms that overlap, or more of them than the one-rank graph. Check each rank's range."
@@ -241,17 +258,17 @@ class Examiner:
             text = f"sums over {_group(sums[0])}, which holds only some of the terms."
             return sums[0], Mistake.WRONG_GROUP, f"{text} Use the group of all the ranks that share this sum."
         if sums:
-            culprit = _last_step(sums[0].sources[0]) if _picks(held) else chain[-1]
+            culprit = last_step(sums[0].sources[0]) if holds_gathered(held) else chain[-1]
             where = sums[0].at.source or sums[0].at.name
             text = f"leaves out terms that no other rank has, so the sum at {where} lacks them."
             return culprit, Mistake.WRONG_OFFSET, f"{text} Check which part each rank takes."
         for operand in chain[-1].sources:  # multiplied out, a product of a partial sum is one too
-            if _kinds(operand) != _kinds(chain[-1]) and (earlier := self.holdings.partial_sum(operand)):
-                own = sorted(_back_from(operand, lambda x: _has(x, earlier[0])), key=lambda x: -x.order)
+            if kinds_of(operand) != kinds_of(chain[-1]) and (earlier := self.holdings.partial_sum(operand)):
+                own = sorted(back_from(operand, lambda x: has_kind(x, earlier[0])), key=lambda x: -x.order)
                 return self._partial(operand, own, [x for x in own if x.sums_ranks], chain[-1])
         for step in reversed(chain):
-            partial = [bool(self.holdings.partial_sum(x)) for x in step.sources if any(_kinds(x))]
-            if _is_linear(step) and any(partial) and not all(partial) and not step.group:
+            partial = [bool(self.holdings.partial_sum(x)) for x in step.sources if any(kinds_of(x))]
+            if is_linear(step) and any(partial) and not all(partial) and not step.group:
                 text = "adds a value that is complete to a partial sum, and no all-reduce completes that sum."
                 return step, Mistake.MISSING_REDUCTION, f"{text} All-reduce the partial sum first."
         if consumer is None:
@@ -261,7 +278,7 @@ class Examiner:
             text = "gives a partial sum, which reaches an output with no reduction. All-reduce it."
             return chain[-1], Mistake.MISSING_REDUCTION, text
         found = consumer.call and consumer.call.found
-        if _is_linear(consumer) or (found and any(consumer.operands[k] is held for own in found.linear for k in own)):
+        if is_linear(consumer) or (found and any(consumer.operands[k] is held for own in found.linear for k in own)):
             text = "takes a partial sum that no all-reduce completes. All-reduce it first."
             return consumer, Mistake.MISSING_REDUCTION, text
         text = "is not linear, and takes a partial sum. All-reduce the sum first."
@@ -272,10 +289,10 @@ class Examiner:
         if not gap.wanted.coefficient:
             return None
         ratio = gap.got.coefficient / gap.wanted.coefficient
-        atoms = _closure([tuple(x for x in held.tensor.terms if x.factors == gap.factors)], through_sums=True)
-        near = list(_back_from(held, lambda x: bool(atoms & _atoms(x)) or not atoms, _FURTHEST))
+        atoms = atoms_within([tuple(x for x in held.tensor.terms if x.factors == gap.factors)], through_sums=True)
+        near = list(back_from(held, lambda x: bool(atoms & atoms_of(x)) or not atoms, _FURTHEST))
         steps = [
-            (x, factor, factors) for x in sorted(near, key=lambda x: -x.order) for factor, factors in _factors_of(x)
+            (x, factor, factors) for x in sorted(near, key=lambda x: -x.order) for factor, factors in scalings_in(x)
         ]
         steps = [x for x in steps if x[2] == gap.factors] or steps
         exact = [x for x in steps if any(nearly(x[1] ** power, ratio) for power in (1, 2))]
@@ -292,9 +309,9 @@ class Examiner:
         if not parts and not self.holdings.partial_sum(step.sources[0]):
             text = f"sums a value that the ranks of {_group(step)} all hold, which counts it {times}. Remove it."
             return step, Mistake.SURPLUS_REDUCTION, text
-        own = next(x for x in step.sources if _has(x, factors))
-        chain = sorted(_back_from(own, lambda x: _has(x, factors)), key=lambda x: x.order)
-        joined = next((x for x in chain if _kinds(x) & parts), step)
+        own = next(x for x in step.sources if has_kind(x, factors))
+        chain = sorted(back_from(own, lambda x: has_kind(x, factors)), key=lambda x: x.order)
+        joined = next((x for x in chain if kinds_of(x) & parts), step)
         if joined is step or factors in parts:
             text = f"sums terms that several ranks of {_group(step)} hold, which counts them {times}."
             return step, Mistake.WRONG_GROUP, f"{text} Sum over ranks with different parts."
@@ -303,7 +320,7 @@ class Examiner:
 
     def _is_also_in_reference(self, factor: float, factors: Factors) -> bool:
         values = {mark.held for mark in self.landmarks.having(factors)}
-        return any(nearly(own, factor) and kind == factors for x in values for own, kind in _factors_of(x))
+        return any(nearly(own, factor) and kind == factors for x in values for own, kind in scalings_in(x))
 
     def _too_little_of_an_axis(self, held: Held) -> tuple[Held, Mistake, str] | None:
         like = self._like(held)
@@ -321,11 +338,11 @@ class Examiner:
     def _misplaced(self, held: Held, operands: Sequence[Held], then: str) -> tuple[Held, Mistake, str]:
         """The right values stand at the wrong places."""
         for operand in operands:
-            moves = list(_moves_before(operand))
-            if moves and _has_padding(operand):
-                return _last_step(operand), Mistake.PADDING, _KEEPS_PADDING
-            if moves and _is_scrambled(operand) and not any(map(_is_scrambled, self._like_values(operand))):
-                run = list(itertools.takewhile(lambda x: not x.group and _is_scrambled(x), moves))
+            moves = list(moves_before(operand))
+            if moves and has_padding(operand):
+                return last_step(operand), Mistake.PADDING, _KEEPS_PADDING
+            if moves and is_scrambled(operand) and not any(map(is_scrambled, self._like_values(operand))):
+                run = list(itertools.takewhile(lambda x: not x.group and is_scrambled(x), moves))
                 culprit = (run or moves)[len(run) - 1 if run else 0]
                 text = f"puts the elements in another order than the one-rank graph has, and {then} so."
                 return (
@@ -335,44 +352,19 @@ class Examiner:
                 )
         if operands == [held]:
             text = "gives another part or order of the elements than this rank should hold. Check its offset and axis."
-            return _last_step(held), Mistake.WRONG_OFFSET, text
+            return last_step(held), Mistake.WRONG_OFFSET, text
         text = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
         return held, Mistake.WRONG_OFFSET, text
 
     def _like_values(self, held: Held) -> list[Held]:
-        marks = [mark for factors in list(_kinds(held))[:1] for mark in self.landmarks.having(factors)]
+        marks = [mark for factors in list(kinds_of(held))[:1] for mark in self.landmarks.having(factors)]
         return [mark.held for mark in marks if shape_of(mark.held.type) == shape_of(held.type)][-1:]
 
     @staticmethod
     def _misshapen(wrong: Wrong) -> tuple[Held, Mistake, str]:
         text = f"makes {wrong.what} {wrong.held.type}, and on one rank it is {wrong.reference.type}."
         fix = "Gather it along the right axis, or say with sharded= that the ranks hold parts of it."
-        return _last_step(wrong.held), Mistake.WRONG_AXIS, f"{text} {fix}"
-
-
-def _back_from(held: Held, follows: Callable[[Held], bool], most: float = float("inf")) -> Iterator[Held]:
-    """`held`, and what is reached from it through operands for which `follows` holds, the nearest first."""
-    found, seen = [held], {held}
-    for own in found:
-        yield own
-        fresh = [x for x in dict.fromkeys(own.sources) if x not in seen and len(found) < most and follows(x)]
-        seen.update(fresh)
-        found += fresh
-
-
-def _closure(sums: Sequence[Terms], *, through_sums: bool = False) -> set[Atom]:
-    """The atoms of these sums, and those inside the foreign ones or, instead, inside those that are sums."""
-    found = {atom for terms in sums for term in terms for atom, _ in term.factors}
-    pending = list(found)
-    while pending:
-        atom = pending.pop()
-        if atom.key[0] == PICKS and atom.key[1] not in found:
-            found.add(atom.key[1])
-            pending.append(atom.key[1])
-        if atom.key == ("sum",) and len(found) < 64 if through_sums else atom.foreign:
-            pending += (fresh := atom.parts() - found)
-            found |= fresh
-    return found
+        return last_step(wrong.held), Mistake.WRONG_AXIS, f"{text} {fix}"
 
 
 def _equal(a: Amount, b: Amount) -> bool:
@@ -393,92 +385,6 @@ def _gap(got: Terms, wanted: Terms) -> Gap | None:
     )
 
 
-def _kinds(held: Held) -> set[Factors]:
-    return {term.factors for term in held.tensor.terms}
-
-
-def _atoms(held: Held) -> set[Atom]:
-    return {atom for term in held.tensor.terms for atom, _ in term.factors}
-
-
-def _has(held: Held, factors: Factors) -> bool:
-    return any(term.factors == factors for term in held.tensor.terms)
-
-
-def _picks(held: Held) -> bool:
-    return any(atom.key[0] == PICKS for atom in _atoms(held))
-
-
-def _is_linear(held: Held) -> bool:
-    """Whether it only moves, adds and scales its operands."""
-    return _kinds(held) <= {factors for x in held.sources for factors in _kinds(x)} | {()}
-
-
-def _has_padding(held: Held) -> bool:
-    return any(x.call and x.call.name.startswith("Pad") for x in _back_from(held, _is_linear, 40)) or any(
-        len(x.tensor.blocks) > 1 and not all(block.terms for block in x.tensor.blocks) for x in _moves_before(held)
-    )
-
-
-def _moves_before(held: Held) -> Iterator[Held]:
-    """The calls that only moved a value's elements about since it was computed, the latest first."""
-    while held.sources and (
-        (held.group and not held.group[0])
-        or (held.call and held.call.found and (held.call.found.rule.copies or held.call.found.rule.reshapes))
-    ):
-        yield held
-        held = next((x for x in held.sources if x.rank == held.rank), held.sources[0])
-
-
-def _last_step(held: Held) -> Held:
-    """The latest call that changed a value's formula."""
-    while (
-        len(held.sources) == 1
-        and held.sources[0].tensor is held.tensor
-        and held.sources[0].sources
-        and held.call
-        and held.call.name in ("Cast", "Identity")
-    ):
-        held = held.sources[0]
-    return held
-
-
-def _is_scrambled(held: Held) -> bool:
-    """Whether some axis does not run evenly through the coordinates of one atom."""
-    try:
-        tensor, axes = regrouped(held.tensor, shape_of(held.type))
-        tensor = coalesced(tensor)
-    except (Undecidable, Unsupported):
-        return False
-    if len(tensor.blocks) > 1 and len({tuple(by_factors(block.terms)) for block in tensor.blocks}) == 1:
-        return True
-    return any(
-        any(term.steps[k])
-        and any(term.steps[k + 1])
-        and term.steps[k] != stretched(term.steps[k + 1], count(tensor.digits[k + 1 : k + 2]))
-        for term in tensor.terms
-        for axis in axes
-        for k in axis[:-1]
-    )
-
-
-def _factors_of(held: Held) -> Iterator[tuple[float, Factors]]:
-    """Each number that a call multiplies a kind of product by, with that kind. A weight may be scaled too."""
-    if not held.tensor.blocks:
-        return
-    before = {
-        k: x
-        for source in reversed(held.sources)
-        for block in source.tensor.blocks
-        for k, x in amounts(block.terms).items()
-    }
-    after = {k: x for block in held.tensor.blocks[:16] for k, x in amounts(block.terms).items()}
-    for factors, own in after.items():
-        old = before.get(factors, None if held.sources or not factors else Amount(1, 1.0))
-        if old is not None and old.coefficient and not nearly(own.coefficient, old.coefficient):
-            yield own.coefficient / old.coefficient, factors
-
-
 def _name(factors: Factors) -> str:
     leaves = [atom.leaf.name for atom, _ in factors if atom.leaf]
     if len(factors) == len(leaves) == 1:
@@ -489,8 +395,3 @@ def _name(factors: Factors) -> str:
 def _group(held: Held) -> str:
     assert held.group is not None
     return f'group "{held.group[1]}" ({held.group[2]} ranks)'
-
-
-def suspects(held: Held, most: int = 32) -> list[object]:
-    """The sites of the choices that went into a value, the nearest first."""
-    return list(dict.fromkeys(x.site for x in _back_from(held, lambda _: True, most) if x.site is not None))

@@ -52,7 +52,7 @@ class Holdings:
         if (found := self._landmarks.located(held)) is None:
             return f"pieces of {_leaves(tensor) or 'several values'} {where}{made or f', made by {held.at.label}'}"
         value, box = found
-        part, scale = _box(value, box), _scale(tensor, value.tensor)
+        part, scale = _pieces(held, value, box) or _box(value, box), _scale(tensor, value.tensor)
         subject = _leaves(value.tensor) if value.at.is_start else ""
         subject = subject or f"the one-rank graph's {value.at.name}"
         return f"{scale}{part or 'all'} of {subject} {where}{made or f', made by {held.at.label}'}"

@@ -15,7 +15,7 @@ from ge_builder._source import Source
 from ge_builder.analysis.cross_rank.checker import check_graphs, groups_in_use
 from ge_builder.analysis.proof.algebra import Depth
 from ge_builder.analysis.proof.attempt import Attempt, Stuck
-from ge_builder.analysis.proof.blame import Blame, Examiner, Mistake, suspects
+from ge_builder.analysis.proof.blame import Blame, Examiner, Mistake
 from ge_builder.analysis.proof.calls import Mismatch
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.choices import Choices
@@ -26,6 +26,7 @@ from ge_builder.analysis.proof.problem import REFERENCE, Claim, NeverRuns, Probl
 from ge_builder.analysis.proof.report import Culprit, Operand, Proof
 from ge_builder.analysis.proof.routing import SORTS
 from ge_builder.analysis.proof.tensors import Tensor
+from ge_builder.analysis.proof.trails import suspects
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue
 from ge_builder.analysis.proof.witness import find_witness
