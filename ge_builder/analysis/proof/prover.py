@@ -25,11 +25,12 @@ from ge_builder.analysis.proof.lookups import OutOfRange
 from ge_builder.analysis.proof.problem import REFERENCE, Claim, NeverRuns, Problem
 from ge_builder.analysis.proof.report import Culprit, Operand, Proof
 from ge_builder.analysis.proof.routing import SORTS
+from ge_builder.analysis.proof.shrinking import shrunken
 from ge_builder.analysis.proof.tensors import Tensor
 from ge_builder.analysis.proof.trails import suspects
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue
-from ge_builder.analysis.proof.witness import find_witness
+from ge_builder.analysis.proof.witness import find_witness, is_too_large
 from ge_builder.error import GeError, InvalidValueError
 from ge_builder.ir import Graph, Node
 from ge_builder.ir.dtypes import FLOATING, dtype_name
@@ -213,7 +214,20 @@ class _Prover:
         if attempt.stuck is not None:
             fails = isinstance(attempt.stuck.error, OutOfRange)
             return find_witness(attempt, self._catalogue, failures_only=True) if fails else None
-        return None if _found_nowhere(attempt) else find_witness(attempt, self._catalogue)
+        if _found_nowhere(attempt):
+            return None
+        small = self._witness_with_fewer_tokens(failure) if is_too_large(attempt) else None
+        return small or find_witness(attempt, self._catalogue)
+
+    def _witness_with_fewer_tokens(self, failure: _Failure) -> str | None:
+        """It counts only if the smaller graphs make the same mistake at the same node."""
+        if failure.blame is None or (claim := shrunken(self._claim)) is None:
+            return None
+        way = Way(failure.attempt.algebra.depth, failure.attempt.routes is not None)
+        small = self._examined(Problem(claim, failure.attempt.problem.case), way, Choices(self._choices))
+        found = [x and (x.held.rank, x.held.at.name, x.mistake) for x in (small.blame, failure.blame)]
+        witness = find_witness(small.attempt, self._catalogue) if found[0] == found[1] else None
+        return witness and f"{witness}, with the input cut down to {claim.reference.inputs[0].outputs[0].type}"
 
     def _verdict(self, failure: _Failure, witness: str | None) -> Proof:
         attempt, blame, examiner = failure

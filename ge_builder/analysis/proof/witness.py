@@ -28,6 +28,7 @@ from ge_builder.ir.origin import Origin, Region, WeightSource
 
 _MOST_WORK = 3e9
 """Elements of activations that all runs together may compute."""
+_WORK_PER_CALL = 20_000
 _MOST_READ = 4e8
 """Elements of real weights. Past it, weights with an origin are made up."""
 _MOST_DENSE = 1 << 18
@@ -50,6 +51,20 @@ def find_witness(attempt: Attempt, catalogue: Catalogue, *, failures_only: bool 
             except (_NoRun, NeverRuns, MemoryError, UnsupportedError):
                 continue
     return None
+
+
+def _work(problem: Problem) -> int:
+    """About what one run of all the graphs costs, in elements. A weight that is only turned or a buffer is free."""
+    nodes = (node for own in problem.live.values() for node in own if not node.is_start)
+    computing = (node for node in nodes if node.op_type not in ("Transpose", "Cast", "Identity"))
+    sizes = (x.type.size for node in computing if problem.written.isdisjoint(node.predecessors()) for x in node.outputs)
+    return sum(max(size, 0) + _WORK_PER_CALL for size in sizes) or 1
+
+
+def is_too_large(attempt: Attempt) -> bool:
+    """Whether the sizes that the graphs fix make a run take long."""
+    nodes = sum(map(len, attempt.problem.live.values()))
+    return _work(attempt.problem) > _MOST_WORK / 10 + 2 * nodes * _WORK_PER_CALL
 
 
 def _small_sizes(problem: Problem) -> Iterator[Case]:
@@ -93,16 +108,7 @@ class _Search:
         self._cache: dict[Hashable, Any] = {}
 
     def run(self) -> str | None:
-        live = self._problem.live
-        work = sum(
-            max(x.type.size, 0) + 20_000
-            for nodes in live.values()
-            for n in nodes
-            if not n.is_start and n.op_type not in _FREE
-            for x in n.outputs
-            if x.node not in self._problem.written and not _is_write(n)
-        )
-        if 2 * work > _MOST_WORK:
+        if 2 * (work := _work(self._problem)) > _MOST_WORK:
             raise _NoRun
         data = [x for nodes in self._starts.values() for node in nodes if (x := _data(node)) and x.origin]
         sources = {source for x in data for source in x.origin.sources if not source.zeros}  # type: ignore[union-attr]
@@ -313,13 +319,6 @@ class _Search:
                 replace(piece, source=replace(source, dtype=dtype if not piece.casts else source.dtype, reader=reader))
             )
         return Origin(origin.shape, dtype, tuple(pieces)).read()
-
-
-_FREE = {"Transpose", "Cast", "Identity"}
-
-
-def _is_write(node: Node) -> bool:
-    return any(port.name in {own.name for own in node.proto.inputs} for port in node.proto.outputs)
 
 
 def _data(node: Node) -> TensorData | None:
