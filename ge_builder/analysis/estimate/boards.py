@@ -157,7 +157,7 @@ class _Reader:
             if outer.ranks % inner.ranks:
                 self._refuse(f"links.{outer.level}.ranks must be a multiple of links.{inner.level}.ranks")
         source = written.get("source", f"a {written['like']} with changes" if "like" in written else "")
-        return Board(str(written.get("name", name)), str(source), **figures, links=links)
+        return Board(trim(str(written.get("name") or "")) or name, str(source or ""), **figures, links=links)
 
     def _completed(self, written: Any) -> dict[str, Any]:
         """`written`, over the board that it is like."""
@@ -203,4 +203,4 @@ class _Reader:
         if not isinstance(mesh, bool):
             self._refuse(f"{prefix}mesh is {mesh!r:.60}; write true or false")
         bandwidth, latency = self._figure(table, "gb_per_s", prefix), self._figure(table, "latency_us", prefix)
-        return Link(level, str(table.get("name", level)), int(ranks), bandwidth * 1e9, latency / 1e6, mesh)
+        return Link(level, str(table.get("name") or level), int(ranks), bandwidth * 1e9, latency / 1e6, mesh)

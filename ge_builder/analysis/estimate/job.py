@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -106,7 +107,34 @@ class Setting(NamedTuple):
 
 
 def walks_of(model: Model, costs: Costs, setting: Setting) -> list[Walk]:
-    return [
-        Walk(plan, costs, Sizing(plan.graph, setting.sizes, setting.context), group_sizes, setting.imbalance)
-        for plan, group_sizes in zip(model.plans, model.group_sizes, strict=True)
-    ]
+    return [_walk(model, index, costs, setting) for index in range(len(model.plans))]
+
+
+def _walk(model: Model, index: int, costs: Costs, setting: Setting, arriving: Sequence[float] = ()) -> Walk:
+    plan = model.plans[index]
+    sizing = Sizing(plan.graph, setting.sizes, setting.context)
+    return Walk(plan, costs, sizing, model.group_sizes[index], setting.imbalance, arriving)
+
+
+def all_walks(job: Job, costs: Costs, setting: Setting) -> dict[Model, list[Walk]]:
+    """Ranks may route different numbers of tokens, and each then gets the mean of its group's rows."""
+    walks = {model: walks_of(model, costs, setting) for model in job.models}
+    for model, own in walks.items():
+        for index, walk in enumerate(own):
+            names = dict(zip(walk.plan.groups, job.names[index][model.ranks[0]], strict=True))
+            offered = [rows for _, rows in walk.offered]
+            means = {group: iter(_mean_offers(job, walks, index, names[group])) for group in dict(walk.offered)}
+            if (arriving := [next(means[group], rows) for group, rows in walk.offered]) != offered:
+                own[index] = _walk(model, index, costs, setting, arriving)
+    return walks
+
+
+def _mean_offers(job: Job, walks: Mapping[Model, Sequence[Walk]], index: int, group: str) -> list[float]:
+    members, totals = job.members[group], []
+    kinds = Counter(
+        (job.model_of[rank], job.names[index][rank].index(group)) for rank in members if group in job.names[index][rank]
+    )
+    for (model, slot), count in kinds.items():
+        name = list(model.plans[index].groups)[slot]
+        totals.append([count * rows for used, rows in walks[model][index].offered if used == name])
+    return [sum(column) / len(members) for column in zip(*totals, strict=False)]

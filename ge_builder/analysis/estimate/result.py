@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ge_builder._text import first_few
 from ge_builder.analysis.estimate.boards import Board
 from ge_builder.analysis.estimate.costs import UNKNOWN_SIZE, Costs
-from ge_builder.analysis.estimate.job import Job, Model, Setting, walks_of
+from ge_builder.analysis.estimate.job import Job, Model, Setting, all_walks, walks_of
 from ge_builder.analysis.estimate.memory import Memory, memory_of
 from ge_builder.analysis.estimate.network import Network
 from ge_builder.analysis.estimate.timeline import KINDS, Program, Track, play
@@ -85,8 +85,8 @@ class Estimate:
 
     def __init__(self, job: Job, board: Board, network: Network, setting: Setting) -> None:
         self.board, self.servers = board, network.servers
-        self._job, self._setting, self._costs = job, setting, Costs(board)
-        self._walks = {model: walks_of(model, self._costs, setting) for model in job.models}
+        self._job, self._setting = job, setting
+        self._walks = all_walks(job, Costs(board), setting)
         self._memories = {model: memory_of(walks) for model, walks in self._walks.items()}
         capacity = max(memory.capacity for memory in self._memories.values())
         if 0 < capacity < (setting.context or 0):
@@ -228,6 +228,11 @@ class Estimate:
         return sorted(listed, key=lambda item: item.reason == UNKNOWN_SIZE)
 
     @property
+    def routes_tokens(self) -> bool:
+        """Whether the graphs have a mixture of experts."""
+        return any(step.cost.routes for walks in self._walks.values() for walk in walks for step in walk.steps)
+
+    @property
     def open_sizes(self) -> list[str]:
         """The names that `sizes` could give values to, so that more nodes are counted."""
         return list({name: None for walks in self._walks.values() for walk in walks for name in walk.sizing.open})
@@ -239,7 +244,7 @@ class Estimate:
 
         walks = [walk for own in self._walks.values() for walk in own]
         found = dict.fromkeys([*self._job.assumed, *(text for walk in walks for text in walk.sizing.assumed)])
-        if any(step.cost.routes for walk in walks for step in walk.steps):
+        if self.routes_tokens:
             share = self._setting.imbalance
             uneven = f"A rank's experts get {share:g} times their even share of the tokens."
             found["Tokens are routed evenly to the experts." if share == 1 else uneven] = None

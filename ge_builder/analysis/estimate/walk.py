@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -101,8 +102,18 @@ class Walk:
     """The steps and the memory of one graph, for one choice of sizes."""
 
     def __init__(
-        self, plan: Plan, costs: Costs, sizing: Sizing, group_sizes: Mapping[str, int], imbalance: float
+        self,
+        plan: Plan,
+        costs: Costs,
+        sizing: Sizing,
+        group_sizes: Mapping[str, int],
+        imbalance: float,
+        arriving: Sequence[float] = (),
     ) -> None:
+        """`arriving` has the rows that reach this rank for each of `offered`; by default as many as it offers."""
+        self._arriving = iter(arriving)
+        self.offered: list[tuple[str, float]] = []
+        """For each exchange of the experts' counts, its group and the rows that this rank sends out."""
         self.plan, self.sizing = plan, sizing
         self._costs, self._group_sizes, self._imbalance = costs, group_sizes, imbalance
         self.steps: list[Step] = []
@@ -209,7 +220,10 @@ class Walk:
             called = node.copy()
             called.attrs["rank_size"] = ranks
         key = key, ranks, *map(id, types)
-        results = self._results(called, key, ranks, types, graph)
+        if ranks > 1 and (rows := _received_rows(node, operands)) is not None:
+            results: Sequence[TensorType] = [self._costs.interned(rows)]
+        else:
+            results = self._results(called, key, ranks, types, graph)
         routed = max((x.routed for x in present if x.routed is not None), default=None)
         key = key, self.sizing.context, routed, *map(id, results)
         if (cost := self._costs.known.get(key)) is None:
@@ -218,6 +232,9 @@ class Walk:
         if cost.left_out:
             self.left_out.append((node, cost.left_out))
         routed = cost.routes or (routed and _passed_on(routed, node, present[0], results))
+        if routed and present[0].routed and cost.calls and cost.calls[0].method.startswith("all_to_all"):
+            self.offered.append((cost.calls[0].group, routed.rows))
+            routed = routed._replace(rows=next(self._arriving, routed.rows))
         is_constant = bool(present) and not cost.calls and all(x.is_constant for x in present)
         source = present[0].block if present else None
         if cost.rearranges and source is not None and source.node is not None and not source.is_written:
@@ -264,6 +281,15 @@ class Walk:
 
 def _amount(step: Step) -> float:
     return step.cost.matmul_flops + step.cost.other_ops + step.stored + step.transient
+
+
+def _received_rows(node: Node, operands: Sequence[Held | None]) -> TensorType | None:
+    """The result of an all-to-all of rows whose counts come from routing."""
+    named = {port.name: x for (port, _), x in zip(node.input_ports(), operands, strict=False)}
+    x, counts = named.get("send_data"), named.get("recv_counts")
+    if x is None or counts is None or counts.routed is None or not (x.type.static and x.type.rank > 1):
+        return None
+    return TensorType(x.type.dtype, (math.ceil(counts.routed.rows) * math.prod(x.type.shape[1:]),))
 
 
 def _passed_on(routed: Routed, node: Node, first: Held, results: Sequence[TensorType]) -> Routed:

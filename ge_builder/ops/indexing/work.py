@@ -15,7 +15,7 @@ class Routed(NamedTuple):
 
     rows: float
     experts: int
-    """The number of experts on all ranks together."""
+    """The number of experts on all ranks together; 0 if the call does not say."""
 
 
 class Load(NamedTuple):

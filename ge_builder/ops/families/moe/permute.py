@@ -14,6 +14,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.quant.limits import above
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Routed, Work
 from ge_builder.ops.inference.rules import differ, require_integer, require_rank, require_shape
 from ge_builder.ops.lowering.emitter import Emitter, Operand
 from ge_builder.ops.lowering.forms import only_for_export
@@ -66,6 +67,9 @@ class MoeTokenPermute(Op):
         if wanted < 0:
             kept = max(copies + wanted, 0) if copies >= 0 else -1
         return [TensorType(tokens.dtype, (kept, *tokens.shape[1:])), TensorType(d.INT32, (copies,))]
+
+    def work(self, load: Load, tokens: TensorType, indices: TensorType) -> Work:
+        return Work(others=indices.size, routes=Routed(self.results[0].shape[0], 0))
 
     def index_rule(self, *operands: Any) -> IndexRule:
         return IndexRule({"tokens": "_ ..."}, {"permute_tokens": "_ ..."})

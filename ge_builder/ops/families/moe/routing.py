@@ -14,6 +14,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.quant.limits import above
 from ge_builder.ops.indexing.rule import IndexRule
+from ge_builder.ops.indexing.work import Load, Routed, Work
 from ge_builder.ops.inference.rules import (
     merge,
     product,
@@ -46,6 +47,9 @@ class MoeInitRouting(Op):
     def limits(self, x: TensorType, *others: Any) -> Iterator[str]:
         if not self.active_num and x.shape[0]:
             yield "active_num=0 leaves no rows in expanded_x; pass the number of rows of x"
+
+    def work(self, load: Load, x: TensorType, row_idx: TensorType, expert_idx: TensorType) -> Work:
+        return Work(others=expert_idx.size, routes=Routed(self.results[0].shape[0], 0))
 
     def index_rule(self, *operands: Any) -> IndexRule:
         return IndexRule({"x": "_ h"}, {"expanded_x": "_ h"})
