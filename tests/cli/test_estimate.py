@@ -6,10 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 import ge_builder
+from benchmarks._decoders import SMALL, decoder
 from ge_builder.cli import _group
 from ge_builder.es import all as ge
-from tests.support.decoders import SMALL, decoder, weightless
 from tests.support.environment import shared
+from tests.support.weightless import weightless
 
 
 def run(*arguments, status=0):

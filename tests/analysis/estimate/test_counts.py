@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import ge_builder
+from benchmarks._decoders import SMALL, decoder
 from ge_builder import estimate
 from ge_builder.error import GeWarning, InvalidValueError, PortabilityWarning, ShapeError
 from ge_builder.es import GraphBuilder
@@ -19,9 +20,9 @@ from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
 from ge_builder.parallel import Weight
 from tests.support.collectives import WORLD, branch, loop
-from tests.support.decoders import SMALL, decoder, variable, weightless
 from tests.support.environment import ROOT
 from tests.support.operators import ROWS, arrays_of, build
+from tests.support.weightless import variable, weightless
 
 GIB = 1 << 30
 USABLE = 64 * GIB - round(3.37 * GIB)

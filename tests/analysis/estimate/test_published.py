@@ -2,12 +2,13 @@
 
 import pytest
 
+from benchmarks import _decoders as decoders
+from benchmarks._decoders import decoder
 from ge_builder import estimate
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
-from tests.support import decoders
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
-from tests.support.decoders import decoder, weightless
+from tests.support.weightless import weightless
 
 GIB, MIB = 1 << 30, 1 << 20
 

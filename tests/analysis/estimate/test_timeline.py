@@ -10,7 +10,7 @@ from ge_builder.cluster import Rank, RankTable
 from ge_builder.error import Deadlock, InvalidValueError
 from ge_builder.es import all as ge
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
-from tests.support.decoders import weightless
+from tests.support.weightless import weightless
 
 N = 1 << 28
 """The bytes of the tensor."""
