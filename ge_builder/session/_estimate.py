@@ -18,6 +18,7 @@ from ge_builder.error import ArgumentTypeError, GeWarning, InvalidValueError
 from ge_builder.graph import Graph
 from ge_builder.graph._arguments import expect, expect_int, expect_ints, expect_path
 from ge_builder.graph.graph import load
+from ge_builder.session._partition import Partition
 
 _LARGEST_SIZE = 1 << 40
 
@@ -59,7 +60,7 @@ def estimate(
     network = Network(chip, world_size, None if servers is None else expect_int("servers", servers), rank_table)
     if groups is None:
         groups = getattr(next(iter(steps.values())), "groups", None)
-    job = Job({name: _ranks(ranks) for name, ranks in steps.items()}, world_size, groups)
+    job = Job({name: _ranks(ranks, setting) for name, ranks in steps.items()}, world_size, groups)
     result = Estimate(job, chip, network, setting)
     if result.unused_sizes:
         warn(f"sizes names {', '.join(map(repr, result.unused_sizes))}, which varies in no graph", GeWarning)
@@ -92,14 +93,16 @@ def _listed(graphs: Any) -> Sequence[Graph]:
         raise ArgumentTypeError(f"graphs must be a Graph or one for each rank, not {type(graphs).__name__}")
     if not graphs or isinstance(graphs, Mapping):
         raise InvalidValueError("graphs is empty, or nested too deeply; pass one graph per rank")
-    if hasattr(graphs, "alike"):
+    if isinstance(graphs, Partition):
         return graphs
     files = {path: load(path) for path in {x for x in graphs if isinstance(x, str | os.PathLike)}}
     return [files[x] if _is_one(x) and x in files else expect(f"graphs[{k}]", x, Graph) for k, x in enumerate(graphs)]
 
 
-def _ranks(graphs: Sequence[Graph]) -> Ranks:
-    return Ranks(lambda rank: graphs[rank]._graph, getattr(graphs, "alike", int))
+def _ranks(graphs: Sequence[Graph], setting: Setting) -> Ranks:
+    values = {name: size for name, size in setting.sizes.items() if isinstance(size, int)}
+    alike = graphs._alike(values) if isinstance(graphs, Partition) else range(len(graphs))
+    return Ranks(lambda rank: graphs[rank]._graph, alike)
 
 
 def _size(name: str, value: Any) -> int:

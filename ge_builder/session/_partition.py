@@ -33,6 +33,10 @@ class Partition(Sequence[Graph]):
         """The sub-groups that the graphs use. Pass its `options()` to `ge_initialize`."""
         return self._job.groups
 
+    def _alike(self, values: Mapping[str, int]) -> Sequence[int]:
+        """For each rank, the first whose graph costs the same. Nothing is built."""
+        return self._job.alike(values)
+
     def __len__(self) -> int:
         return self._job.options.ranks
 

@@ -190,7 +190,8 @@ class _Reader:
         value = table[key]
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             self._refuse(f"{prefix}{key} is {value!r:.60}; write a plain number, with no quotes and no unit")
-        if not (0 if key in _MAY_BE_ZERO else math.ulp(0)) <= float(min(value, 1e300)) <= _LARGEST_FIGURE:
+        figure: Any = value  # an int may be too large for a float
+        if not (0 if key in _MAY_BE_ZERO else math.ulp(0)) <= figure <= _LARGEST_FIGURE:
             lowest = "0 or more" if key in _MAY_BE_ZERO else "above 0"
             self._refuse(f"{prefix}{key} is {value!r:.60}; it must be {lowest}, and in the unit that its name gives")
         return float(value)

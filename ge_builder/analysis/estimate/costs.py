@@ -169,15 +169,20 @@ class Costs:
         parts = Expansion(op.node)
         if hook(parts, *op.operands([parts.stand_in(x) for x in types])) is None:
             return False
-        for node in parts.nodes:
-            if not node.is_start:
-                part, operands = op_for(node), input_types(node)
-                part.results = [value.type for value in node.outputs]
-                if all(map(is_known, (*operands, *part.results))):
-                    rule = None if part.work else factoring(part, operands, part.results)
-                    self._add(cost, part, operands, rule, load, ranks)
-                else:
-                    raise UnsupportedError(UNKNOWN_SIZE)
+        own = Cost()
+        for node in (node for node in parts.nodes if not node.is_start):
+            part, operands = op_for(node), input_types(node)
+            part.results = [value.type for value in node.outputs]
+            if not all(map(is_known, (*operands, *part.results))):
+                raise UnsupportedError(UNKNOWN_SIZE)
+            self._add(own, part, operands, None if part.work else factoring(part, operands, part.results), load, ranks)
+        if own.matmul_flops and op.index_rule is not None:  # it only equals a product, as a running sum does
+            return False
+        cost.matmul_flops += own.matmul_flops
+        cost.other_ops += own.other_ops
+        cost.product_seconds += own.product_seconds
+        cost.vector_seconds += own.vector_seconds
+        cost.calls += own.calls
         return True
 
 

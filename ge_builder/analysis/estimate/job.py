@@ -22,8 +22,8 @@ class Ranks(NamedTuple):
     """One graph on every rank."""
 
     graph: Callable[[int], Graph]
-    alike: Callable[[int], int] = int
-    """A rank whose graph differs from this one's only in its weights' elements and its groups' names."""
+    alike: Sequence[int]
+    """For each rank, the first whose graph differs only in its weights' elements and its groups' names."""
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Job:
         plans, self.names = [], []
         """For each step and rank, the rank's own name for each group of its plan."""
         for step in steps.values():
-            firsts = [step.alike(rank) for rank in range(world_size)]
+            firsts = step.alike
             of_first = {first: self._plan(step.graph(first)) for first in dict.fromkeys(firsts)}
             plans.append([of_first[first] for first in firsts])
             self.names.append([self._names(of_first[first], first, rank) for rank, first in enumerate(firsts)])

@@ -39,7 +39,7 @@ def write_plot(estimate: Estimate, path: str | os.PathLike[str]) -> None:
 
     ranks = report.alike_ranks(estimate)
     steps = [(name, step, report.longest_scopes(step)) for name, step in estimate.steps.items()]
-    heights = [1.2 + 0.3 * len(rows) for rows in (ranks, *(scopes for _, _, scopes in steps))]
+    heights = [1.2 + 0.3 * rows for rows in (len(ranks), *(len(scopes) for _, _, scopes in steps))]
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}):
         figure = Figure(figsize=(10, sum(heights)), layout="constrained")
         memory, *times = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]

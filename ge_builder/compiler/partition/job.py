@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ge_builder._text import first_few
@@ -13,7 +13,7 @@ from ge_builder.compiler.partition.dispatch import MixtureEmitter, place_experts
 from ge_builder.compiler.partition.emit import Plan
 from ge_builder.compiler.partition.experts import fold_mixtures
 from ge_builder.compiler.partition.fusing import fuse_matmuls
-from ge_builder.compiler.partition.layouts import Place
+from ge_builder.compiler.partition.layouts import Place, places
 from ge_builder.compiler.partition.model import Model
 from ge_builder.compiler.partition.prepare import allow_norms, open_norms, working_copy
 from ge_builder.compiler.partition.stages import StageBuilder, assign_stages
@@ -22,9 +22,11 @@ from ge_builder.compiler.partition.tensor import choose_ways
 from ge_builder.error import ShardingError
 from ge_builder.exchange.layout import Axis, Groups
 from ge_builder.exchange.signature import WORLD_GROUP
-from ge_builder.ir import Graph, TensorData, Value
+from ge_builder.ir import Graph, TensorData, Value, sizes
 
 MOST_RANKS = 1 << 16
+_MOST_UNSTAGED = 32
+_SHARING: tuple[Axis, ...] = ("tensor", "data")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +75,10 @@ class Job:
             pinned(Model(self.graphs), options.pins)
         self.data_plan = self._plan_data() if options.data > 1 else None
         self._shares: dict[int, tuple[list[Graph], Plan | None]] = {}
+        self._unstaged: dict[tuple[int, int], Graph] = {}
+        self._axes: dict[object, Axis] = {
+            self.layout.of(rank, axis).name: axis for axis in _SHARING for rank in range(options.ranks)
+        }
         self.share(0)
         self.groups = self._groups()
 
@@ -149,10 +155,37 @@ class Job:
         return Plan(model, ways, sums, scattered)
 
     def graph(self, number: int, rank: int) -> Graph:
-        graph = self.all_stages(number, rank)
-        if self.options.pipeline > 1:
-            graph = self.stage(graph, rank)
+        if self.options.pipeline == 1:
+            graph = self.all_stages(number, rank)
+        else:
+            graph = self.stage(self._uncut(number, self.layout.of(rank, "pipeline").ranks[0]), rank)
+        # The graph may stem from one that was made for another rank, with the names of that rank's groups.
+        for node in graph.all_nodes():
+            if "group" in node.proto.attr and (axis := self._axes.get(node.attrs.get("group"))):
+                node.attrs["group"] = self._group(rank, axis)[0]
         return graph
+
+    def _uncut(self, number: int, first: int) -> Graph:
+        """The graph that all stages of the pipeline of rank `first` are cut from."""
+        if (number, first) not in self._unstaged:
+            if len(self._unstaged) >= _MOST_UNSTAGED:
+                self._unstaged.clear()
+            self._unstaged[number, first] = self.all_stages(number, first)
+        return self._unstaged[number, first]
+
+    def alike(self, values: Mapping[str, int]) -> list[int]:
+        """For each rank, the first whose graphs have the same operators and shapes, given these values of sizes."""
+        tensor, stride = self.options.tensor, self.options.tensor * self.options.pipeline
+        replicas = _alike_places(self.data_plan, self.options.data, values, False)
+        peers = {
+            replica: _alike_places(self.share(replica * stride)[1], tensor, values, True) for replica in set(replicas)
+        }
+        return [
+            replica * stride + stage * tensor + peer
+            for replica in replicas
+            for stage in range(self.options.pipeline)
+            for peer in peers[replica]
+        ]
 
     def all_stages(self, number: int, rank: int) -> Graph:
         graphs, plan = self.share(rank)
@@ -171,6 +204,22 @@ class Job:
         graph = StageBuilder(all_stages, *place, group, self._links(rank)).graph()
         graph.edited()
         return graph
+
+
+def _alike_places(plan: Plan | None, size: int, values: Mapping[str, int], first_differs: bool) -> list[int]:
+    """For each rank of a group, the first with as many units of every cut. A sum's first rank may add its bias."""
+    if plan is None:
+        return [0] * size
+    layouts = {*plan.scattered.values(), *(x for way in plan.ways.values() for x in (*way.operands, *way.results))}
+    cuts = {cut.levels for layout in layouts for _, cut in layout or ()}
+    cuts |= {(sizes.number_of(step.node.outputs[0].type.shape[0]),) for step in plan.model.mixtures}
+    firsts: dict[Hashable, int] = {}
+
+    def shares(place: Place) -> Iterator[Hashable]:
+        for levels in cuts:
+            yield sizes.number_of(sizes.evaluated(sizes.size_of(place.count(levels)), values)), place.is_copy(levels)
+
+    return [firsts.setdefault((first_differs and not x.rank, *shares(x)), x.rank) for x in places(size)]
 
 
 def pinned(model: Model, pins: Mapping[str, int | None]) -> dict[Value, int | None]:

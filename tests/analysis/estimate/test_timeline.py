@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from ge_builder import Groups, estimate
+from benchmarks._decoders import SMALL, decoder
+from ge_builder import Groups, check, estimate, partition
 from ge_builder.cluster import Rank, RankTable
 from ge_builder.error import Deadlock, InvalidValueError
 from ge_builder.es import all as ge
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
-from tests.support.weightless import weightless
+from tests.support.weightless import variable, weightless
 
 N = 1 << 28
 """The bytes of the tensor."""
@@ -131,23 +132,32 @@ def test_stages_wait_for_each_other_and_the_trace_shows_it():
     assert waited >= (PRODUCT + summing) * 1e6 * 0.999
 
 
-class Replicas(list):
-    """Ranks that say which of them are alike, as those of `partition` do."""
+@pytest.mark.parametrize(
+    ("ranks", "options", "built"),
+    [(30, {"pipeline": 2, "data": 5}, 12), (32, {"data": 8}, 4), (4, {"sequence": True}, 3)],
+)
+def test_a_partitions_ranks_that_are_alike_are_built_once_and_give_the_same_figures(ranks, options, built):
+    """With 30 ranks the heads and the batch are uneven, and some groups straddle two servers."""
+    graph = decoder(SMALL._replace(layers=1), batch=8, tokens="tokens")
+    parts = partition(graph, ranks, **options)
+    found = estimate(parts, sizes={"tokens": 16})
+    assert len(parts._graphs) <= built
+    assert found.ranks == estimate(list(parts), groups=parts.groups, sizes={"tokens": 16}).ranks
+    assert not found.not_counted and check(parts).ok
 
-    def __getitem__(self, rank):
-        self.read.add(rank)
-        return super().__getitem__(rank)
 
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_placed_experts_share_the_rows_whoever_routed_them(tokens):
+    def layer(x):
+        ids = x.get_owner_builder().create_input(1, data_type=np.int32, shape=[tokens, 4])
+        rows, order, ends, _ = ge.MoeInitRoutingV2(x, ids, expert_num=16, expert_tokens_count_or_cumsum_flag=1)
+        lists = [rows], [variable(x, "w", 16, 256, 256)], [], [], [], [], []
+        (y,) = ge.GroupedMatmul(*lists, ends.astype(np.int64), None, split_item=3, group_type=0, y_num=1)
+        return ge.MoeFinalizeRoutingV2(y, order, scales=ids.astype(np.float16), drop_pad_mode=2)
 
-def test_ranks_that_are_alike_are_read_once_and_give_the_same_figures():
-    groups = Groups(tensor=3, pipeline=2, data=5)  # some groups straddle two servers
-    graphs = stages(groups, [1, 2])
-    ranks = Replicas(graphs)
-    ranks.read, ranks.groups, ranks.alike = set(), groups, lambda rank: rank % 6 // 3 * 3
-    found = estimate(ranks)
-    assert ranks.read == {0, 3}
-    assert found.ranks == estimate(graphs, groups=groups).ranks
-    assert len({rank.seconds for rank in found.ranks}) > 3
+    found = estimate(partition(weightless(layer, [tokens, 256]), 4, experts=True))
+    assert [rank.matmul_flops for rank in found.ranks] == [2 * tokens * 256 * 256] * 4
+    assert [rank.weight_bytes // 1024 for rank in found.ranks] == [512] * 4 and not found.not_counted
 
 
 def test_groups_are_assumed_or_checked():
