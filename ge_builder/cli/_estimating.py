@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+STEP_OPTIONS = {"sizes": None, "context": None, "servers": None, "rank_table": None, "imbalance": 1.0}
+"""The names and defaults of those that `step_options` adds."""
 
 
 def _sizes(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, int | list[int]]:

@@ -11,6 +11,7 @@ import click
 
 from ge_builder._files import write_atomically
 from ge_builder._text import printable_lines
+from ge_builder.cli._estimating import STEP_OPTIONS, step_options
 
 if TYPE_CHECKING:
     from ge_builder.graph import Graph
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _COUNT = click.IntRange(1)
 _GRAPH_SUFFIXES = (".air", ".onnx", ".pbtxt", ".txt", ".pb")
+_USUAL_PROMPT = 2048
 _CARDS = 8
 """The cards of one server, in the rank table."""
 
@@ -47,6 +49,9 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 @click.option("--capacity", type=_COUNT, metavar="N", help="The tokens that a transformers model's cache holds.")
 @click.option("--dtype", help="A transformers model's dtype, such as float16.")
 @click.option("--no-weights", is_flag=True, help="Read only a transformers model's config.json.")
+@click.option("--board", metavar="NAME|FILE", help="Also print the estimate for this board, such as 910B3.")
+@click.option("--search", is_flag=True, help="Only rank the mixes of parallelism, by their estimates.")
+@step_options
 def command(
     models: tuple[str, ...],
     ranks: int,
@@ -55,6 +60,8 @@ def command(
     capacity: int | None,
     dtype: str | None,
     no_weights: bool,
+    board: str | None,
+    search: bool,
     **options: Any,
 ) -> None:
     """Derive each rank's graph, prove it, and print the plan and the verdict.
@@ -64,11 +71,19 @@ def command(
     """
     import ge_builder
 
+    step = {name: options.pop(name) for name in STEP_OPTIONS}
+    _require_usable(board, search, step, output, options)
     importing = {"batch": batch, "capacity": capacity, "dtype": dtype, "weights": False if no_weights else None}
     graphs = _graphs(models, {name: x for name, x in importing.items() if x is not None}, options["data"])
+    if board is not None or search:
+        step["sizes"] = _with_prompt(graphs, step["sizes"])
+    if search:
+        _search(_by_name(graphs, graphs), ranks, board or "910B3", step, options)
+        return
     if output is not None:
         _require_no_other_ranks(output, graphs, ranks)
     results = dict(zip(graphs, ge_builder.partition(list(graphs.values()), ranks, **options), strict=True))
+    estimate = None if board is None else ge_builder.estimate(_by_name(graphs, results), board, **step)
     verdicts = set()
     for prefix, graph in graphs.items():
         click.echo(f"{results[prefix]}\n")
@@ -81,8 +96,56 @@ def command(
         click.echo(
             "The proof is undecided: it found no mistake, but the ranks are not proved. Compare a run with one rank's."
         )
+    if estimate is not None:
+        click.echo(f"{estimate}\n")
     if output is not None:
         _write(output, results, ranks)
+
+
+def _require_usable(
+    board: str | None, search: bool, step: Mapping[str, Any], output: Path | None, options: Mapping[str, Any]
+) -> None:
+    """Refuse flags that would have no effect, and a wrong board, before the model is read."""
+    from ge_builder.analysis.estimate.boards import board_of
+
+    if search and (output or options["experts"] or options["pipeline"] * options["data"] > 1):
+        raise click.UsageError("--search tries --pipeline, --data and --experts itself, and writes nothing to -o")
+    if board is not None:
+        board_of(board)
+    elif not search and any(value and value != STEP_OPTIONS[name] for name, value in step.items()):
+        raise click.UsageError("--size, --context, --servers, --rank-table and --imbalance need --board or --search")
+
+
+def _by_name(graphs: Mapping[str, Graph], items: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix.removesuffix("_") or graphs[prefix].name: item for prefix, item in items.items()}
+
+
+def _with_prompt(graphs: Mapping[str, Graph], sizes: dict[str, Any]) -> dict[str, Any]:
+    """A language model's prompt fills its cache, up to a usual length, unless a size is given."""
+    import ge_builder
+
+    if sizes or list(graphs) != ["prefill_", "decode_"]:
+        return sizes
+    (step,) = ge_builder.estimate(graphs["decode_"]).steps.values()
+    tokens = min(step.context or _USUAL_PROMPT, _USUAL_PROMPT)
+    click.echo(f"The estimate takes a prompt of {tokens} tokens; --size tokens=N sets another.\n")
+    return {"tokens": tokens}
+
+
+def _search(
+    graphs: Mapping[str, Graph], ranks: int, board: str, step: Mapping[str, Any], options: Mapping[str, Any]
+) -> None:
+    from ge_builder.analysis.estimate.report import as_text
+    from ge_builder.session._search import ranking, trials
+
+    shared = {name: options[name] for name in ("sequence", "pins", "fused")}
+    tried = []
+    for trial in trials(graphs, ranks, board, step, shared):
+        tried.append(trial)
+        click.echo(f"tried {trial.mix}", err=True)
+    click.echo(as_text(ranking(tried)))
+    if all(trial.estimate is None for trial in tried):
+        raise SystemExit(1)
 
 
 def _graphs(models: Sequence[str], importing: dict[str, Any], data: int) -> dict[str, Graph]:

@@ -10,7 +10,7 @@ from benchmarks._decoders import SMALL, decoder
 from ge_builder.cli import _group
 from ge_builder.es import all as ge
 from tests.support.environment import shared
-from tests.support.weightless import weightless
+from tests.support.paper_graphs import variable, weightless
 
 
 def run(*arguments, status=0):
@@ -60,8 +60,9 @@ def test_ges_own_files():
         json.loads(run("estimate", folder / name, "-n", 2, "--json").stdout)
         for name in ("hcom_tp.air", "ge_proto_00000000_graph_0_hcom_tp.txt")
     )
-    assert air["ranks"] == text["ranks"] and not air["not_counted"]
-    assert air["ranks"][0]["matmul_flops"] > 0 and air["ranks"][0]["sent_bytes"]["HCCS"] > 0
+    assert air["ranks"][0]["matmul_flops"] > text["ranks"][0]["matmul_flops"] > 0
+    assert air["ranks"][0]["sent_bytes"]["HCCS"] == 256 << 10 and not air["not_counted"]
+    assert text["not_counted"][0]["operator"] == "Reshape"  # the dump leaves out its constant
 
 
 def test_an_unknown_operator_is_listed():
@@ -85,3 +86,26 @@ def test_names_stay_text():
     for page in (ElementTree.fromstring(found._repr_html_()), ElementTree.parse("plot.svg").getroot()):
         assert "".join(page.itertext()).count(r"<img src=x onerror=alert(1)> $a^$ \x1b[2J") == 3
     assert "\x1b" not in str(found)
+
+
+def test_partition_prints_the_estimate_of_the_files_that_it_writes():
+    decoder(SMALL._replace(layers=1), batch=2).save_to_air("model.air")
+    printed = run("partition", "model.air", "-n", 4, "--data", 2, "--board", "910B4", "-o", "out").stdout
+    assert "4 x 910B4: fits" in printed and run("estimate", "out", "--board", "910B4").stdout in printed
+    assert "need --board" in run("partition", "model.air", "-n", 2, "--context", 8, status=2).stderr
+    assert "no board '910X'" in run("partition", "model.air", "-n", 2, "--board", "910X", status=1).stderr
+
+
+def test_search_ranks_the_mixes_that_fit_and_explains_the_others():
+    def layers(x):
+        for index in range(4):  # of 32 GiB each
+            x = ge.Relu(x @ variable(x, f"up{index}", 16384, 1 << 19)) @ variable(x, f"down{index}", 1 << 19, 16384)
+        return x
+
+    weightless(layers, [4, 16384]).save_to_air("model.air")
+    lines = run("partition", "model.air", "-n", 4, "--search").stdout.splitlines()
+    assert lines[0].startswith("3 of 6 mixes fit")
+    assert [line.split("  ")[1] for line in lines[2:5]] == ["tensor 4", "tensor 2 x pipeline 2", "pipeline 4"]
+    assert lines[-1] == "  data 4: a rank's weights alone are at least 128.00 GiB, of 60.63 GiB"
+    assert "0 of 3 mixes fit" in run("partition", "model.air", "-n", 2, "--search", status=1).stdout
+    assert "writes nothing" in run("partition", "model.air", "-n", 2, "--search", "-o", "out", status=2).stderr

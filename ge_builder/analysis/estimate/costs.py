@@ -110,8 +110,8 @@ class Costs:
             cost.left_out = UNKNOWN_SIZE
         elif op.passes_on:
             return Cost(aliases={slot: slot for slot in range(len(results))}, is_view=True)
-        elif results and all(y.value is not None for y in results) and not op.has_effect:
-            return cost  # arithmetic on shapes, which the host does
+        elif results and all(y.value is not None or not y.size for y in results) and not op.has_effect:
+            return cost  # nothing, or arithmetic on shapes, which the host does
         else:
             try:
                 check_attrs(op)
@@ -149,7 +149,7 @@ class Costs:
             work = op.work(load, *op.operands(types))
             if work.exchanged is not None:
                 cost.calls.append(Call("all_to_all", op.group, bytes_of(work.exchanged)))
-        elif rule is not None and rule.rule.product:
+        elif rule is not None and rule.rule.product and len(rule.linear) > 1:
             work = _product(rule, types)
         elif (hook := op.expand or op.decompose) is not None and self._add_parts(cost, op, hook, types, load, ranks):
             return work
@@ -169,20 +169,12 @@ class Costs:
         parts = Expansion(op.node)
         if hook(parts, *op.operands([parts.stand_in(x) for x in types])) is None:
             return False
-        own = Cost()
         for node in (node for node in parts.nodes if not node.is_start):
             part, operands = op_for(node), input_types(node)
             part.results = [value.type for value in node.outputs]
             if not all(map(is_known, (*operands, *part.results))):
                 raise UnsupportedError(UNKNOWN_SIZE)
-            self._add(own, part, operands, None if part.work else factoring(part, operands, part.results), load, ranks)
-        if own.matmul_flops and op.index_rule is not None:  # it only equals a product, as a running sum does
-            return False
-        cost.matmul_flops += own.matmul_flops
-        cost.other_ops += own.other_ops
-        cost.product_seconds += own.product_seconds
-        cost.vector_seconds += own.vector_seconds
-        cost.calls += own.calls
+            self._add(cost, part, operands, None if part.work else factoring(part, operands, part.results), load, ranks)
         return True
 
 

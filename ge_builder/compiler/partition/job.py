@@ -206,8 +206,8 @@ class Job:
         return graph
 
 
-def _alike_places(plan: Plan | None, size: int, values: Mapping[str, int], first_differs: bool) -> list[int]:
-    """For each rank of a group, the first with as many units of every cut. A sum's first rank may add its bias."""
+def _alike_places(plan: Plan | None, size: int, values: Mapping[str, int], ends_differ: bool) -> list[int]:
+    """For each rank of a group, the first with as many units of every cut. The ends of a lookup mask fewer indices."""
     if plan is None:
         return [0] * size
     layouts = {*plan.scattered.values(), *(x for way in plan.ways.values() for x in (*way.operands, *way.results))}
@@ -217,9 +217,12 @@ def _alike_places(plan: Plan | None, size: int, values: Mapping[str, int], first
 
     def shares(place: Place) -> Iterator[Hashable]:
         for levels in cuts:
-            yield sizes.number_of(sizes.evaluated(sizes.size_of(place.count(levels)), values)), place.is_copy(levels)
+            yield sizes.number_of(sizes.evaluated(sizes.size_of(place.share(levels)), values)), place.is_copy(levels)
 
-    return [firsts.setdefault((first_differs and not x.rank, *shares(x)), x.rank) for x in places(size)]
+    return [
+        firsts.setdefault((x.rank if ends_differ and x.rank in (0, size - 1) else -1, *shares(x)), x.rank)
+        for x in places(size)
+    ]
 
 
 def pinned(model: Model, pins: Mapping[str, int | None]) -> dict[Value, int | None]:

@@ -8,7 +8,7 @@ import pytest
 from ge_builder import estimate
 from ge_builder.error import InvalidValueError
 from ge_builder.es import all as ge
-from tests.support.weightless import weightless
+from tests.support.paper_graphs import weightless
 
 OWN = 'name = "机房 A"\nlike = "910B4"\nmemory_gib = 48\n\n[links.network]\ngb_per_s = 12.5\n'
 

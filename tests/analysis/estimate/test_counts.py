@@ -22,7 +22,7 @@ from ge_builder.parallel import Weight
 from tests.support.collectives import WORLD, branch, loop
 from tests.support.environment import ROOT
 from tests.support.operators import ROWS, arrays_of, build
-from tests.support.weightless import variable, weightless
+from tests.support.paper_graphs import variable, weightless
 
 GIB = 1 << 30
 USABLE = 64 * GIB - round(3.37 * GIB)

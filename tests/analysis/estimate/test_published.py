@@ -8,7 +8,7 @@ from ge_builder import estimate
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType as DT
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
-from tests.support.weightless import weightless
+from tests.support.paper_graphs import weightless
 
 GIB, MIB = 1 << 30, 1 << 20
 

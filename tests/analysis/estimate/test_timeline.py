@@ -11,7 +11,7 @@ from ge_builder.cluster import Rank, RankTable
 from ge_builder.error import Deadlock, InvalidValueError
 from ge_builder.es import all as ge
 from tests.support.collectives import WORLD, after, all_reduce, receive, send
-from tests.support.weightless import variable, weightless
+from tests.support.paper_graphs import variable, weightless
 
 N = 1 << 28
 """The bytes of the tensor."""
@@ -134,7 +134,7 @@ def test_stages_wait_for_each_other_and_the_trace_shows_it():
 
 @pytest.mark.parametrize(
     ("ranks", "options", "built"),
-    [(30, {"pipeline": 2, "data": 5}, 12), (32, {"data": 8}, 4), (4, {"sequence": True}, 3)],
+    [(30, {"pipeline": 2, "data": 5}, 12), (32, {"data": 8}, 4), (4, {"sequence": True}, 4)],
 )
 def test_a_partitions_ranks_that_are_alike_are_built_once_and_give_the_same_figures(ranks, options, built):
     """With 30 ranks the heads and the batch are uneven, and some groups straddle two servers."""
