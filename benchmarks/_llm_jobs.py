@@ -16,11 +16,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from benchmarks._report import ROOT
 from ge_builder import comm
+from ge_builder.session import Session
 
 TEXT = (
     "Four score and seven years ago our fathers brought forth on this continent, a new nation, conceived in Liberty, "
@@ -97,11 +99,12 @@ def ours(folder: str, width: str, capacity: str) -> None:
     from ge_builder.ir.dtypes import to_numpy
 
     generate.say = lambda text: None
-    graphs, build = [], generate.build  # type: ignore[attr-defined]
-    generate.build = lambda *settings: graphs.append(build(*settings)) or graphs[-1]  # type: ignore
-    dtype, options = (width, {}) if width in generate.DTYPES else ("float16", {"quantize": width})
-    model = generate.Model(Checkpoint(folder), generate.DTYPES[dtype], int(capacity), **options)  # type: ignore
-    variables = [node for node in graphs[-1].get_all_nodes() if node.type == "Variable" and "weight" in node.name]
+    dtype, mode = (width, None) if width in generate.DTYPES else ("float16", width)
+    with mock.patch.object(Session, "add_graph", autospec=True, side_effect=Session.add_graph) as added:
+        model = generate.Model(Checkpoint(folder), generate.DTYPES[dtype], int(capacity), quantize=mode)
+    variables = [
+        node for node in added.call_args.args[2].get_all_nodes() if node.type == "Variable" and "weight" in node.name
+    ]
     descs = [node.get_output_desc(0) for node in variables]
     shard = sum(math.prod(desc.shape) * to_numpy(desc.data_type).itemsize for desc in descs)
     weights = int(comm.world().all_reduce(np.array(shard)))
