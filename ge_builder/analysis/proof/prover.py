@@ -18,7 +18,7 @@ from ge_builder.analysis.proof.attempt import Attempt, Stuck
 from ge_builder.analysis.proof.blame import Blame, Examiner, Mistake
 from ge_builder.analysis.proof.calls import Mismatch
 from ge_builder.analysis.proof.cases import Case
-from ge_builder.analysis.proof.choices import Choices
+from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import ancestors
 from ge_builder.analysis.proof.lookups import OutOfRange
@@ -155,8 +155,12 @@ class _Prover:
         """An attempt that proves the case, cases to prove in its place, or the verdict."""
         choices = self._choices = Choices(self._choices)
         best, witness = None, None
-        for way in sorted(_ways(problem), key=lambda way: way != self._way):
-            failure = self._attempt(problem, way, choices)
+        ways = sorted(_ways(problem), key=lambda way: way != self._way)
+        # Looking for other places of the ranks' arrays is slow, so every way is tried without that first.
+        for way, with_arrays in [*((way, False) for way in ways), *((way, True) for way in ways)]:
+            if with_arrays and not (best and best.blame and any(self._other_choices(best, choices, True))):
+                break
+            failure = self._attempt(problem, way, choices, with_arrays)
             attempt = failure.attempt
             if attempt.proved:
                 self._way = way
@@ -172,13 +176,13 @@ class _Prover:
         assert best is not None
         return self._verdict(best, witness or self._witness(best))
 
-    def _attempt(self, problem: Problem, way: Way, choices: Choices) -> _Failure:
+    def _attempt(self, problem: Problem, way: Way, choices: Choices, with_arrays: bool) -> _Failure:
         """An attempt, after other choices near each failure were tried for as long as one got further."""
         best, tries = self._examined(problem, way, choices), self._retries
         improved = True
         while improved and best.blame is not None:
             improved = False
-            for site, number in self._other_choices(best, choices):
+            for site, number in self._other_choices(best, choices, with_arrays):
                 if tries <= 0:
                     return best
                 before, choices.taken[site] = choices.taken.get(site, 0), number
@@ -197,9 +201,9 @@ class _Prover:
         return _Failure(attempt, examiner.blame(), examiner)
 
     @staticmethod
-    def _other_choices(failure: _Failure, choices: Choices) -> Iterator[tuple[object, int]]:
+    def _other_choices(failure: _Failure, choices: Choices, with_arrays: bool) -> Iterator[tuple[object, int]]:
         assert failure.blame is not None
-        near = suspects(failure.blame.held)
+        near = [site for site in suspects(failure.blame.held) if with_arrays or not isinstance(site, WeightSite)]
         outputs = [site for site in choices.sites if isinstance(site, tuple) and site[:1] == ("output",)]
         for site in dict.fromkeys([*near, *outputs]):
             for number in range(32) if site in choices.sites else ():

@@ -23,6 +23,8 @@ from ge_builder.ir import Array, Node, TensorData
 from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.origin import Origin, Piece, WeightSource
 
+_MOST_FOUND_TWICE = 1 << 14
+"""A larger array that is found whole is not looked for anywhere else."""
 Reader = Callable[[], Array | None]
 
 
@@ -84,13 +86,16 @@ class Catalogue:
     def _as_copy(self, array: Array) -> Box | None:
         return next((box for x in self._by_summary.get(_summary(array), ()) if (box := copy_of(array, x))), None)
 
-    def places(self, array: Array, name: str) -> Iterator[list[Box]]:
+    def places(self, array: Array, name: str, *, small_only: bool) -> Iterator[list[Box]]:
+        """The ways to make up an array. One of equal elements fits at so many places that it is `small_only`."""
         sources = (x for x in self.entries.values() if x.key in self._uses and math.prod(x.shape) == array.size)
         namesakes = (box for x in sources if x.name == name and (box := copy_of(array, x)))
         if box := self._as_copy(array) or next(namesakes, None):
             yield [box]
+            if array.size > _MOST_FOUND_TWICE:
+                return
         # Ranks use their weights in the one-rank graph's order, so the search goes on from the latest find.
-        listed = list(self.entries.values())
+        listed = [x for x in self.entries.values() if not small_only or math.prod(x.shape) <= _MOST_FOUND_TWICE]
         near = sorted(range(len(listed)), key=lambda k: (listed[k].name != name, abs(k - self._cursor - 0.6)))
         for boxes in places(array, [listed[k] for k in near]):
             self._cursor = max((listed.index(x.entry) for x in boxes if x.entry), default=self._cursor)
@@ -208,7 +213,7 @@ class Weights:
             yield numbers
         if numbers and array.size == 1 and not numbers[0].error and not likely_a_part:
             return  # a plain number such as 0, 1 or 0.5 is what it is
-        for boxes in self._catalogue.places(array, name):
+        for boxes in self._catalogue.places(array, name, small_only=numbers is not None):
             if not numbers or any(box.entry for box in boxes):
                 yield boxes
         if numbers and likely_a_part:
