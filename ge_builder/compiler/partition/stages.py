@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -108,6 +110,54 @@ def _balanced(places: Sequence[int], before: np.ndarray, count: int) -> tuple[fl
     return max(loads[a, b] for a, b in itertools.pairwise([0, *path])), [int(ends[k]) for k in path[:-1]]
 
 
+class _Hop(NamedTuple):
+    """A tensor's way from one stage to the next."""
+
+    x: Value
+    sender: int
+    tag: int
+
+
+class _Cutting:
+    """What each stage of a graph runs and passes on. It is worked out once, so a stage costs only its own nodes."""
+
+    def __init__(self, whole: Graph) -> None:
+        self.stages: dict[Node, int] = {}
+        """The stage of each node that has one. The others are copied to every stage that needs them."""
+        self.hops: dict[Node, list[_Hop]] = {}
+        """The transfers that come just before a node."""
+        self._positions = {node: k for k, node in enumerate(whole.ordered())}
+        self._involved: dict[int, set[Node]] = defaultdict(set)
+        self._everywhere = [*whole.inputs, *(whole.net_output.predecessors() if whole.net_output else whole.nodes)]
+        reach: dict[Value, int] = {}
+        tags = itertools.count()
+        for node in (node for node in self._positions if not node.is_net_output):
+            earlier = [self.stages[before] for before in node.predecessors() if before in self.stages]
+            if STAGE in node.attrs or earlier or (not node.is_start and op_for(node).has_effect):
+                stage = self.stages[node] = max([node.attrs.get(STAGE, 0), *earlier])
+                self._involved[stage].add(node)
+                for x in (x for x in node.inputs if x is not None and x.node in self.stages):
+                    for sender in range(reach.get(x, self.stages[x.node]), stage):
+                        reach[x] = sender + 1
+                        self.hops.setdefault(node, []).append(_Hop(x, sender, next(tags)))
+                        self._involved[sender].add(node)
+            elif not node.is_start and op_for(node).aliases:
+                self._everywhere.append(node)
+
+    def nodes(self, stage: int) -> list[Node]:
+        """In running order: the stage's nodes, those without a stage that it needs, and those that it sends for."""
+        found = set(self._involved[stage])
+        pending = [*self._everywhere, *(x for node in found if self.stages[node] == stage for x in node.predecessors())]
+        for node in pending:
+            if node not in found and node not in self.stages:
+                found.add(node)
+                pending += node.predecessors()
+        return sorted(found, key=self._positions.__getitem__)
+
+
+_cuttings: WeakKeyDictionary[Graph, _Cutting] = WeakKeyDictionary()
+
+
 class StageBuilder:
     """Takes one stage out of a rank's graph of all stages.
 
@@ -119,25 +169,23 @@ class StageBuilder:
     def __init__(self, whole: Graph, stage: int, count: int, group: str, links: Sequence[str]) -> None:
         self.whole, self.stage, self.count, self.group, self.links = whole, stage, count, group, links
         self.editor = RankEditor(whole, f"stage{stage}")
-        self._stages: dict[Node, int] = {}
-        """The stage of each node that has one. The others are copied to every stage that needs them."""
-        self._reach: dict[Value, int] = {}
+        if whole not in _cuttings:
+            _cuttings[whole] = _Cutting(whole)
+        self._cutting = _cuttings[whole]
+        self._stages = self._cutting.stages
         self._own: dict[Value, Value] = {}
         self._twins: dict[Node, Node] = {}
         self._transfers: list[Node] = []
-        self._tags = itertools.count()
 
     def graph(self) -> Graph:
         editor, end = self.editor, self.whole.net_output
-        for node in self.whole.ordered():
+        for node in self._cutting.nodes(self.stage):
             editor.source, editor.scope = node.source, node.scope
-            if node is end:
-                continue
-            earlier = [self._stages[before] for before in node.predecessors() if before in self._stages]
-            if STAGE in node.attrs or earlier or (not node.is_start and op_for(node).has_effect):
-                stage = self._stages[node] = max([node.attrs.get(STAGE, 0), *earlier])
-                for x in filter(None, node.inputs):
-                    self._bring(x, stage)
+            for x, sender, tag in self._cutting.hops.get(node, ()):
+                if self.stage == sender:
+                    self._pass(self._own[x], x, sender, tag)
+                elif self.stage == sender + 1:
+                    self._own[x] = self._pass(None, x, sender, tag)
             if self._stages.get(node, self.stage) == self.stage:
                 self._copy(node)
         if end is not None:
@@ -162,16 +210,6 @@ class StageBuilder:
         self._own.update(zip(node.outputs, twin.outputs, strict=True))
         if node.is_input:
             self.editor.sizer.notice(twin.outputs[0])
-
-    def _bring(self, x: Value, stage: int) -> None:
-        if x.node not in self._stages:
-            return
-        for sender in range(self._reach.get(x, self._stages[x.node]), stage):
-            self._reach[x], tag = sender + 1, next(self._tags)
-            if self.stage == sender:
-                self._pass(self._own[x], x, sender, tag)
-            elif self.stage == sender + 1:
-                self._own[x] = self._pass(None, x, sender, tag)
 
     def _pass(self, own: Value | None, x: Value, sender: int, tag: int) -> Value:
         """Send `own` to the next stage, or with None receive it."""
