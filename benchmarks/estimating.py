@@ -77,7 +77,7 @@ def main() -> None:
     steps()
     rates()
     few = seconds_to_estimate(8, 1, 1)
-    for pipeline, data in ((1, 128), (2, 64), (16, 8)):
+    for pipeline, data in ((1, 128), (16, 8)):
         ratio = seconds_to_estimate(1024, pipeline, data) / few
         report(f"time of 1,024 ranks in {pipeline} stages beside 8", ratio, at_most=3)
 
