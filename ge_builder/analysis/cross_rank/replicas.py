@@ -16,7 +16,7 @@ from ge_builder.ir import Graph, Node, TensorData, Value
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.registry import operators
 
-Call: TypeAlias = tuple[str, int]
+Ordinal: TypeAlias = tuple[str, int]
 """A group's name, and how many of its collectives come before this one."""
 _Pair: TypeAlias = tuple[Node, Node]
 _ALIKE_AFTER = {"all_reduce", "all_gather", "all_gather_v", "broadcast"}
@@ -33,9 +33,9 @@ class Sameness(enum.IntEnum):
 class Replicas:
     def __init__(self, graphs: Sequence[Graph], sites: Sequence[Sites]) -> None:
         self._graphs = graphs
-        self.calls: list[dict[Call, Collective]] = [_numbered(own) for own in sites]
+        self.calls: list[dict[Ordinal, Collective]] = [_numbered(own) for own in sites]
         """Each rank's collectives, up to the first of their group that depends on the data."""
-        self._numbers: dict[int, dict[Node, tuple[Call, Collective]]] = {}
+        self._numbers: dict[int, dict[Node, tuple[Ordinal, Collective]]] = {}
         self._written: dict[int, set[Node]] = {}
         self._known: dict[tuple[int, int], dict[_Pair, Sameness]] = {}
 
@@ -81,7 +81,7 @@ class Replicas:
             return Sameness.UNKNOWN
         return sorted(pairs, key=lambda pair: not pair[0].is_start)
 
-    def _call_of(self, rank: int, node: Node) -> tuple[Call | None, Collective | None]:
+    def _call_of(self, rank: int, node: Node) -> tuple[Ordinal | None, Collective | None]:
         if rank not in self._numbers:
             self._numbers[rank] = {op.node: (call, op) for call, op in self.calls[rank].items()}
         return self._numbers[rank].get(node, (None, None))
@@ -118,7 +118,7 @@ def _equal(a: Any, b: Any) -> bool:
     return same_data(a, b) if isinstance(a, TensorData) and isinstance(b, TensorData) else bool(a == b)
 
 
-def _numbered(sites: Sites) -> dict[Call, Collective]:
+def _numbered(sites: Sites) -> dict[Ordinal, Collective]:
     counts: Counter[str] = Counter()
     ended, found = set(), {}
     for op, _, path in sites.calls:

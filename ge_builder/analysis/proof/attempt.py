@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together, scaled_before_rounding
 from ge_builder.analysis.proof.algebra import Algebra, Depth
 from ge_builder.analysis.proof.atoms import Atom, Leaf
-from ge_builder.analysis.proof.calls import Call, kind_of, shape_of, signature
+from ge_builder.analysis.proof.calls import Operation, kind_of, shape_of, signature
 from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.collectives import Collectives, Side
 from ge_builder.analysis.proof.frames import differences, same
@@ -252,7 +252,7 @@ class _Formulas(Walker[Held]):
                 raise Unsupported(refusal)
             if not all(x is None or (x.type.ranked and x.type.typed) for x in (*node.inputs, *node.outputs)):
                 raise Unsupported("the shape of an operand or a result is not known")
-            call = attempt.calls[key] = Call(op, key)
+            call = attempt.calls[key] = Operation(op, key)
         results = []
         tensors, indices = attempt.laws.read(call, operands)
         for slot, value in enumerate(node.outputs):
@@ -263,7 +263,7 @@ class _Formulas(Walker[Held]):
             results.append(held)
         return results
 
-    def _formula(self, call: Call, tensors: Sequence[Tensor | None], indices: object, slot: int) -> Tensor:
+    def _formula(self, call: Operation, tensors: Sequence[Tensor | None], indices: object, slot: int) -> Tensor:
         """Ranks that do the same to the same formulas share the work."""
         key = call, slot, *tensors, None if indices is None else indices.tobytes()  # type: ignore[attr-defined]
         if (found := self._attempt.results.get(key)) is None:

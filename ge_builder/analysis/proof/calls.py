@@ -59,7 +59,7 @@ def kind_of(dtype: DataType) -> str:
     return "float" if dtype in FLOATING else "index" if dtype in _INDEX else dtype.name
 
 
-class Call:
+class Operation:
     """What all calls of one signature share."""
 
     def __init__(self, op: Op, key: Hashable) -> None:

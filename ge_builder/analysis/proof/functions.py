@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ge_builder.analysis.proof.algebra import Algebra, Depth, common_lookup
-from ge_builder.analysis.proof.calls import Call, kind_of, shape_of
+from ge_builder.analysis.proof.calls import Operation, kind_of, shape_of
 from ge_builder.analysis.proof.frames import Frame, Operand, Shape, total, zeros
 from ge_builder.analysis.proof.lookups import is_lookup
 from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count
@@ -20,7 +20,7 @@ from ge_builder.ops.compute.evaluate import evaluate
 from ge_builder.ops.indexing.factors import Role
 
 
-def as_function(algebra: Algebra, call: Call, operands: Sequence[Any], slot: int) -> Tensor:
+def as_function(algebra: Algebra, call: Operation, operands: Sequence[Any], slot: int) -> Tensor:
     """An atom for each element, of the operands' parts that it reads."""
     found = call.found
     if algebra.depth is not Depth.FUSED:
@@ -46,7 +46,7 @@ def as_function(algebra: Algebra, call: Call, operands: Sequence[Any], slot: int
 
 def _atoms(
     algebra: Algebra,
-    call: Call,
+    call: Operation,
     operands: Sequence[Any],
     slot: int,
     slots: Sequence[int],
@@ -98,7 +98,7 @@ def _atoms(
     return frame.gathered(algebra.computed(frame.cells(), function), shape, summed)
 
 
-def _whole_sizes(call: Call, axes: Any, passing: set[str], summed: Sequence[str]) -> tuple[object, ...]:
+def _whole_sizes(call: Operation, axes: Any, passing: set[str], summed: Sequence[str]) -> tuple[object, ...]:
     """For each axis, the sizes of its whole factors. Leading axes with none are left out where that is safe."""
     sizes = [
         tuple(
@@ -110,7 +110,7 @@ def _whole_sizes(call: Call, axes: Any, passing: set[str], summed: Sequence[str]
     return tuple(sizes if first < len(sizes) and call.counts_axes_from_the_front else sizes[first:])
 
 
-def _has_any(call: Call, slot: int, factors: Sequence[str]) -> bool:
+def _has_any(call: Operation, slot: int, factors: Sequence[str]) -> bool:
     return any(name in factors for axis in call.operands[slot] or () for piece in axis for name, _ in piece)
 
 
@@ -118,7 +118,7 @@ def _is_zero(tensor: Tensor | None) -> bool:
     return tensor is not None and next(tensor.terms, None) is None
 
 
-def _on_arrays(call: Call, slot: int, slots: Sequence[int]) -> Callable[[Sequence[Array]], Array] | None:
+def _on_arrays(call: Operation, slot: int, slots: Sequence[int]) -> Callable[[Sequence[Array]], Array] | None:
     """An element-wise call as a function of float64 vectors."""
     if call.found is None or set(map(str, call.found.rule.inputs.values())) != {"..."} or len(slots) != len(call.types):
         return None

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ge_builder.analysis.proof.algebra import MAX, MIN, Algebra, Depth
-from ge_builder.analysis.proof.calls import Call, flat, shape_of
+from ge_builder.analysis.proof.calls import Operation, flat, shape_of
 from ge_builder.analysis.proof.frames import Frame, Operand, Shape, zeros
 from ge_builder.analysis.proof.functions import as_function
 from ge_builder.analysis.proof.lookups import Lookups, is_gathered, is_lookup, taken
@@ -53,16 +53,16 @@ _ARITHMETIC = {
 _TAKES_EVERY_ID = {DataType.DT_INT32, DataType.DT_INT64}
 
 
-def is_sum(call: Call) -> bool:
+def is_sum(call: Operation) -> bool:
     """Whether the result is the sum of operands of its own shape."""
     return set(_SIGNS.get(call.name, ())) == {1} and _is_arithmetic(call) and _same_shapes(call)
 
 
-def _is_arithmetic(call: Call) -> bool:
+def _is_arithmetic(call: Operation) -> bool:
     return call.found is not None and call.results[0].dtype is not DataType.DT_BOOL
 
 
-def _same_shapes(call: Call) -> bool:
+def _same_shapes(call: Operation) -> bool:
     return all(x is not None and shape_of(x) == shape_of(call.results[0]) for x in call.types)
 
 
@@ -79,7 +79,7 @@ class Laws:
     def __init__(self, algebra: Algebra) -> None:
         self.algebra, self.lookups = algebra, Lookups(algebra)
 
-    def read(self, call: Call, operands: Sequence[Held | None]) -> tuple[list[Tensor | None], Array | None]:
+    def read(self, call: Operation, operands: Sequence[Held | None]) -> tuple[list[Tensor | None], Array | None]:
         """The formulas of the operands that are no mere settings, and a gather's indices if they are constants."""
         unread = _settings(call)
         if (
@@ -92,11 +92,11 @@ class Laws:
             return [operands[0].tensor, None, None], operands[1].array  # type: ignore[union-attr]
         return [None if x is None or slot in unread else x.tensor for slot, x in enumerate(operands)], None
 
-    def apply_to(self, call: Call, operands: Sequence[Held | None], slot: int) -> Tensor:
+    def apply_to(self, call: Operation, operands: Sequence[Held | None], slot: int) -> Tensor:
         tensors, indices = self.read(call, operands)
         return self.apply(call, tensors, slot, indices)
 
-    def apply(self, call: Call, operands: Operands, slot: int, indices: Array | None = None) -> Tensor:
+    def apply(self, call: Operation, operands: Operands, slot: int, indices: Array | None = None) -> Tensor:
         """The result of an output slot. `indices` are a gather's, if they are constants."""
         y, found, name = call.results[slot], call.found, call.name
         if 0 in y.shape:
@@ -139,7 +139,7 @@ class Laws:
         frame = Frame(operands, [*shape, *summed])
         return frame.gathered(self.algebra.computed(frame.cells(), function), shape, [name for name, _ in summed])
 
-    def _each(self, call: Call, operands: Operands, function: Cellwise) -> Tensor:
+    def _each(self, call: Operation, operands: Operands, function: Cellwise) -> Tensor:
         call.require_equal_sizes()
         shaped = [(tensor, call.shape(slot)) for slot, tensor in enumerate(operands)]
         return self.cellwise(shaped, flat(call.outputs[0]), function)
@@ -169,7 +169,7 @@ class Laws:
             a = self.algebra.multiply(a, b, digits) if masked is None else masked
         return a
 
-    def _arithmetic(self, call: Call, operands: Operands) -> Tensor | None:
+    def _arithmetic(self, call: Operation, operands: Operands) -> Tensor | None:
         algebra, name, op = self.algebra, call.name, call.op
         floats = call.results[0].dtype in FLOATING
         if name == "SelectV2":
@@ -212,7 +212,7 @@ class Laws:
         members = [member for terms in operands for member in self.algebra.member(kind, terms, digits)]
         return self.algebra.extreme(kind, tuple(members), digits)
 
-    def _select(self, call: Call, operands: Operands) -> Tensor | None:
+    def _select(self, call: Operation, operands: Operands) -> Tensor | None:
         """Where it helps, as condition * a + (1 - condition) * b."""
         condition, *branches = operands
         fixed = all(not term.factors for term in condition.terms)
@@ -228,7 +228,7 @@ class Laws:
 
         return self._each(call, operands, function)
 
-    def _copy(self, call: Call, operands: Operands, slot: int) -> Tensor:
+    def _copy(self, call: Operation, operands: Operands, slot: int) -> Tensor:
         call.require_equal_sizes()
 
         def box(shape: Shape, _: object) -> Tensor:
@@ -242,7 +242,7 @@ class Laws:
 
         return call.assembled(slot, box)
 
-    def _product(self, call: Call, operands: Operands) -> Tensor:
+    def _product(self, call: Operation, operands: Operands) -> Tensor:
         call.require_equal_sizes()
         assert call.found is not None
         slots = [slot for (slot,) in call.found.linear]
@@ -258,7 +258,7 @@ class Laws:
             self.cellwise([(result, shape), *added], shape, self._linear([1] * (1 + len(added)))) if added else result
         )
 
-    def _reduce_to_extreme(self, call: Call, x: Tensor, kind: Any) -> Tensor:
+    def _reduce_to_extreme(self, call: Operation, x: Tensor, kind: Any) -> Tensor:
         shape, own = flat(call.outputs[0]), call.shape(0)
         if x is EMPTY:
             return whole([count(size for _, size in shape)], self.algebra.extreme(kind, (), 1))
@@ -266,7 +266,7 @@ class Laws:
         members = self.algebra.computed(frame.cells(), lambda x, digits: self.algebra.member(kind, x[0], digits))
         return frame.gathered(members, shape, list(call.reduced()), functools.partial(self.algebra.extreme, kind))
 
-    def _gather(self, call: Call, operands: Operands, known: Array | None) -> Tensor:
+    def _gather(self, call: Operation, operands: Operands, known: Array | None) -> Tensor:
         call.require_equal_sizes()
         assert call.found is not None
         ((factor, slot),) = call.found.indexed.items()
@@ -290,7 +290,7 @@ class Laws:
         factors = [(hot, [*picks, (factor, size)]), (x, [(name, size if name == factor else n) for name, n in own])]
         return self.cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
 
-    def _one_hot(self, call: Call, operands: Operands) -> Tensor:
+    def _one_hot(self, call: Operation, operands: Operands) -> Tensor:
         shape = [(f"a{axis}", size) for axis, size in enumerate(shape_of(call.results[0]))]
         indices = list(shape)
         depth = indices.pop(call.op.axis)
@@ -309,7 +309,7 @@ class Laws:
 
 
 @functools.lru_cache(maxsize=1024)
-def _settings(call: Call) -> frozenset[int]:
+def _settings(call: Operation) -> frozenset[int]:
     found = call.found
     if found is not None and (found.rule.copies or found.rule.reshapes) and found.linear:
         return frozenset(range(len(call.types))) - {slot for slots in found.linear for slot in slots}
@@ -324,7 +324,7 @@ def _settings(call: Call) -> frozenset[int]:
     return call.settings[1] if call.name not in _ARITHMETIC else frozenset()
 
 
-def _picked_element(call: Call, slot: int) -> Number | None:
+def _picked_element(call: Operation, slot: int) -> Number | None:
     """The place of the one element that an Unpack or a slice of a vector gives."""
     x, *bounds = call.types
     if x is None or x.rank != 1 or any(bound is None or bound.size != 1 for bound in bounds):

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from ge_builder.analysis.lockstep import live_nodes, written_nodes
-from ge_builder.analysis.proof.calls import Call, shape_of
+from ge_builder.analysis.proof.calls import Operation, shape_of
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.placement import Part, Range, anywhere, by_origin, in_rank_order, part_of_array
 from ge_builder.analysis.proof.terms import Vector
@@ -48,7 +48,7 @@ class Claim:
 class Problem:
     def __init__(self, claim: Claim, case: Case) -> None:
         self.claim, self.case = claim, case
-        self.calls: dict[Hashable, Call] = {}
+        self.calls: dict[Hashable, Operation] = {}
         whole = [case.applied(node.outputs[0].declared) for node in claim.reference.inputs]
         try:
             self.reference = _typed(claim.reference, whole, self.groups_of(REFERENCE))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from ge_builder.analysis.proof.atoms import Leaf
-from ge_builder.analysis.proof.calls import Call, shape_of, signature
+from ge_builder.analysis.proof.calls import Operation, shape_of, signature
 from ge_builder.analysis.proof.frames import same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, number_held
 from ge_builder.analysis.proof.lookups import taken
@@ -50,7 +50,7 @@ _COUNTS, _ENDS = 1, 0
 
 
 class Routes:
-    def __init__(self, laws: Laws, calls: dict[Hashable, Call]) -> None:
+    def __init__(self, laws: Laws, calls: dict[Hashable, Operation]) -> None:
         self._laws, self._algebra, self._calls = laws, laws.algebra, calls
         self._routings: list[Routing] = []
         self._done: dict[Hashable, Tensor] = {}
@@ -186,7 +186,7 @@ class Routes:
         self._done[key] = self._done.get(key) or narrowed(x.tensor, shape_of(x.type), 0, g, 1)
         return TensorType(x.type.dtype, (1, *x.type.shape[1:])), self._done[key]
 
-    def _call(self, node: Node, types: Sequence[TensorType | None]) -> Call:
+    def _call(self, node: Node, types: Sequence[TensorType | None]) -> Operation:
         """The node's call on operands of other types."""
         twin = node.copy()
         twin.inputs = [x and Value(node, 0) for x in types]  # type: ignore[misc]
@@ -199,7 +199,7 @@ class Routes:
         key = signature(twin)
         if node.op_type == "GroupedMatmul":
             key, op.index_rule = (*key, "one group"), functools.partial(_with_passing_rows, op.index_rule)  # type: ignore[misc]
-        return self._calls.get(key) or self._calls.setdefault(key, Call(op, key))
+        return self._calls.get(key) or self._calls.setdefault(key, Operation(op, key))
 
     def _applied(self, node: Node, operands: Sequence[Held | tuple[TensorType, Tensor] | None], slot: int) -> Tensor:
         helds = [Held(0, node, *x) if isinstance(x, tuple) else x for x in operands]

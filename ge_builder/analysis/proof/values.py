@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import final
 
-from ge_builder.analysis.proof.calls import Call
+from ge_builder.analysis.proof.calls import Operation
 from ge_builder.analysis.proof.segments import Sorted, Unfollowed
 from ge_builder.analysis.proof.tensors import Tensor
 from ge_builder.analysis.proof.terms import Unsupported
@@ -41,7 +41,7 @@ class Held:
         x: TensorType,
         formula: Tensor | Callable[[], Tensor],
         operands: Sequence[Held | None] = (),
-        call: Call | None = None,
+        call: Operation | None = None,
         slot: int = 0,
     ) -> None:
         self.rank, self.at, self.type = rank, at, x
