@@ -154,6 +154,15 @@ def test_a_configuration_of_any_size_is_enough():
     assert ge_builder.check([saved_and_loaded(graphs.prefill)]).ok
 
 
+@slow
+@in_float32
+def test_the_capacity_stays_within_the_models_tables():
+    config = tiny_config("mpt", n_layers=1, max_seq_len=40)
+    assert variables_of(ge_builder.from_transformers(config).decode)["cache.0.key"].shape == (1, 4, 40, 12)
+    with pytest.raises(InvalidValueError, match="capacity of 40 at most, not 41"):
+        ge_builder.from_transformers(config, capacity=41)
+
+
 def edit_config(**changes):
     path = Path("model/config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
@@ -98,16 +99,24 @@ class _StepImport(ProgramImport):
         self._written.update(self._states)
         self._loaded, self._capacity = loaded, capacity
 
-    def check_lengths(self, name: str) -> None:
-        """Refuse if the model's code took a branch on the lengths that it would not take at the capacity."""
+    def fit_capacity(self, name: str, is_given: bool) -> None:
+        """Lower the default capacity to the lengths that the trace holds for, such as a table's; refuse a given one.
+
+        That two sizes differ is left out: torch notes that to choose between a view and a copy.
+        """
         tokens, past = (self.examples[key].shape[-1].node.expr for key in self.program.graph_signature.user_inputs[:2])
-        most = max(self._capacity - 2, 2)
-        for guard in self.fake_mode.shape_env.guards:
-            if any(guard.expr.subs({tokens: a, past: b}) == sympy.false for a, b in ((most, 2), (2, most))):
-                condition = guard.expr.subs({tokens: sympy.Symbol("tokens"), past: sympy.Symbol("start")})
-                raise InvalidValueError(
-                    f"the trace of {name} holds only while {condition}; pass a capacity below {self._capacity}"
-                )
+        guards = [guard.expr for guard in self.fake_mode.shape_env.guards if not isinstance(guard.expr, sympy.Ne)]
+
+        def fails(length: int) -> bool:
+            ends = [{tokens: length - 2, past: 2}, {tokens: 2, past: length - 2}]
+            return any(guard.subs(end) == sympy.false for guard in guards for end in ends)
+
+        traced = _EXAMPLE_TOKENS + _EXAMPLE_PAST
+        if self._capacity > traced and fails(self._capacity):
+            most = bisect.bisect_left(range(self._capacity), True, traced + 1, key=fails) - 1
+            if is_given:
+                raise InvalidValueError(f"{name} can be traced for a capacity of {most} at most, not {self._capacity}")
+            self._capacity = most
 
     def conversion(self, name: str) -> Conversion:
         b = _Conversion(name)
@@ -141,7 +150,7 @@ class _StepImport(ProgramImport):
 def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_logits: bool) -> list[Graph]:
     model, name = loaded.model, type(loaded.model).__name__
     limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or _USUAL_CAPACITY
-    capacity = capacity or min(limit if limit > 0 else _USUAL_CAPACITY, _USUAL_CAPACITY)
+    is_given, capacity = capacity is not None, capacity or min(limit if limit > 0 else _USUAL_CAPACITY, _USUAL_CAPACITY)
     ids = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64, device=model.device)
     varying = torch.export.Dim.DYNAMIC
     with Progress(name) as progress:
@@ -154,7 +163,7 @@ def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_log
             program = export(_Step(model, last_logits), examples, {}, sizes, progress)
         progress.stage("converting", 2 * len(program.graph.nodes))
         importer = _StepImport(program, progress, loaded, capacity, list(states))
-        importer.check_lengths(name)
+        importer.fit_capacity(name, is_given)
         prefill = importer.graph(f"{name}_prefill")
         importer.tokens = 1
         return [prefill, importer.graph(f"{name}_decode")]
