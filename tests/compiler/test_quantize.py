@@ -166,13 +166,17 @@ def test_before_and_after_partition(normal, mode):
     graph = graph_of(lambda b, x: ge.Relu(x @ b.create_const(held[0])) @ b.create_const(held[1]), x)
     quantized = ge_builder.quantize(graph, mode)
     expected = quantized_linear(np.maximum(quantized_linear(x, up, mode), 0), down, mode)
-    for ranks in (ge_builder.partition(quantized, 3), ge_builder.quantize(ge_builder.partition(graph, 3), mode)):
+    for ranks in (
+        before := ge_builder.partition(quantized, 3),
+        ge_builder.quantize(ge_builder.partition(graph, 3), mode),
+    ):
         for (y,) in ge_builder.simulate(ranks, [[x]] * 3):
             np.testing.assert_allclose(y.numpy(), expected, atol=5e-3 if mode == "w8a8" else 5e-4)
         assert isinstance(ranks, ge_builder.Partition) and float_matrices(ranks[2]) == []
         codes = [node.outputs[0].type.size for node in ranks[2]._graph.nodes if ".codes" in node.name]
         assert codes == [64 * 64 // (8 if mode == "int4" else 1)] * 2
-        assert mode == "w8a8" or ge_builder.prove(quantized, ranks).ok
+        if mode != "w8a8" or ranks is before:  # after the split, each rank rounds by its own scale
+            assert ge_builder.prove(quantized, ranks).ok
 
 
 def test_a_weightless_graph():

@@ -78,7 +78,7 @@ def test_every_layer_in_half_precision_raises_no_warning(normal, mode, dtype, to
     assert len(variables) == 10 and "head.weight" not in variables
 
 
-@pytest.mark.parametrize("mode", ["int8"])
+@pytest.mark.parametrize("mode", MODES)
 def test_every_layer_is_proved(normal, mode):
     assert_proved(2, model(normal, mode, np.float16, 160)[0], np.zeros((1, 4), np.int64), open_axis=1)
 
@@ -97,8 +97,7 @@ def test_stacked_experts(normal, mode):
         for row, k in zip(x, [0, 0, 2, 2, 2], strict=True)
     ]
     assert_all_close(on_ranks(2, layer, x, ends), expected)
-    if mode == "int8":
-        assert_proved(2, layer, x, ends)
+    assert_proved(2, layer, x, ends)
 
 
 @in_float32

@@ -90,5 +90,5 @@ def test_a_new_request_is_prefilled_into_a_running_batch(model, rng, world_size)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_is_proved_and_raises_no_warning_in_float16(model, shape):
     build = functools.partial(qwen3_moe, model, np.float16, 128, shape)
-    proof = ge_builder.prove(build(0, 1), [build(rank, 2) for rank in range(2)])
+    proof = ge_builder.prove(build(0, 1), [build(rank, 3) for rank in range(3)])
     assert proof.ok, str(proof)

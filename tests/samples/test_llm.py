@@ -57,8 +57,7 @@ STEPS = f"""
     from checkpoint import Checkpoint
 
     ids, steps = json.loads(sys.argv[2]), int(sys.argv[3])
-    checkpoint = Checkpoint(sys.argv[1], imported="import" in sys.argv[4:])
-    model = generate.Model(checkpoint, generate.DTYPES["float32"], len(ids) + steps)
+    model = generate.Model(Checkpoint(sys.argv[1]), generate.DTYPES["float32"], len(ids) + steps)
     logits = [model.logits(ids, 0)]
     for step in range(steps - 1):
         logits.append(model.logits([int(logits[-1].argmax())], len(ids) + step))
@@ -97,8 +96,8 @@ def greedy(model, ids, steps):
     return torch.cat(done.logits).numpy(), done.sequences[0, len(ids) :].tolist()
 
 
-def assert_same_as_transformers(folder, model, ids, steps, world_size, imported=False):
-    cli("run", "-n", world_size, script(STEPS), folder, json.dumps(ids), steps, *["import"] * imported, timeout=280)
+def assert_same_as_transformers(folder, model, ids, steps, world_size):
+    cli("run", "-n", world_size, script(STEPS), folder, json.dumps(ids), steps, timeout=280)
     logits, tokens = greedy(model, ids, steps)
     for rank in range(world_size):
         ours = np.load(f"logits{rank}.npy")
@@ -115,37 +114,49 @@ def test_tiny_models_in_several_files(kind, world_size):
     assert_same_as_transformers("model", tiny_model(kind, max_shard_size="30KB"), PROMPT_IDS, 8, world_size)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("imported", [False, True])
-def test_the_real_model(imported):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL, QUESTION = "HuggingFaceTB/SmolLM2-135M-Instruct", "Tell me about the sea."
+
+
+@pytest.fixture(scope="module")
+def real():
+    """The real model's folder, the model, and the question's ids."""
     try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+        folder = snapshot_download(REAL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
     except Exception as error:
-        require(False, f"{name} can't be downloaded: {error}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    turn = [{"role": "user", "content": "Tell me about the sea."}]
-    ids = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(turn, add_generation_prompt=True)[
-        "input_ids"
-    ]
-    assert_same_as_transformers(folder, model, ids, 32, 2, imported)
+        require(False, f"{REAL} can't be downloaded: {error}")
+    turn, tokenizer = [{"role": "user", "content": QUESTION}], transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    return folder, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), ids
+
+
+@pytest.mark.slow
+def test_the_real_model(real):
+    folder, model, ids = real
+    assert_same_as_transformers(folder, model, ids, 32, 2)
     done = cli(
-        "run",
-        "-n",
-        3,
-        GENERATE,
-        "--model",
-        name,
-        "--chat",
-        "--prompt",
-        turn[0]["content"],
-        "--max-new-tokens",
-        8,
-        "--json",
-        *["--import"] * imported,
-        timeout=280,
+        "run", "-n", 3, GENERATE, "--model", REAL, "--chat", "--prompt", QUESTION, "--max-new-tokens", 8, "--json"
     )
     assert json.loads(done.stdout.splitlines()[-1])["token_ids"] == greedy(model, ids, 8)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
+def test_the_real_model_imported_and_partitioned(real):
+    """The ranks are simulated, so that the model is traced once and not by each of them."""
+    folder, model, ids = real
+    graphs = ge_builder.from_transformers(folder, capacity=len(ids) + 16, dtype="float32", last_logits=True)
+    logits, tokens = greedy(model, ids, 16)
+    for world_size in (2, 3):
+        simulator, written = ge_builder.Simulator(world_size), list(ids)
+        for graph_id, ranks in enumerate(ge_builder.partition(graphs, world_size)):
+            simulator.add_graph(graph_id, ranks)
+        for step, expected in enumerate(logits):
+            start = len(written) - 1 if step else 0
+            feeds = [np.array([written[start:]]), np.array([start])]
+            for (ours,) in simulator.run_graph(min(step, 1), [feeds] * world_size):
+                np.testing.assert_allclose(ours.numpy().ravel(), expected, rtol=0, atol=1e-3)
+            written.append(int(ours.numpy().argmax()))
+        assert written[len(ids) :] == tokens
 
 
 def test_it_streams_stops_at_the_end_token_and_needs_no_torch():
@@ -215,6 +226,15 @@ def sample(monkeypatch):
     yield importlib.import_module("generate")
     for path in SAMPLE.glob("*.py"):
         del sys.modules[path.stem]
+
+
+@pytest.mark.slow
+def test_the_flag_imports_a_model_that_has_a_definition(sample, monkeypatch, capsys):
+    write_config()
+    monkeypatch.setattr(sys, "argv", ["", "--model", "model", "--no-weights", "--dtype", "float16", "--import"])
+    sample.main()
+    assert "since --import was given" in capsys.readouterr().err
+    assert ["self_attn.q_proj" in path.read_text() for path in Path().glob("ge_onnx_*.pbtxt")] == [True, True]
 
 
 def test_importing_without_torch_says_what_to_install(sample, monkeypatch):
