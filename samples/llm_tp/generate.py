@@ -76,7 +76,7 @@ class Model:
         checkpoint.on_read = self._show_progress
         for graph_id in range(len(GRAPHS)):  # the first runs load the weights and compile
             self.session.run_graph(graph_id, [np.zeros((1, 1), np.int64), np.zeros(1, np.int64)])
-        gc.freeze()  # a full collection over the objects of torch and the trace would stall a token for most of a second
+        gc.freeze()  # a full collection over what torch and the trace left would stall a token for a second
 
     def _show_progress(self, share: float) -> None:
         if int(share * 5) > self._reported:

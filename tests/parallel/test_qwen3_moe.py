@@ -92,3 +92,15 @@ def test_it_is_proved_and_raises_no_warning_in_float16(model, shape):
     build = functools.partial(qwen3_moe, model, np.float16, 128, shape)
     proof = ge_builder.prove(build(0, 1), [build(rank, 3) for rank in range(3)])
     assert proof.ok, str(proof)
+
+
+def test_quantising_it_leaves_only_the_routers_and_the_untied_table_in_floats(model):
+    graph = ge_builder.quantize(qwen3_moe(model, np.float16, 128, DECODE, 0, 2), "w8a8", min_elements=0)
+    variables = [
+        (node.name, node.get_output_desc(0).shape) for node in graph.get_all_nodes() if node.type == "Variable"
+    ]
+    assert [name for name, shape in variables if name.endswith(".weight") and len(shape) > 1] == [
+        "embed.weight",
+        "layers.0.moe.router.weight",
+        "layers.1.moe.router.weight",
+    ]
