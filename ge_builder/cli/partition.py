@@ -154,7 +154,8 @@ def _graphs(models: Sequence[str], importing: dict[str, Any], data: int) -> dict
 
     paths = list(map(Path, models))
     if len(paths) == 1 and not (paths[0].is_file() or (paths[0].suffix in _GRAPH_SUFFIXES and not paths[0].is_dir())):
-        prefill, decode = ge_builder.from_transformers(models[0], **{"batch": data} | importing)
+        options: dict[str, Any] = {"batch": data} | importing
+        prefill, decode = ge_builder.from_transformers(models[0], **options)
         return {"prefill_": prefill, "decode_": decode}
     if importing:
         raise click.UsageError("--batch, --capacity, --dtype and --no-weights are for a transformers folder or name")

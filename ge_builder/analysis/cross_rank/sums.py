@@ -136,7 +136,7 @@ class _Search:
     def _peers(self, rank: int) -> list[int]:
         """Another member of each group that the rank uses."""
         groups = dict.fromkeys(group for group, _ in self._replicas.calls[rank])
-        members = [self._groups.get(group, ()) for group in groups] or [range(len(self._graphs))]
+        members = [self._groups.get(group, ()) for group in groups] or [tuple(range(len(self._graphs)))]
         return [own[own[0] == rank] for own in members if len(own) > 1]
 
     def _twin(self, rank: int, node: Node) -> Node | None:

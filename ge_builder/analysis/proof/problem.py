@@ -51,7 +51,7 @@ class Problem:
         self.calls: dict[Hashable, Operation] = {}
         whole = [case.applied(node.outputs[0].declared) for node in claim.reference.inputs]
         try:
-            self.reference = _typed(claim.reference, whole, self.groups_of(REFERENCE))
+            self.reference: Graph = _typed(claim.reference, whole, self.groups_of(REFERENCE))
         except GeError:
             if case.values:
                 raise NeverRuns from None
