@@ -4,21 +4,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 import ge_builder
-from tests.support.environment import require
-from tests.support.imported import Generator, assert_same, operators_of, run
+from tests.support.imported import Generator, assert_same, folder_of, operators_of, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")]
 VARYING = torch.export.Dim.DYNAMIC
-
-
-def folder_of(name):
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
-    except Exception as error:
-        require(False, f"{name} can't be downloaded: {error}")
 
 
 def check(model, examples, inputs, sizes=None):

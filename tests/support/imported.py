@@ -5,8 +5,17 @@ from collections import Counter
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 
 import ge_builder
+from tests.support.environment import require
+
+
+def folder_of(name):
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    except Exception as error:
+        require(False, f"{name} can't be downloaded: {error}")
 
 
 def run(graph, *inputs):

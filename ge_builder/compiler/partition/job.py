@@ -60,6 +60,11 @@ class Options:
                 f"sequence splits the tokens over the tensor-parallel ranks, and pipeline={self.pipeline} × "
                 f"data={self.data} leaves none of the {self.ranks}; use {2 * self.ranks} ranks, or sequence=False"
             )
+        if self.experts and self.pipeline == self.ranks > 1:
+            raise ShardingError(
+                f"experts are placed on the ranks of one stage, and pipeline={self.pipeline} leaves each stage one; "
+                f"use {2 * self.ranks} ranks, or experts=False"
+            )
 
 
 class Job:
@@ -67,7 +72,7 @@ class Job:
 
     def __init__(self, sources: Sequence[Graph], options: Options) -> None:
         self.options = options
-        self.graphs = [working_copy(source) for source in sources]
+        self.graphs = [working_copy(source, splits_rows=options.data > 1 or options.sequence) for source in sources]
         self.layout = Groups(tensor=options.tensor, pipeline=options.pipeline, data=options.data)
         if options.pipeline > 1:
             assign_stages(Model(self.graphs), options.pipeline)
@@ -127,20 +132,19 @@ class Job:
 
     def share(self, rank: int) -> tuple[list[Graph], Plan | None]:
         """The graphs for this rank's share of the batch, and the plan of their tensor parallelism."""
-        group, place = self._group(rank, "data")
-        key = rank // (self.options.tensor * self.options.pipeline)
-        if key not in self._shares:
+        group, place = self._group(0, "data")[0], self._group(rank, "data")[1]
+        if place.rank not in self._shares:
             graphs = self.graphs
             if self.data_plan is not None:
                 graphs = [MixtureEmitter(self.data_plan, k, group, place, "data").graph() for k in range(len(graphs))]
-            self._shares[key] = graphs, self._plan_tensor(graphs) if self.options.tensor > 1 else None
-        return self._shares[key]
+            self._shares[place.rank] = graphs, self._plan_tensor(graphs) if self.options.tensor > 1 else None
+        return self._shares[place.rank]
 
     def _plan_tensor(self, graphs: Sequence[Graph]) -> Plan:
         options, ranks = self.options, self.options.tensor
         model = self._with_mixtures(graphs, True) if options.experts else Model(graphs)
         allow_norms(model)
-        while open_norms(model, ways := choose_ways(model, ranks, pinned(model, options.pins))):
+        while open_norms(model, ways := choose_ways(model, ranks, _unplaced(model, pinned(model, options.pins)))):
             model = Model(graphs)
             allow_norms(model)
         sums = place_sums(model, ways, past_reshapes=options.sequence)
@@ -248,6 +252,14 @@ def pinned(model: Model, pins: Mapping[str, int | None]) -> dict[Value, int | No
                 raise ShardingError(f'the pin "{pattern}" names axis {axis}, but "{x.node.name}" is {x.type}')
             found[x] = None if axis is None else axis % x.type.rank
     return found
+
+
+def _unplaced(model: Model, pins: Mapping[Value, int | None]) -> dict[Value, int | None]:
+    """The pins other than those on the weights of experts that are placed on ranks, which must agree with that."""
+    placed = model.expert_weights
+    if other := next((x for x in pins if x in placed and pins[x] != 0), None):
+        raise ShardingError(f'experts=True splits "{other.node.name}" on axis 0, against its pin; drop one of the two')
+    return {x: axis for x, axis in pins.items() if x not in placed}
 
 
 def _names(name: str, data: object) -> list[str]:

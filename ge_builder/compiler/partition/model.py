@@ -79,6 +79,7 @@ class Model:
         inner = (node for graph in graphs for subgraph in graph.subgraphs() for node in subgraph.nodes)
         self.locked.update(self.variables[x.name] for x in inner if x.is_variable and x.name in self.variables)
         self.mixtures = [step for step in self.steps if isinstance(step.op, Mixture)]
+        self.expert_weights = {self.value(x) for step in self.mixtures for x in step.node.attrs[BLOCK].stacked}
         for step in self.steps:
             self._classify(step)
 

@@ -22,7 +22,9 @@ STAGE = "_stage"
 """An attribute of a node in a working copy: its stage of the pipeline."""
 
 
-def working_copy(source: Graph) -> Graph:
+def working_copy(source: Graph, *, splits_rows: bool) -> Graph:
+    """An operator with no index rule is decomposed if it reads a weight. With `splits_rows` it also is if one of its
+    results is unused, since that one may be what keeps it whole, as a gating operator's row numbers do."""
     for node in source.all_nodes():
         if not node.is_start and (isinstance(op := op_for(node), Collective) or op.communicate is not None):
             raise ShardingError(
@@ -40,7 +42,8 @@ def working_copy(source: Graph) -> Graph:
     editor.remove_dead()
     for node in list(graph.nodes):
         has_weight = any(x and x.node.is_start and not x.node.is_input and x.type.rank > 1 for x in node.inputs)
-        if has_weight and op_for(node).index_rule is None:
+        has_unused = splits_rows and node in editor and not all(map(editor.uses, node.outputs))
+        if (has_weight or has_unused) and op_for(node).index_rule is None:
             _decompose(editor, node)
     return graph
 

@@ -169,9 +169,9 @@ class _Choice:
         ]
         weights = [byte_count(weight.type) for weight in model.matrices] or [0]
         self.total = sum(weights)
-        placed = {model.value(x) for step in model.mixtures for x in step.node.attrs[BLOCK].stacked}
+        experts = sum(byte_count(x.type) for x in model.expert_weights)
         self.least_price = max(1, statistics.median_low(weights) // _NEGLIGIBLE)
-        self.allowed = self.total / ranks + (self.total + sum(byte_count(x.type) for x in placed)) / max(12, 3 * ranks)
+        self.allowed = self.total / ranks + (self.total + experts) / max(12, 3 * ranks)
         ends = self._ends()
         self.pays = [self._pays(region, ends) for region in self.regions]
 

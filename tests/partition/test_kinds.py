@@ -1,0 +1,104 @@
+"""Sequence, expert, data and pipeline parallelism, fused collectives and their mix, simulated and for real."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import ge_builder
+from ge_builder import partition
+from tests.support.environment import ROOT
+from tests.support.partitioned import assert_like_one_rank, collectives, decoder, ids, share, variables
+from tests.support.processes import cli, script
+
+pytestmark = pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
+
+
+@pytest.mark.parametrize("settings", [{"batch": 2, "bias": True}, {"side_by_side": True, "bias": True}], ids=str)
+def test_sequence_scatters_and_gathers_any_number_of_tokens(settings):
+    graph = decoder(layers=1, **settings)
+    ranks = partition(graph, 3, sequence=True)
+    assert_like_one_rank(graph, ranks, *([ids(settings.get("batch", 1), tokens)] for tokens in (7, 1)))
+    sums = 2 if "side_by_side" in settings else 3
+    assert collectives(ranks[0]) == {"ReduceScatterV": sums, "AllGatherV": sums + 1}
+
+
+@pytest.mark.parametrize(("count", "options", "gathers"), [(2, {}, 2), (3, {"sequence": True}, 3), (2, {"data": 2}, 1)])
+def test_experts_are_placed_whole(count, options, gathers):
+    graph = decoder(layers=1, batch=2, experts=4)
+    ranks = partition(graph, count, experts=True, **options)
+    assert_like_one_rank(graph, ranks, [ids(2, 5)], [ids(2, 1)])
+    assert variables(ranks[0])["layers.0.up"] == (2, 32, 48)
+    found = collectives(ranks[0])
+    assert (found["AllToAll"] + found["AllToAllV"], found["AllGather"] + found["AllGatherV"]) == (3, gathers)
+
+
+@pytest.mark.parametrize("batch", [3, "batch"])
+def test_data_splits_the_batch_and_gathers_only_the_output(batch):
+    graph = decoder(layers=1, batch=batch, experts=4)
+    ranks = partition(graph, 2, data=2)
+    assert_like_one_rank(graph, ranks, [ids(3)], *[[ids(1)]] * (batch == "batch"))
+    assert collectives(ranks[1]) == {"AllGatherV": 1}
+
+
+@pytest.mark.parametrize("tokens", [7, "tokens"])
+def test_a_pipeline_has_balanced_stages(tokens):
+    graph = decoder(layers=3, tokens=tokens)
+    ranks = partition(graph, 3, pipeline=3)
+    assert_like_one_rank(graph, ranks, [ids()])
+    assert share(graph, ranks) < 0.36
+    assert collectives(ranks[1]) == ({"Receive": 1, "Send": 1, "Broadcast": 1} if tokens == 7 else {"Broadcast": 3})
+
+
+def test_fused_collectives_replace_those_next_to_a_product():
+    graph = decoder(layers=1, tokens=8, bias=True)
+    plain, scattered = (partition(graph, 2, fused=True, sequence=sequence) for sequence in (False, True))
+    assert collectives(plain[0])["MatmulAllReduce"] == 2
+    assert (collectives(scattered[0])["MatmulReduceScatter"], collectives(scattered[0])["AllGatherMatmul"]) == (2, 3)
+    for ranks in (plain, scattered):
+        assert_like_one_rank(graph, ranks, [ids(1, 8)])
+
+
+def test_a_mix_of_all_brings_its_groups_along():
+    graph = decoder(batch=2, experts=4)
+    ranks = partition(graph, 8, pipeline=2, data=2, sequence=True, experts=True)
+    assert ranks.groups.of(5, "tensor").ranks == (4, 5)
+    assert_like_one_rank(graph, ranks, [ids(2)])
+    assert share(graph, ranks) < 0.27
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (3, {}),
+        (2, {"sequence": True}),
+        (2, {"experts": True}),
+        (3, {"pipeline": 3}),
+        (2, {"data": 2}),
+        (8, {"pipeline": 2, "data": 2, "sequence": True, "experts": True}),
+    ],
+    ids=str,
+)
+def test_real_processes_give_one_ranks_result(count, options):
+    (expected,) = ge_builder.simulate([decoder(batch=2, experts=4)], [[ids(2)]])[0]
+    program = script(f"""
+        import os, sys
+        import numpy as np
+        sys.path.insert(0, {str(ROOT)!r})
+        import ge_builder
+        from ge_builder.ge_global import GeApi
+        from ge_builder.session import Session
+        from tests.support.partitioned import decoder, ids
+
+        rank = int(os.environ["RANK_ID"])
+        ranks = ge_builder.partition(decoder(batch=2, experts=4), {count}, **{options!r})
+        GeApi.ge_initialize({{"ge.exec.deviceId": "0", **ranks.groups.options()}})
+        session = Session()
+        session.add_graph(0, ranks[rank])
+        np.save(f"{{rank}}.npy", session.run_graph(0, [ids(2)])[0].numpy())
+        GeApi.ge_finalize()
+    """)
+    cli("run", "-n", count, sys.executable, program, timeout=240)
+    for rank in range(count):
+        np.testing.assert_allclose(np.load(f"{rank}.npy"), expected.numpy(), rtol=1e-4, atol=1e-4)
