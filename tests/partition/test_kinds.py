@@ -1,13 +1,10 @@
 """Sequence, expert, data and pipeline parallelism, fused collectives and their mix, simulated and for real."""
 
-import sys
-
 import numpy as np
 import pytest
 
 import ge_builder
 from ge_builder import partition
-from tests.support.environment import ROOT
 from tests.support.partitioned import assert_like_one_rank, collectives, decoder, ids, share, variables
 from tests.support.processes import cli, script
 
@@ -83,9 +80,8 @@ def test_a_mix_of_all_brings_its_groups_along():
 def test_real_processes_give_one_ranks_result(count, options):
     (expected,) = ge_builder.simulate([decoder(batch=2, experts=4)], [[ids(2)]])[0]
     program = script(f"""
-        import os, sys
+        import os
         import numpy as np
-        sys.path.insert(0, {str(ROOT)!r})
         import ge_builder
         from ge_builder.ge_global import GeApi
         from ge_builder.session import Session
@@ -93,12 +89,13 @@ def test_real_processes_give_one_ranks_result(count, options):
 
         rank = int(os.environ["RANK_ID"])
         ranks = ge_builder.partition(decoder(batch=2, experts=4), {count}, **{options!r})
-        GeApi.ge_initialize({{"ge.exec.deviceId": "0", **ranks.groups.options()}})
+        options = {{"ge.exec.rankTableFile": os.environ["RANK_TABLE_FILE"], "ge.exec.rankId": str(rank)}}
+        GeApi.ge_initialize(options | ranks.groups.options())
         session = Session()
         session.add_graph(0, ranks[rank])
         np.save(f"{{rank}}.npy", session.run_graph(0, [ids(2)])[0].numpy())
         GeApi.ge_finalize()
     """)
-    cli("run", "-n", count, sys.executable, program, timeout=240)
+    cli("run", "-n", count, program, timeout=240)
     for rank in range(count):
         np.testing.assert_allclose(np.load(f"{rank}.npy"), expected.numpy(), rtol=1e-4, atol=1e-4)
