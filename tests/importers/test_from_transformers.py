@@ -217,6 +217,7 @@ def test_a_bad_checkpoint_is_refused(checkpoint, damage, kind, words):
         (lambda: ge_builder.from_transformers("x", dtype=torch.int8), InvalidValueError, "dtype must be one of"),
         (lambda: ge_builder.from_transformers(tiny_model("llama").model), UnsupportedError, "LlamaModel is no causal"),
         (lambda: ge_builder.from_transformers(tiny_config("mamba")), UnsupportedError, "recurrent state"),
+        (lambda: ge_builder.from_transformers(tiny_config("roformer")), UnsupportedError, "is_decoder=True"),
     ],
 )
 def test_bad_arguments(call, kind, words):

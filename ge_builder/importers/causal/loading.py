@@ -31,6 +31,17 @@ class Loaded(NamedTuple):
 
 
 def load(source: Any, dtype: Any, weights: bool) -> Loaded:
+    loaded = _load(source, dtype, weights)
+    config = loaded.model.config
+    if not getattr(config, "is_decoder", True) and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        raise UnsupportedError(
+            f"{type(loaded.model).__name__} attends in both directions, so it has no cache to generate from; set "
+            "is_decoder=True in its configuration, or use from_torch"
+        )
+    return loaded
+
+
+def _load(source: Any, dtype: Any, weights: bool) -> Loaded:
     if dtype is not None:
         name = dtype if dtype in _DTYPES else dtype_name(expect_dtype("dtype", dtype))
         if name not in _DTYPES:
