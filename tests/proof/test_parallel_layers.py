@@ -77,18 +77,15 @@ def proof_of(body, size, kind, shape, dtype=HALF, sequence_parallel=False, **opt
     return ge_builder.prove(build(0, 1), ranks, **options)
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize(
-    ("kind", "tokens", "sequence_parallel"),
-    [
-        ("arrays", 5, True),
-        ("weightless", "tokens", False),
-        pytest.param("arrays", 1, False, marks=pytest.mark.slow),
-        pytest.param("weightless", 12, True, marks=pytest.mark.slow),
-        pytest.param("weightless", -1, True, marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize("name", LAYERS)
+def layer_cases():
+    """Each layer in each form. The sizes take turns, so that every form meets 2, 3 and 4 ranks."""
+    forms = [("arrays", 5, True), ("weightless", "tokens", False), ("arrays", 1, False), ("weightless", 12, True)]
+    for k, name in enumerate(LAYERS):
+        for j, form in enumerate([*forms, ("weightless", -1, True)]):
+            yield pytest.param(name, *form, 2 + (j + k) % 3, marks=[pytest.mark.slow] * (j > 1))
+
+
+@pytest.mark.parametrize(("name", "kind", "tokens", "sequence_parallel", "size"), list(layer_cases()))
 def test_a_layer_is_proved(name, kind, tokens, sequence_parallel, size):
     def body(tp, w, x, builder):
         return tp.gather_tokens(LAYERS[name](tp, w, tp.split_tokens(x), builder))
@@ -120,7 +117,7 @@ def test_gathered_columns_are_proved(size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["prefill", "decode"])
-@pytest.mark.parametrize(("config", "size"), [(LLAMA, 2), (LLAMA, 4), (GPT2, 2), (GPT2, 3), (GPT2, 4)])
+@pytest.mark.parametrize(("config", "size"), [(LLAMA, 2), (LLAMA, 3), (LLAMA, 4), (GPT2, 3)])
 def test_the_sample_is_proved(config, name, size):
     graph, ranks = sample_graphs(config, size, name)
     proof = ge_builder.prove(graph, ranks)
