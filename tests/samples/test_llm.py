@@ -201,7 +201,7 @@ def test_half_precision_raises_no_warning(kind, dtype):
 @pytest.mark.slow
 def test_a_refusal_has_no_traceback():
     write_config(rope_scaling={"rope_type": "llama3"})
-    errors = generate(ranks=1, status=1).stderr
+    errors = generate("--no-weights", ranks=1, status=1).stderr
     assert "rope_scaling" in errors
     assert "Traceback" not in errors
 
