@@ -213,6 +213,8 @@ class Routes:
         named = {
             port.name: x for (port, _), x in zip(op.node.input_ports(), operands, strict=True) if x and x.type.size
         }
+        if 0 in op.node.outputs[0].type.shape:  # a rank with no share of the tokens
+            return [EMPTY]
         back, rows = named.get("expanded_row_idx") or named["sorted_indices"], _rows(operands[0])
         scales, skips = named.get("scales") or named.get("probs"), [named[x] for x in ("x1", "x2") if x in named]
         if isinstance(back.sorted, Reordering) and not (scales or skips or "bias" in named):

@@ -88,11 +88,13 @@ class Emitter:
         self._twins[node], self._own[value] = twin, twin.outputs[0]
         return twin.outputs[0]
 
-    def _copy(self, node: Node, operands: Sequence[Value | None]) -> Node:
-        """A twin with the node's own types, which a rank that holds it whole has too."""
+    def _copy(self, node: Node, operands: Sequence[Value | None], types: Sequence[TensorType] = ()) -> Node:
+        """A twin with these types, or else with the node's own, which a rank that holds it whole has too."""
         twin = node.copy()
         twin.inputs, twin.control_inputs = list(operands), ()
         self.editor.insert(twin)
+        for y, x in zip(twin.outputs, types, strict=False):
+            y.type, y.desc = x, None
         for y in twin.outputs:
             if -1 in y.type.shape:
                 self.editor.sizer.notice(y)
@@ -209,11 +211,9 @@ class Emitter:
                 if step.rule and step.rule.found.rule.reshapes and any(type(n) is sizes.Size for n in entries):
                     entries = self._for_reshape(entries, types[0], attrs)
                 operands[ports.index(name)] = self.replaced(vector, entries)
-        twin = self._twins[step.node] = self._copy(step.node, operands)
+        twin = self._twins[step.node] = self._copy(step.node, operands, types)
         twin.attrs.update(attrs)
         twin.stored, twin.input_descs, twin.vetted = None, None, False
-        for y, x in zip(twin.outputs, types, strict=True):
-            y.type, y.desc = x, None
         return twin.outputs
 
     def _for_reshape(self, entries: list[int | None], y: TensorType, attrs: dict[str, Any]) -> list[int | None]:

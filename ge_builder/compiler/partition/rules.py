@@ -62,8 +62,7 @@ class Rule:
         """Whole factors that `decompose` would let through, at the price of one small reduction."""
         kept = {factor for axes in found.results for factor in factors_of(axes)}
         for factor, role in found.roles.items():
-            size = found.sizes[factor]
-            if (role is Role.INDEXED and (factor in kept or size < 0)) or not sizes.is_expressed(size):
+            if (role is Role.INDEXED and (factor in kept or found.sizes[factor] < 0)) or self.sizes[factor] == -1:
                 self.roles[factor] = Role.WHOLE
         self._located: dict[Hashable, Found | Coarser | None] = {}
         self._spread: dict[Hashable, list[tuple[int, int, Stripe]] | None] = {}
