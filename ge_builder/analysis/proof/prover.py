@@ -41,7 +41,7 @@ _MOST_CASES = 256
 _MOST_NODES_RETRIED = 6000
 """Other choices are tried until those that did not help have gone through this many nodes."""
 _SMALL = 4000
-"""Up to this many nodes, graphs that fuse differently are looked at in every way, for the best account."""
+"""Up to this many nodes, graphs that fuse differently are also looked at spelt out, for the best account."""
 _CLEAR = set(Mistake) - {Mistake.OTHER, Mistake.WRONG_AXIS, Mistake.WRONG_OFFSET, Mistake.MISSING_TERM}
 
 
@@ -154,12 +154,14 @@ class _Prover:
     def _decide(self, problem: Problem) -> Attempt | list[Case] | Proof:
         """An attempt that proves the case, cases to prove in its place, or the verdict."""
         choices = self._choices = Choices(self._choices)
-        best, witness = None, None
+        best, searched, witness = None, None, None
         ways = sorted(_ways(problem), key=lambda way: way != self._way)
         # Looking for other places of the ranks' arrays is slow, so every way is tried without that first.
         for way, with_arrays in [*((way, False) for way in ways), *((way, True) for way in ways)]:
             if with_arrays and not (best and best.blame and any(self._other_choices(best, choices, True))):
                 break
+            if searched and way.depth is Depth.MULTIPLIED_OUT and self._nodes > _SMALL:
+                break  # a clear mistake makes every later formula of a large graph grow
             failure = self._attempt(problem, way, choices, with_arrays)
             attempt = failure.attempt
             if attempt.proved:
@@ -170,11 +172,14 @@ class _Prover:
                 if (cases := problem.case.split(*error.sides, must_agree=must_agree)) is not None:
                     return cases
             best = failure if best is None or _tells_more(failure, best) else best
-            is_clear = best is failure and best.blame is not None and best.blame.mistake in _CLEAR
-            if (self._nodes > _SMALL or not problem.used_differently) and is_clear and (witness := self._witness(best)):
-                break
+            is_clear = best is not searched and best.blame is not None and best.blame.mistake in _CLEAR
+            is_alike = way.depth is not Depth.FUSED or not problem.used_differently
+            if (self._nodes > _SMALL or is_alike) and is_clear:
+                searched, witness = best, self._witness(best)
+                if witness:
+                    break
         assert best is not None
-        return self._verdict(best, witness or self._witness(best))
+        return self._verdict(best, witness if best is searched else self._witness(best))
 
     def _attempt(self, problem: Problem, way: Way, choices: Choices, with_arrays: bool) -> _Failure:
         """An attempt, after other choices near each failure were tried for as long as one got further."""

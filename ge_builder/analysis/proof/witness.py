@@ -32,7 +32,7 @@ _WORK_PER_CALL = 20_000
 _MOST_READ = 4e8
 """Elements of real weights. Past it, weights with an origin are made up."""
 _MOST_DENSE = 1 << 18
-_COMPONENTS = 4
+_COMPONENTS, _WINDOWS = 4, 1 << 14
 _NOISE, _MARGIN = 1e-7, 20
 """A difference counts if it is `_MARGIN` times the one that disturbing all numbers by their rounding makes."""
 
@@ -338,13 +338,19 @@ def _rng(source: WeightSource) -> np.random.Generator:
     return np.random.default_rng([zlib.crc32(source.key.encode(errors="replace")), *source.shape])
 
 
+@functools.lru_cache(maxsize=32)
+def _pool(size: int, axis: int, scale: float) -> Array:
+    """Random rows, of which each large weight takes its own window, so that a model's weights need no memory."""
+    return np.random.default_rng([size, axis]).standard_normal((size + _WINDOWS, _COMPONENTS)) * scale
+
+
 @functools.lru_cache(maxsize=64)
 def _components(source: WeightSource) -> list[Array]:
     """A large made-up weight is a sum of a few outer products: for each axis, their vectors."""
     rng, scale = _rng(source), (_COMPONENTS * min(source.shape[-2:])) ** (-0.5 / len(source.shape))
     if source.dtype not in FLOATING:
         return [rng.integers(-1, 2, (size, _COMPONENTS)) * 1.0 for size in source.shape]
-    return [rng.standard_normal((size, _COMPONENTS)) * scale for size in source.shape]
+    return [_pool(size, axis, scale)[rng.integers(_WINDOWS) :][:size] for axis, size in enumerate(source.shape)]
 
 
 def _made_up(source: WeightSource, region: Region) -> Array:
@@ -365,6 +371,8 @@ def _low_rank(origin: Origin) -> LowRank | None:
     pieces = [piece for piece in origin.pieces if not piece.source.zeros]
     if len(pieces) > 64 or any(x.order is None or math.prod(x.source.shape) <= _MOST_DENSE for x in pieces):
         return None
+    if len(pieces) == 1 and pieces[0].shape == origin.shape:
+        return LowRank(*(_components(pieces[0].source)[axis][pieces[0].region[axis]] for axis in pieces[0].order or ()))
     sides = [np.zeros((size, _COMPONENTS * len(pieces))) for size in origin.shape]
     for k, piece in enumerate(pieces):
         for side, at, size, axis in zip(sides, piece.at, piece.shape, piece.order or (), strict=True):
