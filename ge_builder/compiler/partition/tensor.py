@@ -158,7 +158,7 @@ class _Choice:
     def __init__(self, model: Model, regions: Sequence[Region], ranks: int, pinned: set[Value]) -> None:
         self.model, self.pinned = model, pinned
         order = {weight: k for k, weight in enumerate(model.matrices)}
-        self.regions = sorted(regions, key=lambda region: min(order.get(x, 0) for x in region.layouts))
+        self.regions = sorted(regions, key=lambda region: min(order.get(x, len(order)) for x in region.layouts))
         sharers: dict[Step, int] = {}
         for k, region in enumerate(self.regions):
             for step in region.ways:
