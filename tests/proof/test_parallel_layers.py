@@ -126,7 +126,9 @@ def test_the_sample_is_proved(config, name, size):
 
 
 @pytest.mark.slow
-def test_a_weightless_70b_that_lacks_one_all_reduce_is_warned_of():
-    _, ranks = sample_graphs(LLAMA_70B, 8, unreduced="layers.40.attn")
+def test_a_weightless_70b_that_lacks_one_all_reduce_is_warned_of_and_refuted():
+    graph, ranks = sample_graphs(LLAMA_70B, 8, unreduced="layers.40.attn")
     (warning,) = ge_builder.check(ranks).warnings
     assert warning.kind == "sum" and "(layers.40.attn" in warning.message and "models.py:50" in warning.message
+    proof = ge_builder.prove(graph, ranks)
+    assert (proof.verdict, proof.node.scope, proof.node.line) == ("refuted", "layers.40", 50)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ge_builder.analysis.cross_rank.replicas import same_data
 from ge_builder.analysis.proof.attempt import Attempt
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.cases import Case
@@ -277,16 +278,25 @@ class _Search:
             found[rank == REFERENCE].update(x for node in nodes if (x := _number(node)) is not None)
         return found
 
+    def _is_in_every_graph(self, data: TensorData) -> bool:
+        """Whether all graphs hold these very elements, so that their rounding makes no difference between them."""
+        if (key := ("shared", data.origin)) not in self._cache:
+            held = (filter(None, map(_data, nodes)) for nodes in self._starts.values())
+            self._cache[key] = data.present and all(
+                any(x.present and x.shape == data.shape and same_data(x, data) for x in own) for own in held
+            )
+        return bool(self._cache[key])
+
     def _rounding_alone(self, rank: int, node: Node) -> float:
-        """The rounding of a number that only one side has, or of a weight that is converted."""
+        """The rounding of a number or a converted weight that only one side has."""
         data, number = _data(node), _number(node)
         if number is not None and number not in self._numbers[rank != REFERENCE]:
             return rounding_of(number, to_numpy(node.outputs[0].type.dtype))
         pieces = data.origin.pieces if data and data.origin and not data.origin.readable else ()
-        return max(
-            (rounding(to_numpy(x)) for piece in pieces for x in piece.casts if piece.source not in self._made_up),
-            default=0,
-        )
+        casts = [x for piece in pieces for x in piece.casts if piece.source not in self._made_up]
+        if not (casts and data) or self._is_in_every_graph(data):
+            return 0
+        return max(rounding(to_numpy(x)) for x in casts)
 
     def _weight(self, node: Node, folder: str) -> Any:
         data = _data(node)
