@@ -184,6 +184,7 @@ def test_merged_calls_that_differ_are_withdrawn(jobs):
         rank.fails("CollectiveMismatch", "collective 4 of", "rank 1   HcomAllReduce  sum  float64[4]   model.py:31")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_100000_random_collectives_give_no_wrong_byte_and_no_growth(jobs):
     ranks = jobs.run(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ge_builder.analysis.estimate.boards import Board
-from ge_builder.analysis.estimate.network import Call
+from ge_builder.analysis.estimate.network import Participation
 from ge_builder.analysis.state import aliased_slots
 from ge_builder.error import GeError, InvalidValueError, UnsupportedError
 from ge_builder.exchange.signature import TRANSFERS
@@ -59,7 +59,7 @@ class Cost:
     vector_seconds: float = 0
     reads: Sequence[float] = ()
     writes: Sequence[float] = ()
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Participation] = field(default_factory=list)
     aliases: Mapping[int, int] = field(default_factory=dict)
     """For each result that needs no memory of its own, the operand's slot."""
     is_view: bool = False
@@ -122,7 +122,7 @@ class Costs:
             try:  # it keeps its place among the other ranks' calls
                 cost.calls = [call._replace(size=0, blocks=()) for call in _calls(op, types, results, ranks)]
             except (GeError, AttributeError):
-                cost.calls = [Call("all_reduce", group, 0)]
+                cost.calls = [Participation("all_reduce", group, 0)]
         return cost
 
     def _counted(self, op: Op, types: Types, results: Sequence[TensorType], load: Load, ranks: int) -> Cost:
@@ -148,7 +148,7 @@ class Costs:
         if op.work is not None:
             work = op.work(load, *op.operands(types))
             if work.exchanged is not None:
-                cost.calls.append(Call("all_to_all", op.group, bytes_of(work.exchanged)))
+                cost.calls.append(Participation("all_to_all", op.group, bytes_of(work.exchanged)))
         elif rule is not None and rule.rule.product and len(rule.linear) > 1:
             work = _product(rule, types)
         elif (hook := op.expand or op.decompose) is not None and self._add_parts(cost, op, hook, types, load, ranks):
@@ -228,21 +228,21 @@ def _traffic(
     return reads, writes
 
 
-def _calls(op: Collective, types: Types, results: Sequence[TensorType], ranks: int) -> list[Call]:
+def _calls(op: Collective, types: Types, results: Sequence[TensorType], ranks: int) -> list[Participation]:
     if isinstance(op, Merged):
         width = len(types) // len(results)
         own = [_calls(x, types[k * width : (k + 1) * width], [results[k]], ranks)[0] for k, x in enumerate(op.members)]
-        return [Call(own[0].method, own[0].group, sum(call.size for call in own))]
+        return [Participation(own[0].method, own[0].group, sum(call.size for call in own))]
     operands, method, group = op.operands(types), op.method, op.group
     payloads = op.payloads(*operands)
     size = sum(map(bytes_of, payloads))
     if method in TRANSFERS:
-        return [Call(method, group, size, op.dest_rank if method == "send" else op.src_rank, op.sr_tag)]
+        return [Participation(method, group, size, op.dest_rank if method == "send" else op.src_rank, op.sr_tag)]
     if "gather" in method and results:
-        return [Call(method, group, bytes_of(results[0]))]
+        return [Participation(method, group, bytes_of(results[0]))]
     counts = None
     if method in ("all_to_all_v", "all_to_all_vc") and is_known(payloads[0]):
         options = op.options(*operands)
         matrix = options.get("count_matrix")
         counts = options.get("send_counts") if matrix is None else matrix[op.rank]
-    return [Call(method, group, size, blocks=tuple(n * bits_of(payloads[0].dtype) / 8 for n in counts or ()))]
+    return [Participation(method, group, size, blocks=tuple(n * bits_of(payloads[0].dtype) / 8 for n in counts or ()))]

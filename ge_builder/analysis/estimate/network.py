@@ -20,7 +20,7 @@ Spread: TypeAlias = tuple[tuple[Link, int], ...]
 _TWO_PHASES = ("all_reduce", "broadcast", "reduce")
 
 
-class Call(NamedTuple):
+class Participation(NamedTuple):
     """One rank's part in one communication."""
 
     method: str
@@ -87,7 +87,7 @@ class Network:
             parts = {self._places[rank][level]: rank for rank in parts.values()}
         return tuple(found)
 
-    def transfer(self, call: Call, rank: int, members: Sequence[int], spread: Spread) -> Transfer:
+    def transfer(self, call: Participation, rank: int, members: Sequence[int], spread: Spread) -> Transfer:
         if call.peer >= 0:
             link = self.link(rank, members[call.peer])
             return Transfer(link.latency + call.size / link.bandwidth, {link.name: call.size * (call.method == "send")})

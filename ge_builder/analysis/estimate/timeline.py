@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from ge_builder.analysis.estimate.boards import Board
-from ge_builder.analysis.estimate.network import Call, Network, Spread, Transfer
+from ge_builder.analysis.estimate.network import Network, Participation, Spread, Transfer
 from ge_builder.analysis.estimate.walk import Step, Walk
 from ge_builder.error import Deadlock, InvalidValueError
 from ge_builder.exchange.layout import Members
@@ -121,7 +121,7 @@ def play(
             tracks[colour] = Track(programs[rank], names[rank])
         tracks[colour].ranks.append(rank)
 
-    def meeting(track: Track, call: Call) -> tuple[Hashable, int, Transfer]:
+    def meeting(track: Track, call: Participation) -> tuple[Hashable, int, Transfer]:
         rank, name = track.ranks[0], track.groups[track.program.groups.index(call.group)]
         group = members[name]
         transfer = network.transfer(call, rank, group, spreads[name])

@@ -46,12 +46,14 @@ class Claim:
 
 
 class Problem:
+    reference: Graph
+
     def __init__(self, claim: Claim, case: Case) -> None:
         self.claim, self.case = claim, case
         self.calls: dict[Hashable, Operation] = {}
         whole = [case.applied(node.outputs[0].declared) for node in claim.reference.inputs]
         try:
-            self.reference: Graph = _typed(claim.reference, whole, self.groups_of(REFERENCE))
+            self.reference = _typed(claim.reference, whole, self.groups_of(REFERENCE))
         except GeError:
             if case.values:
                 raise NeverRuns from None
