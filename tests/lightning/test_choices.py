@@ -19,7 +19,8 @@ TABLE = {"RANK_TABLE_FILE": "table.json"}
 def trainer(adaptor):
     import lightning
 
-    RankTable([Rank(0, "a", 6), Rank(1, "a", 5), Rank(2, "b", 7)]).save("table.json")
+    places = enumerate([("a", 6), ("a", 5), ("b", 7)])
+    RankTable([Rank(rank, *place, device_ip=f"192.0.2.{rank + 1}") for rank, place in places]).save("table.json")
 
     def make(variables=(), **options):
         os.environ.update(variables)
