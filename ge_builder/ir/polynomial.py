@@ -167,8 +167,8 @@ def substituted(x: Number, values: Callable[[Symbol], Number]) -> Number:
 
     total: Any = 0
     for monomial, coefficient in _terms(x).items():
-        total += math.prod(map(value, monomial), start=coefficient)  # type: ignore[arg-type]
-    return total if isinstance(total, Polynomial) or total.denominator != 1 else int(total)  # type: ignore[no-any-return]
+        total += math.prod(map(value, monomial), start=coefficient)
+    return total if isinstance(total, Polynomial) or total.denominator != 1 else int(total)
 
 
 def bounds(x: Number) -> tuple[float, float]:
@@ -180,7 +180,7 @@ def bounds(x: Number) -> tuple[float, float]:
     # Counted from its least value, each symbol is at least 0, so a term's sign is its coefficient's.
     shifted: Any = 0
     for monomial, coefficient in x.terms.items():
-        shifted += math.prod((Polynomial.of(symbol) + int(symbol.low) for symbol in monomial), start=coefficient)  # type: ignore[misc]
+        shifted += math.prod((Polynomial.of(symbol) + int(symbol.low) for symbol in monomial), start=coefficient)
     low = high = float(shifted.terms.get((), 0))
     for monomial, coefficient in shifted.terms.items():
         if monomial and (spans := [symbol.high - symbol.low for symbol in monomial]) and all(spans):

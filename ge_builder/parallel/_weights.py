@@ -55,7 +55,7 @@ class Linear(_Pair):
         self.scale, self.offset, self.group_size, self.w8a8 = scale, offset, group_size, w8a8
         return self
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+    def _replace(self, **changes: Any) -> Self:
         return type(self)(**(self._asdict() | {name: getattr(self, name) for name in _QUANTISATION} | changes))
 
     def quantized(self, mode: str = "int8", *, group_size: int | None = None) -> Linear:

@@ -70,7 +70,7 @@ def _values(walker: Unrounded) -> dict[Value, Array]:
 
 def _numbers(array: Array) -> Array:
     """Padding and masks leave zeros and infinities anywhere, so those tell nothing."""
-    flat = np.real(array).astype(np.float64).ravel()
+    flat: Array = np.real(array).astype(np.float64).ravel()
     return flat[np.isfinite(flat) & (flat != 0)]
 
 

@@ -36,7 +36,7 @@ def of_constants(whole: Run, parts: Run) -> float:
     theirs, own = (list(_elements(run)) for run in (whole, parts))
     most = 2 * len(parts.graphs)
     alone = {x.node for x in own if not any(y.size <= most * x.size and _holds(y, x) for y in theirs)}
-    held = np.unique(np.concatenate([x.values for x in own] or [[]]))
+    held = np.unique(np.concatenate([x.values for x in own] or [np.empty(0)]))
     alone |= {x.node for x in theirs if not np.isin(x.values, held).all()}
     alone |= {x.node for x in theirs if x.size == 1 and not any(y.size == 1 and _holds(y, x) for y in own)}
     nodes = (node for run in (whole, parts) for graph in run.graphs for node in graph.all_nodes())

@@ -71,7 +71,7 @@ class Algebra:
                 terms = function(cell.operands, len(cell.extent))
             except _Straddles as error:
                 (digit,) = error.args
-                yield from self.computed((cell.slice(digit, k) for k in range(cell.extent[digit])), function)  # type: ignore[arg-type]
+                yield from self.computed((cell.slice(digit, k) for k in range(cell.extent[digit])), function)
                 continue
             self._extent = ()
             yield Block(cell.start, cell.extent, terms)

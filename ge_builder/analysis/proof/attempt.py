@@ -160,7 +160,7 @@ class Attempt:
 
 def _unsettled(a: Sequence[Number], b: Sequence[Number]) -> tuple[Number, Number] | None:
     pairs = zip(a, b, strict=True) if len(a) == len(b) else ()
-    return next(((x, y) for x, y in pairs if x != y and not (isinstance(x, int) and isinstance(y, int))), None)  # type: ignore[misc]
+    return next(((x, y) for x, y in pairs if x != y and not (isinstance(x, int) and isinstance(y, int))), None)
 
 
 class _Formulas(Walker[Held]):

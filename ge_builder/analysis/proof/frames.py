@@ -127,7 +127,7 @@ def overlay(digits: Sequence[Number], operands: Sequence[Sequence[Block]]) -> It
     pending = [((0,) * len(digits), tuple(digits), operands)]
     while pending:
         start, extent, parts = pending.pop()
-        edge = _middle_edge(start, extent, parts)  # type: ignore[arg-type]
+        edge = _middle_edge(start, extent, parts)
         if edge is None:
             terms = [x[0].terms if len(x) == 1 else tuple([term for block in x for term in block.terms]) for x in parts]
             yield Cell(start, extent, terms)

@@ -40,7 +40,7 @@ def part_of_array(array: Array, part: Part) -> Array:
         if ranges != (Range(0, array.shape[axis]),):
             array = array.take(
                 np.concatenate([np.arange(*generic((x.start, x.start + x.length))) for x in ranges]), axis
-            )  # type: ignore[call-overload]
+            )
     return array
 
 

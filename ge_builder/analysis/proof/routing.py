@@ -189,7 +189,7 @@ class Routes:
     def _call(self, node: Node, types: Sequence[TensorType | None]) -> Operation:
         """The node's call on operands of other types."""
         twin = node.copy()
-        twin.inputs = [x and Value(node, 0) for x in types]  # type: ignore[misc]
+        twin.inputs = [x and Value(node, 0) for x in types]
         for value, x in zip(twin.inputs, types, strict=True):
             if value is not None and x is not None:
                 value.type = x

@@ -120,7 +120,7 @@ def total_length(keys: Sequence[Key]) -> Length:
 def combination(*scaled: tuple[float, Length]) -> Length:
     found: Counter[Key] = Counter()
     for weight, length in scaled:
-        found.update({key: weight * own for key, own in length.items()})  # type: ignore[misc]
+        found.update({key: weight * own for key, own in length.items()})
     return {key: weight for key, weight in found.items() if weight}
 
 

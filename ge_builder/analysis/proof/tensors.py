@@ -61,7 +61,7 @@ EMPTY = Tensor((0,), ())
 
 
 def count(sizes: Iterable[Number]) -> Number:
-    return math.prod(sizes)  # type: ignore[type-var]
+    return math.prod(sizes)
 
 
 def whole(shape: Sequence[Number], terms: Terms) -> Tensor:

@@ -48,7 +48,7 @@ class Term(NamedTuple):
     @property
     def products(self) -> Number:
         """How many products the term adds up."""
-        return math.prod((extent for extent, _ in self.sums), start=1)  # type: ignore[arg-type]
+        return math.prod((extent for extent, _ in self.sums), start=1)
 
     def spans(self) -> list[slice]:
         """Where each factor's coordinates stand in the vectors."""

@@ -265,10 +265,10 @@ class _Search:
         twin = self._problem.twins.get((rank, node))
         if twin not in feeds:
             return None
-        parts: list[Part] = list(self._problem.parts(rank, node, twin))  # type: ignore[arg-type]
+        parts: list[Part] = list(self._problem.parts(rank, node, twin))
         if not (node.is_variable and twin in self._problem.written):
             self._layouts = max(self._layouts, len(parts))
-        return part_of_array(feeds[twin], parts[self._layout % len(parts)]) if parts else None  # type: ignore[index]
+        return part_of_array(feeds[twin], parts[self._layout % len(parts)]) if parts else None
 
     @functools.cached_property
     def _numbers(self) -> dict[bool, set[float]]:

@@ -168,7 +168,7 @@ class Builder(Editor):
     def cast(self, x: Value, dtype: DataType) -> Value:
         if x.type.dtype is not dtype:
             x = unwidened(x)
-        return x if x.type.dtype is dtype else self.call("Cast", x, dst_type=dtype)  # type: ignore[no-any-return]
+        return x if x.type.dtype is dtype else self.call("Cast", x, dst_type=dtype)
 
     def tensor(self, x: Any, dtype: DataType) -> Value:
         """A value, a number or a size, in this dtype."""
