@@ -234,7 +234,11 @@ def train(model, batches):
 def check_ddp_with_forked_loaders():
     def trained(group):
         model = DistributedDataParallel(mlp(), process_group=group, bucket_cap_mb=1e-4, find_unused_parameters=True)
-        return train(model, torch.utils.data.DataLoader(data(12, 6), 4, num_workers=1, multiprocessing_context="fork"))
+        # Lists, since a worker hands tensors over by a socket, whose path would be too long under pytest's folders.
+        loader = torch.utils.data.DataLoader(
+            data(12, 6).tolist(), 4, num_workers=1, multiprocessing_context="fork", collate_fn=list
+        )
+        return train(model, map(torch.tensor, loader))
 
     torch.testing.assert_close(trained(None), trained(gloo), rtol=0, atol=1e-7 * (size > 2))
     assert not torch.equal(trained(None)[0], mlp()[0].weight)
