@@ -70,8 +70,8 @@ def _values(walker: Unrounded) -> dict[Value, Array]:
 
 def _numbers(array: Array) -> Array:
     """Padding and masks leave zeros and infinities anywhere, so those tell nothing."""
-    flat: Array = np.real(array).astype(np.float64).ravel()
-    return flat[np.isfinite(flat) & (flat != 0)]
+    flat = np.real(array).astype(np.float64).ravel()
+    return np.asarray(flat[np.isfinite(flat) & (flat != 0)])
 
 
 class _Search:
