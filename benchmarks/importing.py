@@ -19,7 +19,7 @@ from collections.abc import Callable
 import numpy as np
 
 import ge_builder
-from benchmarks._report import ROOT, report, timed
+from benchmarks._report import ROOT, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_70B = {
@@ -32,7 +32,7 @@ LLAMA_70B = {
     "max_position_embeddings": 131072,
 }
 PROMPT = [(index * 7919) % 49152 for index in range(32)]
-CAPACITY, STEPS, ROUNDS = 256, 8, 15
+CAPACITY, STEPS, ROUNDS = 256, 8, 9
 
 
 def convert_here() -> None:
@@ -62,7 +62,11 @@ def converting() -> None:
 
 def token_time(logits: Callable[[list[int], int], np.ndarray]) -> float:
     logits(PROMPT, 0)
-    return statistics.median(timed(logits, [token], len(PROMPT) + k) for k, token in enumerate(PROMPT[:STEPS]))
+    marks = [time.perf_counter()]
+    for k, token in enumerate(PROMPT[:STEPS]):
+        logits([token], len(PROMPT) + k)
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks)))
 
 
 def decoding() -> None:

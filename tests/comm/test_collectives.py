@@ -109,14 +109,14 @@ def test_large_blocks_whether_or_not_ranks_may_read_each_other_s_memory(jobs, re
         trials = Trials(world())
         for kind in ("reduce_scatter", "reduce_scatter_v", *MOVING):
             for dtype in (REDUCIBLE[0], REDUCIBLE[-1]):
-                trials.run(kind, dtype, 270_001, "max" if dtype.itemsize == 2 else "sum")
-        memory = np.arange(400_000.0) + rank
+                trials.run(kind, dtype, 1_100_001, "max" if dtype.itemsize == 2 else "sum")
+        memory = np.arange(600_000.0) + rank
         memory.flags.writeable = False
-        expected = np.tile(np.arange(200_000.0) + rank * 200_000, 2) + np.repeat([0, 1], 200_000)
+        expected = np.tile(np.arange(300_000.0) + rank * 300_000, 2) + np.repeat([0, 1], 300_000)
         for shift in range(9):  # a result that starts just past the data within a page is copied in another way
-            out = np.empty(401_024)
+            out = np.empty(601_024)
             start = (memory.ctypes.data - out.ctypes.data) // 8 % 512 + shift
-            result = world().all_to_all(memory, out=out[start : start + 400_000])
+            result = world().all_to_all(memory, out=out[start : start + 600_000])
             assert np.array_equal(result, expected)
         """
     )

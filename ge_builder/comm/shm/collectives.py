@@ -20,6 +20,8 @@ _STEPS_KEPT = 4
 """A call of at most this many steps keeps the views of each."""
 _SINGLE_COPY_FROM = 128 * 1024
 """The bytes of a block from which one copy by the kernel is faster than two through the cache."""
+_SINGLE_COPY_SCATTER_FROM = 2 << 20
+"""The same where each peer has its own block. Smaller arrays lie on small pages, which are slow to pin."""
 
 
 class _Step(NamedTuple):
@@ -106,8 +108,7 @@ class LocalCollectives:
         offers = [(lane * capacity, route.sends[peer]) for lane, peer in enumerate(self._peers)]
         sources = [(self._me - rank - 1) % self._size * capacity for rank in range(self._size)]
         run = self._in_steps(route, offers, sources, capacity, longest, reduction, dtype)
-        size = longest * dtype.itemsize
-        reads_once = (self._size == 2 and size >= SLOT) if reduction else size >= _SINGLE_COPY_FROM
+        reads_once = longest * dtype.itemsize >= _SINGLE_COPY_SCATTER_FROM and (self._size == 2 or not reduction)
         return self._single_copy.algorithm(route, reduction, dtype, run) if reads_once else run
 
     def _in_steps(
