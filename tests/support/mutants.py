@@ -203,8 +203,8 @@ class Program:
         return self.b.build_and_reset([x])
 
     def feeds(self, rng, trial):
-        if self.embeds:
-            return [(np.arange(self.T) * 5 + trial) % self.V]
+        if self.embeds:  # each id at each place, and then any mix of them
+            return [(np.arange(self.T) * 5 + trial) % self.V if trial < 12 else rng.integers(self.V, size=self.T)]
         return [rng.standard_normal((self.T, self.H)) * (1, 0.1, 4)[trial % 3]]
 
 
