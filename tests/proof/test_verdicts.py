@@ -7,6 +7,7 @@ import pytest
 
 import ge_builder
 from ge_builder.error import InvalidValueError, ShardingError
+from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from tests.support.shardings import F, H, Rank, T, graphs
@@ -53,6 +54,19 @@ def test_an_array_found_nowhere_is_undecided():
 def test_an_absorbed_mismatch_is_not_refuted(absorb):
     assert proof_of(lambda p, y: absorb(p.sum(y), p.k(0 if p.one else 2))).verdict != "refuted"
     assert proof_of(lambda p, y: absorb(y, p.k(0))).verdict == "refuted"
+
+
+@pytest.mark.parametrize("most", [None, 40])
+def test_a_size_that_depends_on_the_data_is_taken_case_by_case(most):
+    def build(most):
+        b = GraphBuilder("g")
+        x = ge.Cast(
+            ge.Range(0, b.create_input(0, data_type=DataType.DT_INT32, shape=[]), 1), dst_type=DataType.DT_FLOAT
+        )
+        x = ge.ConcatV2([x, b.create_input(1, data_type=DataType.DT_FLOAT, shape=[1])], 0)
+        return b.build_and_reset([ge.ReduceSum(ge.Exp(x - ge.ReduceMax(x, [0]))[:most], [0])])
+
+    assert ge_builder.prove(build(None), [build(most)]).ok == (most is None)
 
 
 def test_a_refutation_in_json():

@@ -69,7 +69,7 @@ class Attempt:
         self.decomposed = problem.used_differently | ALWAYS_DECOMPOSED if depth else ALWAYS_DECOMPOSED
         self.calls = problem.calls
         self.routes = Routes(self.laws, self.calls) if routed else None
-        self.unknowns = None if problem.inferred is None else Unknowns(problem.inferred)
+        self.unknowns = None if problem.inferred is None else Unknowns(problem.inferred, problem.case)
         self.results: dict[Hashable, Tensor] = {}
         self.reference = _Formulas(self, REFERENCE, problem.reference)
         self.ranks = [_Formulas(self, rank, graph) for rank, graph in enumerate(problem.ranks)]

@@ -10,6 +10,9 @@ from fractions import Fraction
 from ge_builder.ir import TensorType, polynomial, sizes
 from ge_builder.ir.polynomial import Kind, Number, Polynomial, Symbol
 
+IN_REFERENCE = "the size of "
+"""Starts the name of a size that depends on the data, if the one-rank graph has it: all cases then mean the same."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -38,17 +41,18 @@ class Case:
         With `must_agree`, the one-rank graph runs only if they are equal or one is 1.
         """
         found = [*polynomial.symbols(a), *polynomial.symbols(b)]
-        if any(symbol.kind is Kind.OPAQUE for symbol in found):
+        opaque = [symbol for symbol in found if symbol.kind is Kind.OPAQUE]
+        if not all(symbol.name.startswith(IN_REFERENCE) for symbol in opaque):
             return None
         for symbol in reversed([symbol for symbol in found if symbol.function is not None]):
             first, second, *_ = symbol.arguments
             if symbol.function is polynomial.floor_quotient:
-                return self._by_remainder(first, second)
+                return None if opaque else self._by_remainder(first, second)
             if symbol.function is not polynomial.broadcast_size:
                 return self._by_threshold(first - second)
             a, b, must_agree = first, second, True  # a broadcast on a rank alone is caught by its own mismatch
             break
-        for side in (a, b):
+        for side in () if opaque else (a, b):
             if isinstance(side, Polynomial) and not polynomial.is_whole(side):
                 divisor = math.lcm(*(x.denominator for x in side.terms.values()))
                 symbol = next(monomial[-1] for monomial, x in side.terms.items() if x.denominator > 1 and monomial)

@@ -31,11 +31,12 @@ from ge_builder.analysis.proof.trails import suspects
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue
 from ge_builder.analysis.proof.witness import find_witness, is_too_large
-from ge_builder.error import GeError, InvalidValueError
+from ge_builder.error import GeError, InvalidValueError, OutOfRangeError, ShapeError
 from ge_builder.ir import Graph, Node
 from ge_builder.ir.dtypes import FLOATING, dtype_name
 from ge_builder.ir.polynomial import Undecidable
-from ge_builder.ops.inference.infer import port_name
+from ge_builder.ops.inference.infer import apply_rule, input_types, port_name
+from ge_builder.ops.registry import op_for
 
 _MOST_CASES = 256
 _MOST_NODES_RETRIED = 6000
@@ -90,6 +91,16 @@ def prove_graphs(
         claim = Claim(reference, ranks, groups_in_use(ranks, groups), sharded, split_inputs)
         _require_comparable(claim)
         return _Prover(claim).run()
+
+
+def _never_runs(stuck: Stuck) -> bool:
+    """Whether the one-rank graph's node breaks its shape rule, as it may once a case fixes sizes of the data."""
+    try:
+        if stuck.rank == REFERENCE and not (stuck.node.is_start or stuck.node.subgraphs):
+            apply_rule(op_for(stuck.node), input_types(stuck.node))
+    except (ShapeError, OutOfRangeError):
+        return True
+    return False
 
 
 def _require_comparable(claim: Claim) -> None:
@@ -171,6 +182,8 @@ class _Prover:
                 must_agree = isinstance(error, Mismatch) and attempt.stuck.rank == REFERENCE
                 if (cases := problem.case.split(*error.sides, must_agree=must_agree)) is not None:
                     return cases
+            if attempt.stuck and problem.case.values and _never_runs(attempt.stuck):
+                return []
             best = failure if best is None or _tells_more(failure, best) else best
             is_clear = best is not searched and best.blame is not None and best.blame.mistake in _CLEAR
             is_alike = way.depth is not Depth.FUSED or not problem.used_differently

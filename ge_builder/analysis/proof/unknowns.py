@@ -8,13 +8,14 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ge_builder.analysis.proof.calls import shape_of
+from ge_builder.analysis.proof.cases import IN_REFERENCE, Case
 from ge_builder.analysis.proof.frames import same
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir import Node, TensorType, Value
-from ge_builder.ir.polynomial import Kind, Polynomial, Symbol, substituted, symbols
+from ge_builder.ir.polynomial import Kind, Number, Polynomial, Symbol, substituted, symbols
 from ge_builder.ir.sizes import Size, size_of
 
-_SETTLED = "the size of "
+_ON_A_RANK = "a rank's size of "
 
 
 def has_unknowns(x: TensorType) -> bool:
@@ -24,11 +25,11 @@ def has_unknowns(x: TensorType) -> bool:
 class Unknowns:
     """One attempt's names. A rank's size gets the one-rank graph's name if the same call on the same values made it."""
 
-    def __init__(self, inferred: dict[Value, TensorType]) -> None:
-        self._inferred = inferred
+    def __init__(self, inferred: dict[Value, TensorType], case: Case) -> None:
+        self._case, self._inferred = case, inferred
         """The types as they were before any attempt renamed their sizes."""
-        self._names: dict[tuple[int, Symbol], Polynomial] = {}
-        self._made: dict[Hashable, list[tuple[Sequence[Held | None], Polynomial]]] = {}
+        self._names: dict[tuple[int, Symbol], Number] = {}
+        self._made: dict[Hashable, list[tuple[Sequence[Held | None], Number]]] = {}
 
     def rename(self, rank: int, node: Node, operands: Sequence[Held | None]) -> None:
         """Rename the sizes in the types of a node's results."""
@@ -47,17 +48,16 @@ class Unknowns:
         partial = None if x.partial is None else np.fromiter(map(named, x.partial.flat), object).reshape(x.shape)
         return TensorType(x.dtype, tuple(map(named, x.shape, range(x.rank))), x.value, partial)
 
-    def _name(
-        self, rank: int, node: Node, place: Hashable, operands: Sequence[Held | None], symbol: Symbol
-    ) -> Polynomial:
-        if symbol.kind is not Kind.OPAQUE or symbol.name.startswith(_SETTLED):
+    def _name(self, rank: int, node: Node, place: Hashable, operands: Sequence[Held | None], symbol: Symbol) -> Number:
+        if symbol.kind is not Kind.OPAQUE or symbol.name.startswith((IN_REFERENCE, _ON_A_RANK)):
             return Polynomial.of(symbol)
         if (rank, symbol) not in self._names:
             key = node.proto, repr(sorted((k, x) for k, x in node.attrs.items() if k[0] != "_")), place
             alike = self._made.setdefault(key, [])
             found = next((name for theirs, name in alike if all(map(_agree, operands, theirs))), None)
             if found is None:
-                found = Polynomial.of(symbol._replace(name=f"{_SETTLED}{symbol.name} ({len(self._names)})"))
+                name = IN_REFERENCE + symbol.name if rank < 0 else f"{_ON_A_RANK}{symbol.name} ({len(self._names)})"
+                found = self._case.number(Polynomial.of(symbol._replace(name=name)))
                 alike += [(operands, found)] * (len(operands) > 0 and node.attrs.get("group") is None)
             self._names[rank, symbol] = found
         return self._names[rank, symbol]

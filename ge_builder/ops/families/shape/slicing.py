@@ -51,11 +51,11 @@ class _Cuts:
 
     def add(self, axis: int, size: int, start: int | None, count: int, *, shrinks: bool = False) -> None:
         before, inside = f"b{axis}", f"n{axis}"
-        if start is None or not sizes.is_expressed(count):
+        if start == 0 and sizes.same(count, size) and not shrinks:
+            self._note(inside, inside, "0", inside, inside)
+        elif start is None or not sizes.is_expressed(count):
             self._note("_", "" if shrinks else "_", "_", "_", "_")
             self._copies = False
-        elif start == 0 and sizes.same(count, size) and not shrinks:
-            self._note(inside, inside, "0", inside, inside)
         else:
             self._sizes |= {before: start, inside: count}
             self._shrunk += [inside] * shrinks
