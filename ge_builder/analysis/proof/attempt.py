@@ -103,6 +103,7 @@ class Attempt:
         self.algebra.atoms.on_ranks = True
         programs = [walker.run(self.problem.live[walker.label]) for walker in self.ranks]
         outputs = run_together(programs, collectives.complete)
+        outputs = [own if self.problem.claim.has_outputs(rank) else [] for rank, own in enumerate(outputs)]
         for index, wanted in enumerate(expected):
             self.wrong += self._wrong_outputs(index, wanted, {k: x[index] for k, x in enumerate(outputs) if x})
         self.wrong += self._wrong_buffers()

@@ -157,7 +157,8 @@ class _Search:
         region = self._array[tuple(slice(at, at + size) for at, size in zip(start, extent, strict=True))]
         first = region.flat[0]
         boxes = self._in_entries(start, region, scaled=False)
-        if max((box.size for box in boxes), default=0) < min(_PROBE, region.size) and region.size > 1 and first != 0:
+        may_be_scaled = region.size > 1 and first != 0 and np.isfinite(first)
+        if may_be_scaled and max((box.size for box in boxes), default=0) < min(_PROBE, region.size):
             boxes += self._in_entries(start, region, scaled=True)
         if any(box.size == region.size for box in boxes):
             return [box for box in boxes if box.size == region.size][:_MOST_PLACES]

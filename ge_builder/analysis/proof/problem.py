@@ -44,6 +44,10 @@ class Claim:
     split_inputs: Mapping[int, int]
     """The axis of each input that the ranks hold in parts although their shapes don't show it."""
 
+    def has_outputs(self, rank: int) -> bool:
+        """What a stage of a pipeline leaves unused, such as a norm's statistics, is no output if others declare any."""
+        return bool(self.ranks[rank].outputs) or not any(graph.outputs for graph in self.ranks)
+
 
 class Problem:
     reference: Graph

@@ -30,7 +30,7 @@ from ge_builder.analysis.proof.tensors import Tensor
 from ge_builder.analysis.proof.trails import suspects
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue
-from ge_builder.analysis.proof.witness import find_witness, is_too_large
+from ge_builder.analysis.proof.witness import find_witness, is_too_large, small_sizes
 from ge_builder.error import GeError, InvalidValueError, OutOfRangeError, ShapeError
 from ge_builder.ir import Graph, Node
 from ge_builder.ir.dtypes import FLOATING, dtype_name
@@ -105,7 +105,7 @@ def _never_runs(stuck: Stuck) -> bool:
 
 def _require_comparable(claim: Claim) -> None:
     outputs = claim.reference.results()
-    counts = [len(graph.results()) for graph in claim.ranks]
+    counts = [len(graph.results()) * claim.has_outputs(rank) for rank, graph in enumerate(claim.ranks)]
     for rank, count in enumerate(counts):
         if count not in (0, len(outputs)) or not (any(counts) or not outputs):
             raise InvalidValueError(
@@ -192,7 +192,19 @@ class _Prover:
                 if witness:
                     break
         assert best is not None
+        ends_at_a_size = best.attempt.stuck and isinstance(best.attempt.stuck.error, Undecidable)
+        if ends_at_a_size and (refutation := self._refutation_at_small_sizes(problem)) is not None:
+            return refutation
         return self._verdict(best, witness if best is searched else self._witness(best))
+
+    def _refutation_at_small_sizes(self, problem: Problem) -> Proof | None:
+        """Formulas that end at a size that varies may go on, and part, once it is a number."""
+        case = next(small_sizes(problem))
+        try:
+            outcome = None if case is problem.case else self._decide(Problem(self._claim, case))
+        except (NeverRuns, GeError):
+            return None
+        return outcome if isinstance(outcome, Proof) and outcome.verdict == "refuted" else None
 
     def _attempt(self, problem: Problem, way: Way, choices: Choices, with_arrays: bool) -> _Failure:
         """An attempt, after other choices near each failure were tried for as long as one got further."""

@@ -6,7 +6,7 @@ import functools
 import math
 import warnings
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,7 +45,7 @@ class _NoRun(Exception):
 def find_witness(attempt: Attempt, catalogue: Catalogue, *, failures_only: bool = False) -> str | None:
     """How the ranks were seen to differ from the one-rank graph or to stop where it runs; None if they were not."""
     with warnings.catch_warnings(action="ignore"):
-        for case in _small_sizes(attempt.problem):
+        for case in small_sizes(attempt.problem):
             try:
                 if found := _Search(attempt, catalogue, case, failures_only).run():
                     return found
@@ -68,7 +68,8 @@ def is_too_large(attempt: Attempt) -> bool:
     return _work(attempt.problem) > _MOST_WORK / 10 + 2 * nodes * _WORK_PER_CALL
 
 
-def _small_sizes(problem: Problem) -> Iterator[Case]:
+def small_sizes(problem: Problem) -> Iterator[Case]:
+    """A few cases in which the sizes that vary are small numbers."""
     shapes = [shape_of(node.outputs[0].type) for node in problem.reference.inputs]
     free = {x for shape in shapes for size in shape for x in polynomial.symbols(size) if x.function is None}
     for extra in (2, 2 * len(problem.ranks) - 1, 0) if free else (0,):
@@ -94,7 +95,8 @@ def departure(actual: Array, expected: Array) -> float:
 class _Search:
     def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case, failures_only: bool) -> None:
         self._catalogue, self._failures_only = catalogue, failures_only
-        self._sizes = ", ".join(f"{x.name} = {n}" for x, n in case.values.items() if not x.name.startswith("("))
+        named = {x.name: n for x, n in case.values.items() if not x.name.startswith("(")}
+        self._sizes = ", ".join(f"{name} = {n}" for name, n in named.items())
         self._layout, self._layouts = 0, 1
         try:
             self._problem = attempt.problem if case is attempt.problem.case else Problem(attempt.problem.claim, case)
@@ -106,7 +108,8 @@ class _Search:
         }
         self._made_up: set[WeightSource] = set()
         self._starts = {rank: [node for node in nodes if node.is_start] for rank, nodes in self._problem.live.items()}
-        self._cache: dict[Hashable, Any] = {}
+        self._weights: dict[Origin, Array | LowRank] = {}
+        self._in_every_graph: dict[Origin | None, bool] = {}
 
     def run(self) -> str | None:
         if 2 * (work := _work(self._problem)) > _MOST_WORK:
@@ -125,7 +128,7 @@ class _Search:
         edges = max(map(len, self._edges.values()), default=0)
         trials = min(4 + edges, max(1, int(_MOST_WORK / 20 / work)))
         for self._made_up in [first, *[free] * (free != first)]:
-            self._cache.clear()
+            self._weights.clear()
             if found := self._in_every_layout(trials):
                 return found + (f", with {self._sizes}" if self._sizes else "")
         return None
@@ -233,9 +236,9 @@ class _Search:
         ]
         outputs = run_unrounded(walkers, [problem.live[rank] for rank, _ in graphs])
         return [
-            dict(enumerate(own))
+            dict(enumerate(own if rank == REFERENCE or problem.claim.has_outputs(rank) else ()))
             | {k.name: x for k, x in walker.buffers.items() if k in problem.written and x.size <= _MOST_DENSE}
-            for own, walker in zip(outputs, walkers, strict=True)
+            for (rank, _), own, walker in zip(graphs, outputs, walkers, strict=True)
         ]
 
     def _start(self, rank: int, folder: str, feeds: dict[Node, Array], disturbed: bool, node: Node) -> Any:
@@ -280,12 +283,12 @@ class _Search:
 
     def _is_in_every_graph(self, data: TensorData) -> bool:
         """Whether all graphs hold these very elements, so that their rounding makes no difference between them."""
-        if (key := ("shared", data.origin)) not in self._cache:
+        if data.origin not in self._in_every_graph:
             held = (filter(None, map(_data, nodes)) for nodes in self._starts.values())
-            self._cache[key] = data.present and all(
-                any(x.present and x.shape == data.shape and same_data(x, data) for x in own) for own in held
+            self._in_every_graph[data.origin] = data.present and all(
+                any(x.present and same_data(x, data) for x in own) for own in held
             )
-        return bool(self._cache[key])
+        return self._in_every_graph[data.origin]
 
     def _rounding_alone(self, rank: int, node: Node) -> float:
         """The rounding of a number or a converted weight that only one side has."""
@@ -310,10 +313,10 @@ class _Search:
             return elements_of(node, folder)
         if not (all(made_up) or origin.readable):
             raise _NoRun
-        if origin not in self._cache:
+        if origin not in self._weights:
             large = all(made_up) and len(origin.shape) == 2 and math.prod(origin.shape) > _MOST_DENSE
-            self._cache[origin] = (_low_rank(origin) if large else None) or self._read(origin)
-        return self._cache[origin]
+            self._weights[origin] = (_low_rank(origin) if large else None) or self._read(origin)
+        return self._weights[origin]
 
     def _read(self, origin: Origin) -> Array:
         if math.prod(origin.shape) > 1 << 27:

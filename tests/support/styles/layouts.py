@@ -160,3 +160,21 @@ def branches_side_by_side(p):
     x = p.input("batch", "tokens", H)
     a, b = partial(p, x, "a"), partial(p, x, "b")
     return x + p.sum(a) + b if p.m else x + p.sum(a + b)  # blame: half
+
+
+@style("layer")
+def stages_that_leave_statistics_unused(p):
+    x = p.input(T, H) if p.r == 0 else receive(p, p.r - 1, [T, H])
+    for layer in range(4)[p.span(4, rank=0 if p.m else None)]:
+        x = ge.RmsNorm(x, p.w(f"gamma{layer}", H)).y @ p.w(f"w{layer}", H, H)  # blame: layer
+    if p.r == p.n - 1:
+        return x
+    send(x, p.r + 1)
+    return []
+
+
+@style("order", sizes=(2, 3))
+def columns_gathered_for_tokens_that_vary(p):
+    y = p.gather(p.input("tokens", H) @ p.w("w", H, F)[:, p.span(F)])
+    y = y if p.m else y.reshape(p.n, -1, F // p.n).transpose(1, 0, 2)
+    return y.reshape(-1, F)  # blame: order
