@@ -157,21 +157,21 @@ def scaled_before_rounding(node: Node) -> Value | None:
 
 
 @functools.cache
-def _has_effect(proto: Proto) -> bool:
+def has_effect(proto: Proto) -> bool:
     kind = operators().get(proto.name)
     return kind is None or bool(kind.aliases or proto.subgraphs) or issubclass(kind, Collective)
 
 
 def live_nodes(graph: Graph) -> list[Node]:
     """In running order, the nodes that an output, a write or a communication depends on."""
-    ends = [value.node for value in graph.results()] + [node for node in graph.nodes if _has_effect(node.proto)]
+    ends = [value.node for value in graph.results()] + [node for node in graph.nodes if has_effect(node.proto)]
     live = with_ancestors(ends)
     return [node for node in graph.ordered() if node in live and not node.is_net_output]
 
 
 def written_nodes(graph: Graph) -> list[Node]:
     """The variables and inputs that an operator writes in place."""
-    writers = (op_for(node) for node in graph.nodes if _has_effect(node.proto) and not node.subgraphs)
+    writers = (op_for(node) for node in graph.nodes if has_effect(node.proto) and not node.subgraphs)
     written = (op.node.inputs[slot] for op in writers for slot in aliased_slots(op).values())
     return [x.node for x in written if x is not None and (x.node.is_variable or x.node.is_written_input)]
 

@@ -77,13 +77,16 @@ class Collectives(Generic[T]):
             x = self._one("HcomReduceScatterV", x, own, counts, reduction="sum", group=self.group)
         return self._swap_to_front(x, axis)
 
-    def masked_lookup(self, ids: T, part: slice, rows: int, gather: Callable[[T], T], axes: Sequence[int]) -> T:
+    def masked_lookup(
+        self, ids: T, part: slice, rows: int, gather: Callable[[T], T], axes: Sequence[int], first: T | None = None
+    ) -> T:
         """This rank's term of a lookup in a table of `rows`, of which it holds `part`: zeros for the other ids.
 
-        `gather` looks ids up in that part, and `axes` are the axes of its result that the ids lack.
+        `gather` looks ids up in that part, and `axes` are the axes of its result that the ids lack. `first` is
+        the part's start, if the caller has made it a constant.
         """
         number = to_numpy(self._type_of(ids).dtype).type
-        wanted = found = self._one("Sub", ids, number(part.start))
+        wanted = found = self._one("Sub", ids, number(part.start) if first is None else first)
         # Ids are clamped only towards another rank's part, so one that no rank has still fails in the gather.
         if part.start > 0:
             found = self._one("Maximum", found, number(0))

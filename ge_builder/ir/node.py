@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, final
@@ -49,7 +48,7 @@ class Desc:
         return TensorType(self.dtype, self.shape)
 
     def copy(self) -> Desc:
-        return dataclasses.replace(self, attrs=dict(self.attrs))
+        return Desc(self.dtype, self.shape, self.format, self.origin_shape, self.origin_format, self.attrs.copy())
 
 
 @final
@@ -242,7 +241,7 @@ class Node:
 
     def copy(self) -> Node:
         """A node with its own attributes, descs and subgraphs, and the same predecessors."""
-        node = Node(self.name, self.proto, list(self.inputs), dict(self.attrs), len(self.outputs))
+        node = Node(self.name, self.proto, self.inputs[:], self.attrs.copy(), len(self.outputs))
         node.source, node.scope, node.vetted, node.stored = self.source, self.scope, self.vetted, self.stored
         node.input_counts, node.output_counts = self.input_counts, self.output_counts
         node.control_inputs = self.control_inputs
@@ -250,7 +249,8 @@ class Node:
             node.subgraphs = [graph.copy() for graph in self.subgraphs]
         if self.input_descs:
             node.input_descs = {slot: desc.copy() for slot, desc in self.input_descs.items()}
-        for new, old in zip(node.outputs, self.outputs, strict=True):
+        for old in self.outputs:
+            new = node.outputs[old.index]
             new.type, new.desc = old.type, old.desc and old.desc.copy()
         return node
 

@@ -103,9 +103,12 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 
 def is_expressed(size: int) -> bool:
     """Whether a size is fixed, or follows from the sizes of the graph's inputs."""
-    if type(size) is not Size:
-        return size >= 0
-    return all(symbol.kind is not Kind.OPAQUE for symbol in polynomial.symbols(size.polynomial))
+    return _is_expressed(size.polynomial) if type(size) is Size else size >= 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_expressed(size: Polynomial) -> bool:
+    return all(symbol.kind is not Kind.OPAQUE for symbol in polynomial.symbols(size))
 
 
 def agreed(a: int, b: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -43,6 +43,8 @@ class Claim:
     """The axis of each output that the ranks hold in parts."""
     split_inputs: Mapping[int, int]
     """The axis of each input that the ranks hold in parts although their shapes don't show it."""
+    seams: Mapping[int, int] = field(default_factory=dict)
+    """For an output that the next layer would take, the input that the ranks must hold as they hold that output."""
 
     def has_outputs(self, rank: int) -> bool:
         """What a stage of a pipeline leaves unused, such as a norm's statistics, is no output if others declare any."""
@@ -74,6 +76,7 @@ class Problem:
         self.twins: dict[tuple[int, Node], Node] = {}
         """For each rank's input and such variable, the one-rank graph's."""
         self._holders: dict[Node, dict[int, Vector]] = {}
+        self._seams = set(self.reference.inputs[min(claim.seams.values()) :] if claim.seams else ())
         self._pair_up()
 
     def graphs(self) -> Iterator[tuple[int, Graph]]:
@@ -139,6 +142,8 @@ class Problem:
     def parts(self, rank: int, node: Node, twin: Node) -> Iterator[Part]:
         """The parts of `twin` that a rank's input or variable may be, the likeliest first."""
         whole, data = shape_of(twin.outputs[0].type), node.attrs.get("value")
+        if twin in self._seams:  # every layer must take it in the same way
+            return itertools.islice(in_rank_order(whole, self._holders[twin], rank), 1)
         found = [*by_origin(data and data.origin, whole), *in_rank_order(whole, self._holders[twin], rank)]
         if found[:1] == [*by_origin(data and data.origin, whole)] != []:
             return iter(found[:1])
@@ -148,6 +153,8 @@ class Problem:
 
     def output_parts(self, index: int, whole: Vector, shapes: Mapping[int, Vector], rank: int) -> Iterator[Part]:
         axis, own = self.claim.sharded.get(index), shapes[rank]
+        if (seam := self.claim.seams.get(index)) is not None:
+            return self._seam_parts(index, seam, rank)
         if axis is None:
             return iter([tuple((Range(0, size),) for size in whole)] * (own == whole))
         fits = len(own) == len(whole) > 0 and all(
@@ -155,6 +162,13 @@ class Problem:
         )
         joins = len(shapes) == 1 or any(shape != whole for shape in shapes.values())
         return in_rank_order(whole, shapes, rank) if fits and joins else iter(())
+
+    def _seam_parts(self, output: int, index: int, rank: int) -> Iterator[Part]:
+        graphs = self.ranks[rank], self.reference
+        node, twin = nodes = [graph.inputs[index] for graph in graphs]
+        types = [(graph.outputs[output].type, x.outputs[0].type) for graph, x in zip(graphs, nodes, strict=True)]
+        fits = all(y.dtype is x.dtype and sizes.same_shape(y.shape, x.shape) for y, x in types)
+        return self.parts(rank, node, twin) if fits else iter(())
 
     def start_alike(self, node: Node, twin: Node, part: Part, folder: str) -> bool:
         """Whether a rank's variable starts as its part of the one-rank graph's."""

@@ -23,6 +23,7 @@ from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import ancestors
 from ge_builder.analysis.proof.lookups import OutOfRange
 from ge_builder.analysis.proof.problem import REFERENCE, Claim, NeverRuns, Problem
+from ge_builder.analysis.proof.repeats import shortened
 from ge_builder.analysis.proof.report import Culprit, Operand, Proof
 from ge_builder.analysis.proof.routing import SORTS
 from ge_builder.analysis.proof.shrinking import shrunken
@@ -34,6 +35,7 @@ from ge_builder.analysis.proof.witness import find_witness, is_too_large, small_
 from ge_builder.error import GeError, InvalidValueError, OutOfRangeError, ShapeError
 from ge_builder.ir import Graph, Node
 from ge_builder.ir.dtypes import FLOATING, dtype_name
+from ge_builder.ir.origin import WeightSource
 from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ops.inference.infer import apply_rule, input_types, port_name
 from ge_builder.ops.registry import op_for
@@ -83,14 +85,30 @@ def prove_graphs(
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):  # the graphs gave theirs when they were built
-        report = check_graphs(ranks, groups)
-        if report.errors:
-            verdict = "undecided" if report.errors[0].kind == "invalid" else "refuted"
-            kind = Mistake.MISMATCHED_CALLS.value if verdict == "refuted" else None
-            return Proof(verdict, len(ranks), report.errors[0].message, kind=kind)  # type: ignore[arg-type]
-        claim = Claim(reference, ranks, groups_in_use(ranks, groups), sharded, split_inputs)
-        _require_comparable(claim)
-        return _Prover(claim).run()
+        claim = Claim(reference, ranks, {}, sharded, split_inputs)
+        return _by_repeated_layers(claim, groups) or _decided(claim, groups, Catalogue())
+
+
+def _by_repeated_layers(claim: Claim, groups: Mapping[str, Sequence[int]] | None) -> Proof | None:
+    if (short := shortened(claim)) is None:
+        return None
+    _require_comparable(claim)
+    proof = _decided(short.claim, groups, catalogue := Catalogue())
+    unknown = {x.key for x in catalogue.entries.keys() - catalogue.found_by_contents if isinstance(x, WeightSource)}
+    if not (proof.ok and short.weights <= unknown):
+        return None
+    return replace(proof, _splits=lambda rank: whole().splits(rank))
+
+
+def _decided(claim: Claim, groups: Mapping[str, Sequence[int]] | None, catalogue: Catalogue) -> Proof:
+    report = check_graphs(claim.ranks, groups)
+    if report.errors:
+        verdict = "undecided" if report.errors[0].kind == "invalid" else "refuted"
+        kind = Mistake.MISMATCHED_CALLS.value if verdict == "refuted" else None
+        return Proof(verdict, len(claim.ranks), report.errors[0].message, kind=kind)  # type: ignore[arg-type]
+    claim = replace(claim, groups=groups_in_use(claim.ranks, groups))
+    _require_comparable(claim)
+    return _Prover(claim, catalogue).run()
 
 
 def _never_runs(stuck: Stuck) -> bool:
@@ -124,10 +142,10 @@ def _require_comparable(claim: Claim) -> None:
 
 
 class _Prover:
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, catalogue: Catalogue) -> None:
         self._claim, self._size = claim, len(claim.ranks)
         self._nodes = sum(len(graph.nodes) for graph in (claim.reference, *claim.ranks))
-        self._catalogue = Catalogue()
+        self._catalogue = catalogue
         self._retries = max(2, _MOST_NODES_RETRIED // max(self._nodes, 500))
         self._choices = Choices()
         self._way: Way | None = None

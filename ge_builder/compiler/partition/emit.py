@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ge_builder.compiler.partition.layouts import Layout, Place, along
 from ge_builder.compiler.partition.model import Model, Step
-from ge_builder.compiler.partition.moves import Mover, RankEditor, part_of_weight, typed
+from ge_builder.compiler.partition.moves import Mover, RankEditor, WeightPart, typed
 from ge_builder.compiler.partition.regions import Ways, held, needed
 from ge_builder.compiler.partition.rules import Way, factors_of
 from ge_builder.compiler.partition.sums import Sums
 from ge_builder.formats.constants import constant_array
 from ge_builder.ir import Graph, Node, TensorData, TensorType, Value, sizes
 from ge_builder.ir.dtypes import to_numpy
+from ge_builder.ir.polynomial import Number
 from ge_builder.ops.indexing.factors import Role
 
 REASON = "_partition_reason"
 """An attribute of each collective that the partitioner adds: why it is there."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Plan:
     """How one group of ranks shares a model."""
 
@@ -38,6 +40,14 @@ class Plan:
         if x not in self._layouts:
             self._layouts[x] = self.scattered.get(x) or held(self.model, self.ways, x)
         return self._layouts[x]
+
+    @cached_property
+    def levels(self) -> list[tuple[Number, ...]]:
+        """The levels of every cut, and the tokens that each mixture shares out."""
+        layouts = {*self.scattered.values(), *(x for way in self.ways.values() for x in (*way.operands, *way.results))}
+        found = {cut.levels for layout in layouts for _, cut in layout or ()}
+        found |= {cut.levels for way in self.ways.values() for _, cut in way.cuts}
+        return list(found | {(sizes.number_of(step.node.outputs[0].type.shape[0]),) for step in self.model.mixtures})
 
 
 class Emitter:
@@ -72,17 +82,17 @@ class Emitter:
 
     def _start(self, node: Node) -> Value:
         value = self.plan.model.value(node.outputs[0])
-        layout = self.plan.layout(value)
+        layout, data = self.plan.layout(value), node.attrs.get("value")
         if layout and node.is_file_constant:
-            mapped = TensorData.of(constant_array(node, self.source.folder))
-            twin = self.editor.const(part_of_weight(mapped, layout, self.place)).node
+            data = TensorData.of(constant_array(node, self.source.folder))
+            twin = self.editor.const(data).node
             self.editor.rename(twin, node.name)
         else:
             twin = self._copy(node, node.inputs)
         if layout:
-            data = node.attrs.get("value")
             if isinstance(data, TensorData) and not data.blank:
-                twin.attrs["value"] = part_of_weight(data, layout, self.place)
+                part = self.editor.by_place[twin] = WeightPart(data, layout)
+                twin.attrs["value"] = part(self.place)
             y, twin.stored, twin.input_descs = twin.outputs[0], None, None
             y.declare_as(typed(y, self.place.shape(value.type.shape, layout)).type)
         self._twins[node], self._own[value] = twin, twin.outputs[0]
@@ -253,7 +263,9 @@ class Emitter:
         def gather(inside: Value) -> Value:
             return self.restated(step, way, [inside if k == slot else x for k, x in enumerate(operands)])[0]
 
-        return self.mover.collectives.masked_lookup(ids, slice(*span), rows, gather, axes)
+        dtype = to_numpy(ids.type.dtype)
+        first = self.mover.offset(lambda place: np.array(place.spans(rows, (cut,))[0][0], dtype))
+        return self.mover.collectives.masked_lookup(ids, slice(*span), rows, gather, axes, first)
 
     def _reduced(self, y: Value, own: Value, way: Way | None) -> Value:
         """The result `y` from this rank's term, if this is the place to reduce it."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ge_builder._collector import collector_paused
 from ge_builder._text import first_few
 from ge_builder.compiler.partition.batches import split_batch, split_tokens
 from ge_builder.compiler.partition.dispatch import MixtureEmitter, place_experts
@@ -15,9 +17,11 @@ from ge_builder.compiler.partition.experts import fold_mixtures
 from ge_builder.compiler.partition.fusing import fuse_matmuls
 from ge_builder.compiler.partition.layouts import Place, places
 from ge_builder.compiler.partition.model import Model
+from ge_builder.compiler.partition.moves import RankEditor
 from ge_builder.compiler.partition.prepare import allow_norms, open_norms, working_copy
 from ge_builder.compiler.partition.stages import StageBuilder, assign_stages
 from ge_builder.compiler.partition.sums import place_sums
+from ge_builder.compiler.partition.templates import Templates
 from ge_builder.compiler.partition.tensor import choose_ways
 from ge_builder.error import ShardingError
 from ge_builder.exchange.layout import Axis, Groups
@@ -70,6 +74,7 @@ class Options:
 class Job:
     """A rank's graph is made in three steps: its share of the batch, its share of the weights, and its stage."""
 
+    @collector_paused()
     def __init__(self, sources: Sequence[Graph], options: Options) -> None:
         self.options = options
         self.graphs = [working_copy(source, splits_rows=options.data > 1 or options.sequence) for source in sources]
@@ -80,6 +85,7 @@ class Job:
             pinned(Model(self.graphs), options.pins)
         self.data_plan = self._plan_data() if options.data > 1 else None
         self._shares: dict[int, tuple[list[Graph], Plan | None]] = {}
+        self._templates: dict[int, Templates] = {}
         self._unstaged: dict[tuple[int, int], Graph] = {}
         self._axes: dict[object, Axis] = {
             self.layout.of(rank, axis).name: axis for axis in _SHARING for rank in range(options.ranks)
@@ -158,6 +164,7 @@ class Job:
         place_experts(model, ways, ranks)
         return Plan(model, ways, sums, scattered)
 
+    @collector_paused()
     def graph(self, number: int, rank: int) -> Graph:
         if self.options.pipeline == 1:
             graph = self.all_stages(number, rank)
@@ -195,13 +202,18 @@ class Job:
         graphs, plan = self.share(rank)
         if plan is None:
             graph = graphs[number].copy()
-        else:
-            emitter = MixtureEmitter(plan, number, *self._group(rank, "tensor"), "tensor")
-            graph = emitter.graph()
-            if self.options.fused:
-                fuse_matmuls(emitter.editor)
-        graph.edited()
-        return graph
+            graph.edited()
+            return graph
+        if (replica := self.layout.of(rank, "data").rank) not in self._templates:
+            self._templates[replica] = Templates(plan, self.options.tensor, functools.partial(self._emitted, plan))
+        return self._templates[replica].graph(number, self._group(rank, "tensor")[1])
+
+    def _emitted(self, plan: Plan, number: int, place: Place) -> RankEditor:
+        emitter = MixtureEmitter(plan, number, self._group(0, "tensor")[0], place, "tensor")
+        emitter.graph()
+        if self.options.fused:
+            fuse_matmuls(emitter.editor)
+        return emitter.editor
 
     def stage(self, all_stages: Graph, rank: int) -> Graph:
         group, place = self._group(rank, "pipeline")
@@ -214,13 +226,10 @@ def _alike_places(plan: Plan | None, size: int, values: Mapping[str, int], ends_
     """For each rank of a group, the first with as many units of every cut. The ends of a lookup mask fewer indices."""
     if plan is None:
         return [0] * size
-    layouts = {*plan.scattered.values(), *(x for way in plan.ways.values() for x in (*way.operands, *way.results))}
-    cuts = {cut.levels for layout in layouts for _, cut in layout or ()}
-    cuts |= {(sizes.number_of(step.node.outputs[0].type.shape[0]),) for step in plan.model.mixtures}
     firsts: dict[Hashable, int] = {}
 
     def shares(place: Place) -> Iterator[Hashable]:
-        for levels in cuts:
+        for levels in plan.levels:
             yield sizes.number_of(sizes.evaluated(sizes.size_of(place.share(levels)), values)), place.is_copy(levels)
 
     return [

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from ge_builder._arrays import Array, frozen
 from ge_builder.compiler.collectives import Collectives
 from ge_builder.compiler.partition.layouts import Cut, Layout, Place, Span, cuts_on, fixed, places, without
 from ge_builder.compiler.partition.sizing import Sizer
-from ge_builder.ir import Graph, Origin, Shape, TensorData, TensorType, Value, sizes
+from ge_builder.ir import Graph, Node, Origin, Shape, TensorData, TensorType, Value, sizes
 from ge_builder.ir.weights import derived
 from ge_builder.ops.editing.editor import Editor
+
+ByPlace: TypeAlias = Callable[[Place], TensorData]
 
 
 class RankEditor(Editor):
@@ -23,6 +30,8 @@ class RankEditor(Editor):
         super().__init__(graph)
         self._word = word
         self.sizer = Sizer(self)
+        self.by_place: dict[Node, ByPlace] = {}
+        """The constants and variables whose values are the only difference between ranks with equal shares."""
 
     def _name_for(self, op_type: str) -> str:
         return super()._name_for(f"{op_type}_{self._word}")
@@ -40,17 +49,24 @@ def typed(x: Value, shape: Shape) -> Value:
     return x
 
 
-def part_of_weight(data: TensorData, layout: Layout, place: Place) -> TensorData:
-    def taken(origin: Origin) -> Origin:
-        for axis in {axis for axis, _ in layout}:
-            spans = place.spans(origin.shape[axis], cuts_on(layout, axis))
-            origin = Origin.join([origin.take([*[slice(None)] * axis, slice(*span)]) for span in spans], axis)
-        return origin
+class WeightPart(NamedTuple):
+    """A weight, as a function that gives a rank's part of it."""
 
-    part = derived(taken, data)
-    assert part is not None
-    part.format = data.format
-    return part
+    data: TensorData
+    layout: Layout
+
+    def __call__(self, place: Place) -> TensorData:
+        def taken(origin: Origin) -> Origin:
+            for axis in {axis for axis, _ in self.layout}:
+                spans = place.spans(origin.shape[axis], cuts_on(self.layout, axis))
+                parts = [origin.take([*[slice(None)] * axis, slice(*span)]) for span in spans]
+                origin = parts[0] if len(parts) == 1 else Origin.join(parts, axis)
+            return origin
+
+        part = derived(taken, self.data)
+        assert part is not None
+        part.format = self.data.format
+        return part
 
 
 class Mover:
@@ -62,24 +78,38 @@ class Mover:
         """Each rank's share of a size."""
         return self.collectives.counts_of(size if size >= 0 else self.editor.sizer.single(sizes.number_of(size)))
 
+    def offset(self, array_of: Callable[[Place], Array]) -> Value:
+        """A constant that says where this rank's part lies."""
+
+        def data(place: Place) -> TensorData:
+            return TensorData.of(frozen(array_of(place)))
+
+        constant = self.editor.const(data(self.place))
+        self.editor.by_place[constant.node] = data
+        return constant
+
     def take(self, x: Value, layout: Layout) -> Value:
         """This rank's part of a whole tensor."""
         whole = x.type.shape
         for axis in sorted({axis for axis, _ in layout}):
             if whole[axis] >= 0:
-                x = self._spans(x, axis, self.place.spans(whole[axis], cuts_on(layout, axis)))
+                x = self._spans(x, axis, operator.methodcaller("spans", whole[axis], cuts_on(layout, axis)))
             else:
                 x = functools.reduce(lambda x, cut: self._take_varying(x, axis, cut), cuts_on(layout, axis), x)
         return x
 
-    def _spans(self, x: Value, axis: int, spans: Sequence[Span]) -> Value:
-        if list(spans) == [(0, x.type.shape[axis])]:
+    def _spans(self, x: Value, axis: int, spans_of: Callable[[Place], Sequence[Span]]) -> Value:
+        if list(spans := spans_of(self.place)) == [(0, x.type.shape[axis])]:
             return x
-        before, after = [0] * axis, [0] * (x.type.rank - axis - 1)
-        parts: list[Value] = []
-        for start, stop in spans:
-            size = [stop - start if k == axis else -1 for k in range(x.type.rank)]
-            parts.append(self.editor.call("Slice", x, [*before, start, *after], size))
+        is_axis = np.arange(x.type.rank) == axis
+
+        def corner(number: int, place: Place) -> Array:
+            return np.where(is_axis, spans_of(place)[number][0], 0)
+
+        parts = [
+            self.editor.call("Slice", x, self.offset(functools.partial(corner, k)), np.where(is_axis, stop - start, -1))
+            for k, (start, stop) in enumerate(spans)
+        ]
         return parts[0] if len(parts) == 1 else self.editor.node("ConcatV2", parts, axis).outputs[0]
 
     def _take_varying(self, x: Value, axis: int, cut: Cut) -> Value:
@@ -90,8 +120,7 @@ class Mover:
         if len(view) > 1:
             x = self.editor.reshaped(x, _spliced(shape, axis, view, units))
         if units >= 0:
-            part = self.place.units(cut.levels)
-            x = self._spans(x, inner, [(part.start, part.stop)])
+            x = self._spans(x, inner, lambda place: [(place.units(cut.levels).start, place.units(cut.levels).stop)])
         else:
             x = self.collectives.own_part(x, inner, self.counts(units))
             typed(x, _spliced(shape, axis, view, sizes.size_of(self.place.share(cut.levels))))
@@ -118,7 +147,7 @@ class Mover:
         runs: list[Span] = []
         for _, at, length in order:
             runs.append((runs.pop()[0] if runs and runs[-1][1] == at else at, at + length))
-        return self._spans(x, axis, runs)
+        return self._spans(x, axis, lambda _: runs)
 
     def _gather_varying(self, x: Value, shape: Shape, axis: int, cut: Cut) -> Value:
         units, (stripe,) = sizes.size_of(cut.units), cut.stripes

@@ -98,11 +98,21 @@ class Editor(NodeMaker):
     def insert(self, node: Node) -> None:
         """Add a node that was made elsewhere, with the types that it has. A name that is taken gets a number."""
         self.rename(node, node.name, is_new=True)
-        position = self._positions[node] = (*self._place, next(self._serial), math.inf)
-        self.graph.nodes.insert(self._index(position), node)
+        nodes, positions = self.graph.nodes, self._positions
+        position = positions[node] = (*self._place, next(self._serial), math.inf)
+        if nodes and positions[nodes[-1]] > position:
+            nodes.insert(self._index(position), node)
+        else:
+            nodes.append(node)
         self.added.append(node)
-        for source, slot in _edges(node):
-            self._link(source, node, slot)
+        self._link_all(node)
+
+    def _link_all(self, reader: Node) -> None:
+        for slot, value in enumerate(reader.inputs):
+            if value is not None:
+                self._link(value, reader, slot)
+        for before in reader.control_inputs:
+            self._link(before, reader, -1)
 
     def _link(self, source: Value | Node, reader: Node, slot: int) -> None:
         self._uses.setdefault(source, []).append((reader, slot))
@@ -158,8 +168,7 @@ class Editor(NodeMaker):
         self._names.add(new.name)
         self._positions[new] = (math.inf, math.inf)
         self.graph.nodes.append(new)
-        for source, slot in _edges(new):
-            self._link(source, new, slot)
+        self._link_all(new)
 
     # Copying
 
@@ -287,10 +296,10 @@ class Editor(NodeMaker):
 
         Inputs, variables and whatever may write or communicate stay.
         """
-        pending = list(self.graph.nodes if nodes is None else nodes)
+        pending, uses_of = list(self.graph.nodes if nodes is None else nodes), self._uses.get
         while pending:
             node = pending.pop()
-            is_used = self._uses.get(node) or any(self._uses.get(value) for value in node.outputs)
+            is_used = any(map(uses_of, node.outputs)) or uses_of(node)
             if node in self._positions and not is_used and _is_pure(node):
                 self.remove(node)
                 pending += node.predecessors()

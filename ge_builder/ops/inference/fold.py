@@ -15,7 +15,7 @@ from ge_builder.ops.base import Op
 from ge_builder.ops.compute.operands import run_kernel, slots_of
 from ge_builder.ops.inference.attrs import refusal_of
 
-_MOST_ELEMENTS = 64
+MOST_ELEMENTS = 64
 _FIRST_CODE = -(2**31)
 _INDEX = (DataType.DT_INT32, DataType.DT_INT64)
 
@@ -30,7 +30,7 @@ def fold(op: Op, types: Sequence[TensorType | None], results: list[TensorType]) 
             known = False
     if op.knows_values or not types or refusal_of(op):
         return results
-    if not all(x is None or (0 <= x.size <= _MOST_ELEMENTS and x.dtype in COMPUTABLE) for x in (*types, *results)):
+    if not all(x is None or (0 <= x.size <= MOST_ELEMENTS and x.dtype in COMPUTABLE) for x in (*types, *results)):
         return results
     if not all(x.static for x in results):
         return results
