@@ -16,7 +16,7 @@ from ge_builder.analysis.proof.frames import differences, same
 from ge_builder.analysis.proof.laws import ALWAYS_DECOMPOSED, Laws
 from ge_builder.analysis.proof.lookups import OutOfRange
 from ge_builder.analysis.proof.placement import Part, covers, part_of
-from ge_builder.analysis.proof.problem import REFERENCE, Problem
+from ge_builder.analysis.proof.problem import REFERENCE, Problem, require_settled
 from ge_builder.analysis.proof.routing import Routes
 from ge_builder.analysis.proof.tensors import Block, Tensor, of_blocks, whole
 from ge_builder.analysis.proof.terms import Term, Unsupported
@@ -26,7 +26,7 @@ from ge_builder.analysis.proof.weights import Catalogue, Weights
 from ge_builder.error import GeError
 from ge_builder.ir import DataType, Graph, Node, TensorType
 from ge_builder.ir.dtypes import FLOATING
-from ge_builder.ir.polynomial import Number, Undecidable
+from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ir.sizes import number_of
 from ge_builder.ops.base import Op
 from ge_builder.ops.compute.evaluate import evaluate
@@ -116,8 +116,8 @@ class Attempt:
             self.at = rank, held.at
             options = functools.partial(self.problem.output_parts, index, shape, shapes, rank)
             part = self.choices.pick(("output", index, rank), options)
-            if part is None and (pair := _unsettled(shape, shapes[rank])):
-                raise Undecidable(*pair)
+            if part is None:
+                require_settled(shape, shapes[rank])
             expected = None if part is None else part_of(wanted.tensor, shape, part)
             if kind_of(held.type.dtype) != kind_of(wanted.type.dtype):
                 expected = None
@@ -157,11 +157,6 @@ class Attempt:
         if (key := ("input", node)) not in self.results:
             self.results[key] = whole(shape, (Term(1.0, 0.0, ((atom, 1),), (0,) * x.rank, steps),))
         return self.results[key]
-
-
-def _unsettled(a: Sequence[Number], b: Sequence[Number]) -> tuple[Number, Number] | None:
-    pairs = zip(a, b, strict=True) if len(a) == len(b) else ()
-    return next(((x, y) for x, y in pairs if x != y and not (isinstance(x, int) and isinstance(y, int))), None)
 
 
 class _Formulas(Walker[Held]):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ import numpy as np
 
 from ge_builder.analysis.lockstep import has_effect
 from ge_builder.analysis.proof.laws import keeps_numbers
-from ge_builder.ir import Array, DataType, Desc, Graph, Node, Proto, TensorData, Value
+from ge_builder.ir import Array, DataType, Desc, Graph, Node, Origin, Proto, TensorData, Value
+from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.inference.fold import MOST_ELEMENTS
+from ge_builder.ops.registry import op_for, operators
 
 _MOST_COMPARED = 1 << 16
 """Larger arrays with no origin count as equal only if they are one object."""
@@ -31,6 +34,7 @@ class _Weight(NamedTuple):
     form: tuple[Any, ...]
     """All but which weights it is made of."""
     names: list[Hashable]
+    is_part: bool
 
 
 class Numbers:
@@ -38,7 +42,9 @@ class Numbers:
 
     def __init__(self, shared: Collection[Hashable] = ()) -> None:
         self.shared = shared
-        """The names of the weights that many layers depend on. They count as constants."""
+        """The names of the weights that many layers read. They count as constants."""
+        self.order: Mapping[Hashable, int] | None = None
+        """The others, in the order that the one-rank graph first reads them, once that is known."""
         self._known: dict[Hashable, int] = {}
         self._constants: dict[TensorData, tuple[Proto, Desc | None, int]] = {}
 
@@ -63,8 +69,14 @@ class Numbers:
                 form.append((source.zeros, source.shape, source.dtype, piece.start, piece.axes, piece.at, piece.casts))
         else:
             form.append(_contents(data, _MOST_COMPARED) or data)
-        if own := [name for name in names if name not in self.shared]:
-            return _Weight((*form, desc, [name if name in self.shared else None for name in names]), own)
+        own = [name for name in names if name not in self.shared]
+        if self.order is not None and not all(name in self.order for name in own):
+            if data is None or not data.present:
+                raise Irregular
+            return self.of(node)  # the proof goes by its elements
+        if own:
+            is_part = bool(data and data.origin) and _is_part(data.origin)
+            return _Weight((*form, desc, [name if name in self.shared else None for name in names]), own, is_part)
         number = self.of((*form, repr(desc), *names))
         if data is not None and not node.is_variable:
             self._constants[data] = node.proto, desc, number
@@ -76,6 +88,10 @@ def _is_known_by_origin(node: Node, data: TensorData) -> bool:
     if data.origin is None or (node.is_constant and data.array is not None and data.dtype in _COMPUTED_WITH):
         return False
     return all(keeps_numbers(piece.source.dtype, dtype) for piece in data.origin.pieces for dtype in piece.casts)
+
+
+def _is_part(origin: Origin) -> bool:
+    return sum(math.prod(source.shape) for source in origin.sources) > math.prod(origin.shape)
 
 
 def _contents(data: TensorData, most: int) -> Hashable:
@@ -94,6 +110,8 @@ class Outline:
         """The main nodes' results."""
         self.uses: list[tuple[int, Hashable]] = []
         """Each weight's name, with the position of each node that reads it."""
+        self.settled = [True]
+        """For each position, whether a collective has followed the latest node that reads a part of a weight."""
         self._forms: list[tuple[Any, ...]] = []
         self._made: list[int] = []
         self._last_read: list[int] = []
@@ -101,10 +119,24 @@ class Outline:
             self._scan(graph.nodes, numbers)
         except KeyError:
             raise Irregular from None  # a node stands before its operand
-        self.made, self.last_read = np.array(self._made, np.int64), np.array(self._last_read, np.int64)
+        self._firsts, self._lasts = np.array(self._made, np.int64), np.array(self._last_read, np.int64)
+        lasting = np.flatnonzero(self._lasts - self._firsts > len(self.nodes) // 2)
+        self._prologue = int(self._firsts[lasting].max(initial=-1)) + 1
+        """The main nodes up to the last that makes a value for most layers, such as rows of a rotary table."""
+        self._lasts[lasting] = self._firsts[lasting]
+        self._name_operands({self.values[k] for k in lasting})
+
+    def _name_operands(self, lasting: set[Value]) -> None:
+        """These values stand in the forms as themselves. Any other stands as how far back it was made."""
+        if any(op_for(x.node).aliases for x in lasting):
+            raise Irregular
+        for node, (_, operands, *_) in zip(self.nodes, self._forms, strict=True) if lasting else ():
+            if not lasting.isdisjoint(node.inputs):
+                operands[:] = [x if x in lasting else own for x, own in zip(node.inputs, operands, strict=True)]
 
     def _scan(self, nodes: Sequence[Node], numbers: Numbers) -> None:
         main, values, last_read = self.nodes, self.values, self._last_read
+        collectives = {kind.proto for kind in operators().values() if issubclass(kind, Collective)}
         known: dict[Value | None, Any] = {None: numbers.of(None)}
         for node in nodes:
             if node.control_inputs or node.subgraphs:
@@ -113,19 +145,21 @@ class Outline:
                 known[node.outputs[0]] = numbers.start(node)
                 continue
             position, count, is_main, operands = len(main), len(values), has_effect(node.proto), []
+            is_settled = self.settled[-1]
             for x in node.inputs:
                 own = known[x]
                 if type(own) is not int:
                     self.uses += [(position, name) for name in own.names]
-                    own, is_main = own.form, True
+                    own, is_main, is_settled = own.form, True, is_settled and not own.is_part
                 elif own >= 0:
                     last_read[own], own, is_main = position, count - own, True
                 operands.append(own)
-            form = [node.proto, node.attrs, node.input_counts, node.output_counts, node.input_descs, operands]
+            form = [node.proto, operands, node.attrs, node.input_counts, node.output_counts, node.input_descs]
             for y in node.outputs:
                 form.append(y.desc)
             if is_main or node.is_net_output:
                 main.append(node)
+                self.settled.append(is_settled or node.proto in collectives)
                 self._forms.append(tuple(form))
                 for y in node.outputs:
                     known[y] = len(values)
@@ -138,14 +172,14 @@ class Outline:
                 known.update((y, numbers.of((call, y.index))) for y in node.outputs)
 
     def crossing(self) -> Array:
-        """For each position, the number of main values that are made before it and read after it."""
+        """For each position, the number of main values that are made before it and read after it, but not for long."""
         size = len(self.nodes) + 1
-        changes = np.bincount(self.made + 1, minlength=size) - np.bincount(self.last_read + 1, minlength=size)
+        changes = np.bincount(self._firsts + 1, minlength=size) - np.bincount(self._lasts + 1, minlength=size)
         return np.cumsum(changes)
 
     def across(self, position: int) -> list[int]:
         """The numbers of those values."""
-        return np.flatnonzero((self.made < position) & (self.last_read >= position)).tolist()
+        return np.flatnonzero((self._firsts < position) & (self._lasts >= position)).tolist()
 
     def gaps(self, order: Mapping[Hashable, int]) -> Iterator[tuple[range, range]]:
         """Where no weight is read on both sides: the positions, and how many weights of `order` may lie before."""
@@ -153,7 +187,7 @@ class Outline:
         before = itertools.accumulate(numbers, max)
         after = list(itertools.accumulate(reversed(numbers), min))[::-1]
         for ((start, _), (stop, _)), low, high in zip(itertools.pairwise(self.uses), before, after[1:], strict=False):
-            if start < stop and low < high:
+            if self._prologue <= start + 1 <= stop and low < high:
                 yield range(start + 1, stop + 1), range(low + 1, high + 1)
 
     def form(self, start: int, stop: int, order: Mapping[Hashable, int], first: int) -> tuple[object, ...]:

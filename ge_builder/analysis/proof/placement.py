@@ -50,12 +50,12 @@ def _starts(whole: Number, lengths: Mapping[int, Number], rank: int) -> Iterator
     if sum(lengths.values()) == whole:
         yield before
         return
-    own, position = lengths[rank], sorted(lengths).index(rank)
+    listed, position = [lengths[k] for k in sorted(lengths)], sorted(lengths).index(rank)
     copies = next((n for n in range(2, len(lengths) + 1) if n * whole == sum(lengths.values())), None)
     if copies is None:
         return
-    if len(set(lengths.values())) == 1:
-        yield position // copies * own
+    if listed == [length for length in listed[::copies] for _ in range(copies)]:
+        yield sum(listed[::copies][: position // copies])
     yield next((before - k * whole for k in reversed(range(copies)) if k * whole <= before), 0)
 
 
@@ -68,6 +68,8 @@ def in_rank_order(whole: Vector, shapes: Mapping[int, Vector], rank: int) -> Ite
         [0] if own[axis] == size else list(_starts(size, {k: x[axis] for k, x in shapes.items()}, rank))
         for axis, size in enumerate(whole)
     ]
+    for axis in [axis for axis, size in enumerate(whole) if own[axis] != size][1:]:
+        starts[axis].reverse()  # in a grid of ranks, neighbours differ along the later axis
     for corner in itertools.product(*starts):
         if all(start + length <= size for start, length, size in zip(corner, own, whole, strict=True)):
             yield tuple((Range(start, length),) for start, length in zip(corner, own, strict=True))

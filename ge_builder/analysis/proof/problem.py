@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members
 from ge_builder.ir import Graph, Node, TensorData, TensorType, Value, sizes
 from ge_builder.ir.graph import input_index
+from ge_builder.ir.polynomial import Number, Undecidable
 from ge_builder.ops.inference.infer import infer_graph
 from ge_builder.ops.registry import operators
 
@@ -76,7 +78,7 @@ class Problem:
         self.twins: dict[tuple[int, Node], Node] = {}
         """For each rank's input and such variable, the one-rank graph's."""
         self._holders: dict[Node, dict[int, Vector]] = {}
-        self._seams = set(self.reference.inputs[min(claim.seams.values()) :] if claim.seams else ())
+        self._inputs = {rank: graph.inputs for rank, graph in self.graphs()}
         self._pair_up()
 
     def graphs(self) -> Iterator[tuple[int, Graph]]:
@@ -87,19 +89,25 @@ class Problem:
             return self.claim.groups
         return defaultdict(lambda: (0,))
 
-    def _twin_of_input(self, node: Node, graph: Graph) -> Node | None:
+    def _is_seam(self, node: Node) -> bool:
+        return node.is_input and input_index(node) >= min(self.claim.seams.values(), default=math.inf)
+
+    def _paired_inputs(self, graph: Graph) -> list[tuple[Node, Node | None]]:
         """By name if the rank's inputs are some of the one-rank graph's names, and else by index."""
-        whole = self.reference.inputs
-        by_name = {x.name: x for x in whole}
-        if all(x.name in by_name for x in graph.inputs) and len(graph.inputs) < len(whole):
-            return by_name[node.name]
-        return next((x for x in whole if input_index(x) == input_index(node)), None)
+        own, whole = graph.inputs, self.reference.inputs
+        by_name, by_index = {x.name: x for x in whole}, {input_index(x): x for x in reversed(whole)}
+        if all(x.name in by_name for x in own) and len(own) < len(whole):
+            return [(node, by_name[node.name]) for node in own]
+        return [(node, by_index.get(input_index(node))) for node in own]
 
     def _typed_rank(self, graph: Graph) -> Graph:
         """A rank's sizes that vary are those of the one-rank graph, whatever their names."""
         feeds = []
-        for node in graph.inputs:
-            x, twin = node.outputs[0].declared, self._twin_of_input(node, graph)
+        for node, twin in self._paired_inputs(graph):
+            x = node.outputs[0].declared
+            if self._is_seam(node):
+                feeds.append(self.case.applied(x))
+                continue
             whole = x if twin is None else twin.outputs[0].type
             x = x.filled_from(whole)
             shape = [full if own < 0 else own for own, full in zip(x.shape, whole.shape, strict=False)]
@@ -121,7 +129,7 @@ class Problem:
         names = {name for found in (whole, *own) for name, node in found.items() if is_state(node)}
         self.state = {node for found in (whole, *own) for name, node in found.items() if name in names}
         for rank, graph in enumerate(self.ranks):
-            pairs = [(node, self._twin_of_input(node, graph)) for node in graph.inputs]
+            pairs = self._paired_inputs(graph)
             pairs += [(node, whole.get(name)) for name, node in own[rank].items() if name in names]
             strays = [node for node, twin in pairs if twin is None and node.is_variable]
             spare = [node for name, node in whole.items() if name in names and name not in own[rank]]
@@ -142,8 +150,10 @@ class Problem:
     def parts(self, rank: int, node: Node, twin: Node) -> Iterator[Part]:
         """The parts of `twin` that a rank's input or variable may be, the likeliest first."""
         whole, data = shape_of(twin.outputs[0].type), node.attrs.get("value")
-        if twin in self._seams:  # every layer must take it in the same way
-            return itertools.islice(in_rank_order(whole, self._holders[twin], rank), 1)
+        if self._is_seam(node):  # every layer must take it in the same way
+            if (part := next(in_rank_order(whole, self._holders[twin], rank), None)) is None:
+                require_settled(shape_of(node.outputs[0].type), whole)
+            return iter([part] if part else [])
         found = [*by_origin(data and data.origin, whole), *in_rank_order(whole, self._holders[twin], rank)]
         if found[:1] == [*by_origin(data and data.origin, whole)] != []:
             return iter(found[:1])
@@ -164,9 +174,9 @@ class Problem:
         return in_rank_order(whole, shapes, rank) if fits and joins else iter(())
 
     def _seam_parts(self, output: int, index: int, rank: int) -> Iterator[Part]:
-        graphs = self.ranks[rank], self.reference
-        node, twin = nodes = [graph.inputs[index] for graph in graphs]
-        types = [(graph.outputs[output].type, x.outputs[0].type) for graph, x in zip(graphs, nodes, strict=True)]
+        node, twin = self._inputs[rank][index], self._inputs[REFERENCE][index]
+        sides = (self.ranks[rank], node), (self.reference, twin)
+        types = [(graph.outputs[output].type, x.outputs[0].type) for graph, x in sides]
         fits = all(y.dtype is x.dtype and sizes.same_shape(y.shape, x.shape) for y, x in types)
         return self.parts(rank, node, twin) if fits else iter(())
 
@@ -188,6 +198,13 @@ class Problem:
         fused = {name for name, kind in operators().items() if kind.decompose is not None}
         whole, *own = (Counter(x.op_type for x in nodes if x.op_type in fused) for nodes in self.live.values())
         return {name for counts in own for name in (counts - whole) + (whole - counts)}
+
+
+def require_settled(a: Sequence[Number], b: Sequence[Number]) -> None:
+    """Raise if two shapes differ in a size that varies, so that the proof is made for its cases."""
+    for x, y in zip(a, b, strict=True) if len(a) == len(b) else ():
+        if x != y and not (isinstance(x, int) and isinstance(y, int)):
+            raise Undecidable(x, y)
 
 
 def _first_value(node: Node) -> TensorData | None:

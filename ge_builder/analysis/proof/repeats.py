@@ -24,7 +24,7 @@ from ge_builder.analysis.proof.outlines import Irregular, Numbers, Outline
 from ge_builder.analysis.proof.problem import Claim
 from ge_builder.ir import Desc, Graph, Node, TensorType, Value, sizes
 from ge_builder.ir.dtypes import FLOATING
-from ge_builder.ir.graph import input_index, with_ancestors
+from ge_builder.ir.graph import input_index
 from ge_builder.ops.editing.nodes import make_node
 from ge_builder.ops.registry import op_for, prototype
 
@@ -70,6 +70,7 @@ class _Folding:
         self._numbers = Numbers(_shared_weights(claim.reference))
         self._whole = Outline(claim.reference, self._numbers)
         self._order = {name: k for k, name in enumerate(dict.fromkeys(name for _, name in self._whole.uses))}
+        self._numbers.order = self._order
 
     def shortened(self) -> Shortened | None:
         wanted = self._narrow_seams()
@@ -90,17 +91,18 @@ class _Folding:
         reference, *ranks = (_short(*pair, kept, indices, exits) for pair in zip(self._graphs, cuts, strict=True))
         seams = {output: indices[slot] for output, slot in enumerate(exits, len(self._claim.reference.outputs))}
         firsts = [0, *wanted, len(self._order)]
-        names = [name for k in kept for name in list(self._order)[firsts[k] : firsts[k + 1]]]
+        kinds = Counter(own := _kinds(cuts))
+        names = [name for k in kept if kinds[own[k]] > 1 for name in list(self._order)[firsts[k] : firsts[k + 1]]]
         claim = replace(self._claim, reference=reference, ranks=ranks, seams=seams)
         return Shortened(claim, {name for name in names if isinstance(name, str)})
 
     def _outline(self, graph: Graph) -> Outline:
         outline = self._whole if graph is self._claim.reference else Outline(graph, self._numbers)
-        is_known = all(name in self._order for _, name in outline.uses)
-        writes_own = all(("variable", x.name) in self._order and x.is_variable for x in written_nodes(graph))
+        own = {name for _, name in outline.uses}
+        writes_own = all(("variable", x.name) in own and x.is_variable for x in written_nodes(graph))
         has_inputs = list(map(input_index, graph.inputs)) == list(range(self._inputs))
         has_outputs = len(graph.outputs) == len(self._claim.reference.outputs) > 0 and graph.nodes[-1].is_net_output
-        if not (is_known and writes_own and has_inputs and has_outputs):
+        if not (writes_own and has_inputs and has_outputs):
             raise Irregular
         return outline
 
@@ -144,17 +146,16 @@ class _Folding:
 
 
 def _shared_weights(graph: Graph) -> set[Hashable]:
-    """Those that are read far apart, as a tied embedding is, or that go into a value that is, as rotary tables do."""
+    """Those that are read far apart, as a tied embedding is."""
     outline = Outline(graph, Numbers())
-    far = len(outline.nodes) // 2
-    lasting = np.flatnonzero(outline.last_read - outline.made > far)
-    before = with_ancestors(outline.values[k].node for k in lasting)
     first_use = {name: position for position, name in reversed(outline.uses)}
-    return {name for at, name in outline.uses if at - first_use[name] > far or outline.nodes[at] in before}
+    return {name for position, name in outline.uses if position - first_use[name] > len(outline.nodes) // 2}
 
 
 def _seam(outline: Outline, position: int) -> _Seam | None:
-    """None if a value there is no plain tensor of real numbers."""
+    """None if a value there may be a partial sum, or is no plain tensor of real numbers."""
+    if not outline.settled[position]:
+        return None
     numbers, count = outline.across(position), outline.made_before(position)
     values = [outline.values[k] for k in numbers]
     types = [x.type.bare() for x in values]
@@ -167,14 +168,17 @@ def _seam(outline: Outline, position: int) -> _Seam | None:
 
 
 def _may_be_part(own: TensorType, whole: TensorType) -> bool:
-    pairs = zip(own.shape, whole.shape, strict=False)
-    return own.rank == whole.rank and all(sizes.same(a, b) or 0 < a <= b for a, b in pairs)
+    return own.rank == whole.rank and all(b < 0 or 0 < a <= b for a, b in zip(own.shape, whole.shape, strict=True))
+
+
+def _kinds(cuts: Sequence[_Cut]) -> list[Hashable]:
+    """Equal for stretches that are alike in every graph."""
+    return list(zip(*(cut.likes for cut in cuts), strict=True))
 
 
 def _kept(cuts: Sequence[_Cut]) -> list[int]:
     """The first stretch of each kind."""
-    kinds = list(zip(*(cut.likes for cut in cuts), strict=True))
-    return sorted({kind: k for k, kind in reversed(list(enumerate(kinds)))}.values())
+    return sorted({kind: k for k, kind in reversed(list(enumerate(_kinds(cuts))))}.values())
 
 
 def _stretch(cut: _Cut, number: int) -> Sequence[Node]:

@@ -246,7 +246,8 @@ class GroupedMatmul(GroupedFormula):
             a, (k, n) = shapes[group % len(shapes)].copy(), matrix_shape("weight", weight, self.transpose_weight)[-2:]
             if cuts and not self._cuts_weight(given):
                 a[axis] = size
-            require_inner(f"x {x}", f"weight {weight}, in group {group},", a[-1], k)
+            if a[-1] != k:  # wording the error would take longer than all the rest, for hundreds of experts
+                require_inner(f"x {x}", f"weight {weight}, in group {group},", a[-1], k)
             yield (*a[:-1], n)
 
     def _check_factors(self, given: _Operands) -> None:
