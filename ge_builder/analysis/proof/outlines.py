@@ -75,7 +75,7 @@ class Numbers:
                 raise Irregular
             return self.of(node)  # the proof goes by its elements
         if own:
-            is_part = bool(data and data.origin) and _is_part(data.origin)
+            is_part = data is not None and data.origin is not None and _is_part(data.origin)
             return _Weight((*form, desc, [name if name in self.shared else None for name in names]), own, is_part)
         number = self.of((*form, repr(desc), *names))
         if data is not None and not node.is_variable:

@@ -6,7 +6,8 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -49,7 +50,8 @@ def typed(x: Value, shape: Shape) -> Value:
     return x
 
 
-class WeightPart(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class WeightPart:
     """A weight, as a function that gives a rank's part of it."""
 
     data: TensorData
