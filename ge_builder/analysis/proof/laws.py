@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ge_builder.analysis.proof.algebra import MAX, MIN, Algebra, Depth
+from ge_builder.analysis.proof.algebra import MAX, MIN, Algebra, Depth, common_lookup
 from ge_builder.analysis.proof.calls import Operation, flat, shape_of
 from ge_builder.analysis.proof.frames import Frame, Operand, Shape, zeros
 from ge_builder.analysis.proof.functions import as_function
@@ -222,9 +222,13 @@ class Laws:
         if not (fixed or of_ids or self.algebra.depth is Depth.MULTIPLIED_OUT):
             return None
 
+        # Ids stay one atom, so that what a rank does to them can be computed for each row of the table.
+        gives_ids = call.results[0].dtype in _TAKES_EVERY_ID and self.algebra.depth is not Depth.MULTIPLIED_OUT
+
         def function(x: Sequence[Terms], digits: int) -> Terms:
             otherwise = self._linear((1, -1))([constant(1.0, digits), x[0]], digits)
-            return self.algebra.add([*self._multiply([x[1], x[0]], digits), *self._multiply([x[2], otherwise], digits)])
+            y = self.algebra.add([*self._multiply([x[1], x[0]], digits), *self._multiply([x[2], otherwise], digits)])
+            return self.algebra.sealed(y, digits) if gives_ids and common_lookup([y]) else y
 
         return self._each(call, operands, function)
 
