@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from ge_builder.cli._groups import read_groups
+from ge_builder.cli._importing import import_arguments
 from ge_builder.error import InvalidValueError
 
 if TYPE_CHECKING:
-    from ge_builder.analysis.cross_rank.files import Loaded
+    from ge_builder.analysis.cross_rank.files import FileSet, Loaded
     from ge_builder.analysis.proof.report import Proof
 
 
@@ -42,19 +43,33 @@ def prove_files(
 ) -> tuple[Proof, list[Loaded]]:
     """The proof, and each rank's file."""
     import ge_builder
+    from ge_builder.analysis.cross_rank.files import select_files
     from ge_builder.analysis.proof.prover import prove_graphs
 
     reference = ge_builder.load(one_rank)._graph
-    if groups is None and (beside := paths[0] / "groups.json").is_file():
-        groups = str(beside)
-    files = _ranks(one_rank, reference.name, paths)
-    return prove_graphs(reference, [file.graph for file in files], read_groups(groups), sharded, inputs), files
+    files = _ranks(reference.name, select_files(paths, leave_out=one_rank).sets)
+    return prove_graphs(reference, [file.graph for file in files], read_groups(groups, paths), sharded, inputs), files
 
 
-def _ranks(one_rank: Path, name: str, paths: tuple[Path, ...]) -> list[Loaded]:
+def prove_imported(model: str, paths: tuple[Path, ...], groups: str | None, *axes: dict[int, int]) -> dict[str, Proof]:
+    """The proofs of a transformers model's "prefill" and "decode", imported as the ranks' graphs were."""
+    import ge_builder
     from ge_builder.analysis.cross_rank.files import select_files
+    from ge_builder.analysis.proof.prover import prove_graphs
 
-    sets = select_files(paths, leave_out=one_rank).sets
+    sets, members = select_files(paths).sets, read_groups(groups, paths)
+    arguments = import_arguments(file.graph for file in sets[0].files if file)
+    graphs = ge_builder.from_transformers(model, **arguments)._asdict()
+    if not (found := {step: x for step, x in graphs.items() if any(files.name == x.name for files in sets)}):
+        wanted = " or ".join(f'"{graph.name}"' for graph in graphs.values())
+        raise InvalidValueError(f'the ranks have no graph {wanted}, but "{sets[0].name}"; give the model they are of')
+    return {
+        step: prove_graphs(graph._graph, [file.graph for file in _ranks(graph.name, sets)], members, *axes)
+        for step, graph in found.items()
+    }
+
+
+def _ranks(name: str, sets: list[FileSet]) -> list[Loaded]:
     named = sets if len(sets) == 1 else [found for found in sets if found.name == name]
     if len(named) != 1:
         names = ", ".join(f'"{found.name}"' for found in sets)

@@ -31,7 +31,7 @@ def command(paths: tuple[Path, ...], groups: str | None, as_json: bool) -> None:
     from ge_builder.analysis.cross_rank.checker import check_sets
     from ge_builder.analysis.cross_rank.files import select_files
 
-    members = read_groups(groups)
+    members = read_groups(groups, paths)
     selection = select_files(paths)
     results = list(zip(selection.sets, check_sets(selection.sets, members), strict=True))
     ok = all(report.ok for _, report in results)

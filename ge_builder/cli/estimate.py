@@ -72,8 +72,7 @@ def command(
 
         step["rank_table"] = RankTable.load(step["rank_table"], warn=False)
         ranks = len(step["rank_table"])
-    listed = groups or next((str(x) for path in paths if (x := path / "groups.json").is_file()), None)
-    result = estimate(dict(_graphs(paths, ranks)), chip, groups=read_groups(listed), **step)
+    result = estimate(dict(_graphs(paths, ranks)), chip, groups=read_groups(groups, paths), **step)
     click.echo(json.dumps(result.to_dict(), indent=2) if as_json else printable_lines(str(result)))
     for path, save in ((trace, result.save_trace), (plot, result.save_plot)):
         if path is not None:

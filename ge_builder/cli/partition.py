@@ -12,13 +12,13 @@ import click
 from ge_builder._files import write_atomically
 from ge_builder._text import printable_lines
 from ge_builder.cli._estimating import STEP_OPTIONS, step_options
+from ge_builder.cli._importing import is_transformers_model
 
 if TYPE_CHECKING:
     from ge_builder.graph import Graph
     from ge_builder.session._partition import Partition
 
 _COUNT = click.IntRange(1)
-_GRAPH_SUFFIXES = (".air", ".onnx", ".pbtxt", ".txt", ".pb")
 _USUAL_PROMPT = 2048
 _CARDS = 8
 """The cards of one server, in the rank table."""
@@ -153,7 +153,7 @@ def _graphs(models: Sequence[str], importing: dict[str, Any], data: int) -> dict
     import ge_builder
 
     paths = list(map(Path, models))
-    if len(paths) == 1 and not (paths[0].is_file() or (paths[0].suffix in _GRAPH_SUFFIXES and not paths[0].is_dir())):
+    if len(paths) == 1 and is_transformers_model(models[0]):
         options: dict[str, Any] = {"batch": data} | importing
         prefill, decode = ge_builder.from_transformers(models[0], **options)
         return {"prefill_": prefill, "decode_": decode}
