@@ -38,6 +38,7 @@ test_gathers = rows(
     case(ge.Gather, [X, indices((2, 5), 3)], batched(1), batch_dims=1),
     case(ge.GatherV2, [X, indices((5, 2), 3), Fixed(1)], take, over=MOVED),
     case(ge.GatherV2, [X, Fixed(3), Fixed(-1)], take, over=F32),
+    case(ge.GatherV2, [X, Fixed([[-2]]), Fixed(1)], take, over=F32, negative_index_support=True),
     case(ge.GatherV2, [X, indices((5,), 3), np.int32(1)], take, over=F32, static=False),
     case(ge.GatherV2, [X, indices((0,), 3), Fixed(1)], take, over=F32),
     case(ge.GatherV2, [X, indices((2, 5, 2), 4, -4), Fixed(2)], batched(2), batch_dims=1, negative_index_support=True),

@@ -11,7 +11,7 @@ from ge_builder.compiler.partition.experts import BLOCK, Mixture
 from ge_builder.compiler.partition.layouts import usual_elements
 from ge_builder.compiler.partition.rules import REDUCED, Rule, Rules, factors_of
 from ge_builder.ir import DataType, Graph, Node, TensorType, Value, sizes
-from ge_builder.ir.dtypes import COMPUTABLE, to_numpy
+from ge_builder.ir.dtypes import COMPUTABLE, FLOATING, to_numpy
 from ge_builder.ops.base import Op
 from ge_builder.ops.registry import op_for
 
@@ -82,6 +82,8 @@ class Model:
         self.expert_weights = {self.value(x) for step in self.mixtures for x in step.node.attrs[BLOCK].stacked}
         for step in self.steps:
             self._classify(step)
+        self.vectors = {x for x in self.uses if x.node.is_start and self._is_vector(x)}
+        """Weights such as norms' and biases. They count towards a rank's load, and follow the matrices."""
 
     def value(self, x: Value) -> Value:
         return self.variables[x.node.name] if x.node.is_variable else x
@@ -124,6 +126,10 @@ class Model:
             return self.weights_in.get(x, ())
         is_table = x.type.static and sum(size > 1 for size in x.type.shape) > 1 and x.type.dtype is not DataType.DT_BOOL
         return [x] * (is_table and self.nature(x) is Nature.FIXED)
+
+    def _is_vector(self, x: Value) -> bool:
+        is_plain = x.type.rank == 1 and x.type.static and x.type.dtype in FLOATING
+        return is_plain and self.nature(x) is Nature.FIXED and any(s.nature is Nature.HEAVY for s, _ in self.uses[x])
 
     def _classify(self, step: Step) -> None:
         node, operands = step.node, [x for x in step.operands if x is not None]

@@ -141,7 +141,7 @@ class Region:
     layouts: dict[Value, Layout] = field(default_factory=dict)
     """The constants and variables that it splits."""
     saved: int = 0
-    """The bytes of matrices that a rank does not hold, on average."""
+    """The bytes of weights that a rank does not hold, on average."""
 
     def add(self, step: Step, traffic: int, *, is_large: bool) -> None:
         self.collectives, self.traffic = self.collectives + 1, self.traffic + traffic
@@ -150,7 +150,7 @@ class Region:
 
 def assessed(model: Model, ways: Ways, ranks: int) -> Region | None:
     """The region of these ways, or None if it would send a weight or a cache."""
-    region = Region(ways)
+    region, carried = Region(ways), set[Step]()
     for step, way in ways.items():
         assert step.rule is not None
         if way.reduction:
@@ -158,7 +158,10 @@ def assessed(model: Model, ways: Ways, ranks: int) -> Region | None:
                 return None
             # A lookup's sum joins those of other tables, and can be scattered, so it wins over a gather of its size.
             size = byte_count(step.node.outputs[0].type)
-            region.add(step, size - 1 if way.reduction is Role.INDEXED else 2 * size, is_large=bool(step.matrices))
+            if way.reduction is Role.INDEXED:
+                region.add(step, size - 1, is_large=bool(step.matrices))
+            elif not (way.reduction is Role.SUM and _joins(model, step, carried)):
+                region.add(step, 2 * size, is_large=bool(step.matrices))
         elif any(factor in step.rule.normalised for factor, _ in way.cuts):
             region.add(step, 0, is_large=False)
         for y, layout in zip(step.node.outputs, way.results, strict=True):
@@ -175,9 +178,22 @@ def assessed(model: Model, ways: Ways, ranks: int) -> Region | None:
     region.saved = sum(
         byte_count(x.type) * (ranks * x.type.size - _held_by_all(x.type.shape, layout, ranks)) // (ranks * x.type.size)
         for x, layout in region.layouts.items()
-        if x in model.matrices
+        if x in model.matrices or x in model.vectors
     )
     return region
+
+
+def _joins(model: Model, step: Step, carried: set[Step]) -> bool:
+    """Whether a term meets an earlier one in a linear step, so that they share a collective. Its path is noted."""
+    while len(step.node.outputs) == 1 and len(uses := model.uses.get(step.node.outputs[0], ())) == 1:
+        ((step, slot),) = uses
+        linear = [slots for slots in step.rule.found.linear if slot in slots] if step.rule else []
+        if step.matrices or not linear:
+            return False
+        if step in carried:
+            return len(linear[0]) > 1
+        carried.add(step)
+    return False
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,6 +30,8 @@ from ge_builder.ops.indexing.factors import Role
 _BEAM = 32
 _NEGLIGIBLE = 16
 """A collective is never spent on less than this part of a usual matrix."""
+_MARGIN = 0.98
+"""A load is the ranks' average, so this leaves room for uneven shares."""
 
 
 def choose_ways(model: Model, ranks: int, pins: Mapping[Value, int | None]) -> Ways:
@@ -168,7 +170,7 @@ class _Choice:
             for k, region in enumerate(self.regions)
         ]
         weights = [byte_count(weight.type) for weight in model.matrices] or [0]
-        self.total = sum(weights)
+        self.total = sum(weights) + sum(byte_count(x.type) for x in model.vectors)
         experts = sum(byte_count(x.type) for x in model.expert_weights)
         self.least_price = max(1, statistics.median_low(weights) // _NEGLIGIBLE)
         self.allowed = self.total / ranks + (self.total + experts) / max(12, 3 * ranks)
@@ -203,23 +205,27 @@ class _Choice:
         if self._load(chosen) <= self.allowed:
             return chosen
         least = self._load(self._at(self.least_price))
-        allowed = self.allowed if least <= self.allowed else least * 1.1
+        allowed = max(least, self.allowed * _MARGIN) if least <= self.allowed else least * 1.1
         ratios = {(x.saved - 1) // x.collectives for x, pays in zip(self.regions, self.pays, strict=True)
                   if x.collectives and not pays}  # fmt: skip
         prices = [self.total + 1, *sorted((x for x in ratios if x > self.least_price), reverse=True), self.least_price]
-        return self._at(prices[bisect.bisect_left(prices, True, key=lambda x: self._load(self._at(x)) <= allowed)])
+        k = bisect.bisect_left(prices, True, key=lambda x: self._load(self._at(x)) <= allowed)
+        # Equal layers offer the same bargain, and it is taken in no more of them than it must be.
+        mixed = functools.partial(self._at, prices[max(k - 1, 0)], prices[k])
+        return mixed(bisect.bisect_left(range(len(self.regions)), True, key=lambda n: self._load(mixed(n)) <= allowed))
 
     def _load(self, chosen: Sequence[Region]) -> int:
         return self.total - sum(region.saved for region in chosen)
 
-    def _at(self, price: int) -> list[Region]:
-        """The best regions if a collective that does not pay for itself costs `price` bytes of weights.
+    def _at(self, price: int, lower: int = 0, first: int = 0) -> list[Region]:
+        """The best regions if a collective that does not pay for itself costs `price` bytes of weights, or `lower` in
+        the `first` regions.
 
         This is dynamic programming over the regions in order. A state is the set of later ones that are ruled out.
         """
         states: dict[int, tuple[tuple[int, int, int], int]] = {0: ((0, 0, 0), 0)}
         for k, region in enumerate(self.regions):
-            gain = region.saved - region.collectives * (self.least_price if self.pays[k] else price)
+            gain = region.saved - region.collectives * (self.least_price if self.pays[k] else lower if k < first else price)
             pins = len(self.pinned.intersection(region.layouts))
             options = [(barred >> 1, score, taken) for barred, (score, taken) in states.items()]
             if gain > 0 or pins:

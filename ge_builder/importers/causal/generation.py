@@ -40,6 +40,8 @@ class _Step(torch.nn.Module):
     def logits(self, input_ids: torch.Tensor, cache: Any) -> Any:
         options = {"logits_to_keep": 1} if self._last_logits and "logits_to_keep" in self._takes else {}
         logits = self.wrapped(input_ids=input_ids, cache=cache, use_cache=True, **options).logits
+        if not options and logits.shape[1] != input_ids.shape[1]:
+            raise NotImplementedError("given a cache, the model does not take only the new tokens")
         return logits[:, -1:] if self._last_logits else logits
 
     def forward(self, input_ids: torch.Tensor, past: torch.Tensor, states: dict[str, torch.Tensor]) -> Any:

@@ -84,6 +84,13 @@ def spelt_with(factors: Sequence[str], axis: int, factor: str) -> str:
     return " ".join(factor if k == axis else other for k, other in enumerate(factors))
 
 
+def _slice_rule(names: Sequence[str], axis: int, index: int, rank: int) -> IndexRule:
+    """One known index, in a tensor of this rank, is a slice: a part may hold any of what lies before and after it."""
+    first, *others = spelt_with(names, axis, "1 " * rank).split()
+    x, y = spelt_with(names, axis, "[b|n|e]"), " ".join([f"(n {first})", *others])
+    return IndexRule({"x": x}, {"y": y}, {"b": index, "n": 1}, linear=["x"], states={"indices": "b"}, copies=True)
+
+
 def nd_axes(x: TensorType, indices: TensorType) -> tuple[str, str, str]:
     """The axes of x, of `indices` and of what they select. With one coordinate, x's first axis is the factor v."""
     depth = indices.shape[-1]
@@ -150,6 +157,8 @@ class _Gather(_Reader):
         axis %= x.rank
         batch, names = self._batch(indices.rank), numbered("a", x.rank)
         picks = numbered("i", indices.rank - batch)
+        if indices.value is not None and indices.size == 1 and not batch and x.rank > 1 and x.shape[axis] > 0:
+            return _slice_rule(names, axis, indices.value.item() % x.shape[axis], indices.rank)
         inputs = {"x": spelt_with(names, axis, "v"), "indices": " ".join(names[:batch] + picks)}
         return self._rule(inputs, spelt_with(names, axis, " ".join(picks)))
 
