@@ -1,8 +1,11 @@
 """`ge-builder partition`."""
 
+import functools
+import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from click.testing import CliRunner
 
@@ -31,6 +34,56 @@ def test_it_proves_prints_and_writes_files_that_run():
     (expected,) = ge_builder.simulate([ge_builder.load("model.air")], [[ids()]])[0]
     np.testing.assert_allclose(found[0][0].numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
     assert "from a run with more than 2 ranks" in run("model.air", "-n", "2", "-o", "out").output
+
+
+def said(*arguments):
+    result = CliRunner().invoke(_group, arguments)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_an_onnx_file_is_split_and_its_folder_proved_and_checked():
+    nodes = "rows = Gather(table, ids)  wide = MatMul(rows, up)  hidden = Relu(wide)  y = MatMul(hidden, down)"
+    header = '<ir_version: 10, opset_import: ["": 18]> g (int64[batch, 5] ids) => (float[batch, 5, 8] y)'
+    model, rng = onnx.parser.parse_model(f"{header} {{ {nodes} }}"), np.random.default_rng(0)
+    for name, shape in {"table": (53, 8), "up": (8, 32), "down": (32, 8)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(rng.random(shape, np.float32), name))
+    onnx.save(model, "model.onnx")
+    assert "axis 0: 26 to 27 each" in said("partition", "model.onnx", "-n", "4", "--data", "2", "-o", "out")
+    assert said("prove", "model.onnx", "out").startswith("proved: ")
+    assert "no errors" in said("check", "out")
+    Path("out/groups.json").write_text("[]")
+    assert CliRunner().invoke(_group, ["check", "out"]).exit_code == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", [["--data", "2", "--capacity", "16"], ["--no-weights", "--dtype", "float16"]], ids=str
+)
+def test_a_transformers_folder_is_split_and_then_proved_with_no_flags(flags):
+    from tests.support.tiny_models import tiny_model
+
+    tiny_model("llama", num_hidden_layers=1).save_pretrained("model")
+    if "--no-weights" in flags:
+        Path("model/model.safetensors").unlink()
+    assert said("partition", "model", "-n", "4", "-o", "out", *flags).count("proved: ") == 2
+    assert said("check", "out").count("no errors") == 2
+    assert said("prove", "model", "out").count("proved: ") == 2
+
+
+@pytest.mark.slow
+def test_a_name_on_the_hub_is_split(monkeypatch):
+    import transformers
+
+    from tests.support.imported import folder_of
+
+    folder_of(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    read = transformers.AutoConfig.from_pretrained  # tracing all 30 layers would take half a minute
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", functools.partial(read, num_hidden_layers=1))
+    assert "bfloat16[1536,576]" in said("partition", name, "-n", "3", "-o", "out")
+    assert said("check", "out").count("no errors") == 2
+    proofs = json.loads(CliRunner().invoke(_group, ["prove", name, "out", "--json"]).stdout)
+    assert [proofs[step]["verdict"] for step in ("prefill", "decode")] == ["proved"] * 2
 
 
 def test_a_refutation_fails_and_writes_nothing(monkeypatch):

@@ -18,29 +18,6 @@ from tests.support.tiny_models import NAMED, VOCABULARY, tiny_config, tiny_model
 slow = pytest.mark.slow
 in_float32 = pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
 IDS = torch.randint(1, VOCABULARY, (1, 13), generator=torch.Generator().manual_seed(0))
-OTHERS = [
-    "bloom",
-    "mpt",
-    "falcon",
-    "gptj",
-    "gpt_neo",
-    "gpt_neox",
-    "opt",
-    "phi",
-    "gemma3_text",
-    "olmo2",
-    "cohere2",
-    "gpt_bigcode",
-    "codegen",
-    "granitemoe",
-    "qwen2_moe",
-    "phimoe",
-    "gpt_oss",
-    "glm4",
-    "llama4_text",
-    "deepseek_v2",
-    "lfm2",
-]
 
 
 def expected_logits(model, ids=IDS):
@@ -58,15 +35,15 @@ def variables_of(graph):
 
 
 @in_float32
-@pytest.mark.parametrize("architecture", [pytest.param(x, marks=[slow] * (x != "gemma2")) for x in NAMED + OTHERS])
+@pytest.mark.parametrize("architecture", [pytest.param(x, marks=[slow] * (x != "gemma2")) for x in NAMED])
 def test_logits(architecture):
+    """The partitioner's tests hold twenty more architectures to the same, on the import that they need anyway."""
     model = tiny_model(architecture)
     graphs = ge_builder.from_transformers(model)
     generator = Generator(graphs)
     for ids in (IDS, IDS.flip(1)):  # the second text finds the first one's state
         assert_same(generator.logits(ids), expected_logits(model, ids))
-    if architecture in NAMED:
-        assert_same(Generator(map(saved_and_loaded, graphs)).logits(IDS), expected_logits(model))
+    assert_same(Generator(map(saved_and_loaded, graphs)).logits(IDS), expected_logits(model))
 
 
 @slow
@@ -218,6 +195,9 @@ def test_a_bad_checkpoint_is_refused(checkpoint, damage, kind, words):
         (lambda: ge_builder.from_transformers(tiny_model("llama").model), UnsupportedError, "LlamaModel is no causal"),
         (lambda: ge_builder.from_transformers(tiny_config("mamba")), UnsupportedError, "recurrent state"),
         (lambda: ge_builder.from_transformers(tiny_config("roformer")), UnsupportedError, "is_decoder=True"),
+        pytest.param(
+            lambda: ge_builder.from_transformers(tiny_config("xlm")), UnsupportedError, "only the new", marks=slow
+        ),
     ],
 )
 def test_bad_arguments(call, kind, words):

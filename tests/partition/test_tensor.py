@@ -92,6 +92,17 @@ def test_a_chain_takes_the_fewest_collectives():
     assert share(graph, ranks) == 1 / 4
 
 
+def test_terms_that_are_joined_count_as_one_collective():
+    b, x = start()
+    up, down = b.weight("up", 3, 32, 64), b.weight("down", 3, 64, 32)
+    rows = ge.ConcatV2([x @ up[k] for k in range(3)], 0)
+    parts = ge.Split(0, ge.Relu(rows), num_split=3)
+    graph = b.build_and_reset([ge.ConcatV2([parts[k] @ down[k] for k in range(3)], 0)])
+    ranks = partition(graph, 4)
+    assert_like_one_rank(graph, ranks, [X])
+    assert (collectives(ranks[0]), share(graph, ranks)) == ({"AllReduce": 1}, 1 / 4)
+
+
 def test_an_operator_that_needs_its_operand_whole_is_named_in_the_plan():
     b, x = start()
     y = ge.Cumsum(b.linear("up", x, 64), -1)

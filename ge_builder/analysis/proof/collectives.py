@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from ge_builder.analysis.proof.atoms import Leaf
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.frames import same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, is_sum
-from ge_builder.analysis.proof.routing import exchanged, summed
+from ge_builder.analysis.proof.routing import exchanged, reduced
 from ge_builder.analysis.proof.segments import Rows
 from ge_builder.analysis.proof.tensors import Tensor, count, divided, joined, narrowed, whole
 from ge_builder.analysis.proof.terms import Term, Unsupported
@@ -85,12 +86,13 @@ class Collectives:
         op, sent = sides[0].op, [side.operands[0].sorted for side in sides if side.operands]
         if not all(isinstance(rows, Rows) for rows in sent):
             raise Unsupported("it sends indices that depend on the routing")
-        if op.method == "all_reduce" and op.reduction == "sum":
-            results = [summed(sent)] * len(sides)
+        if op.method == "all_reduce":
+            combine = total if op.reduction == "sum" else functools.partial(self._laws.reduce, op.reduction)
+            results = [reduced(sent, combine)] * len(sides)
         elif op.method == "all_to_all_v":
             results = [exchanged(sent, [side.operands[1:] for side in sides], k) for k in range(len(sides))]
         else:
-            raise Unsupported("it is no sum or all-to-all, and takes rows that are sorted by expert")
+            raise Unsupported("it is no all-reduce or all-to-all, and takes rows that are sorted by expert")
         pairs = zip(sides, results, strict=True)
         return [[Held.routed(x.rank, x.at, x.op.node.outputs[0].type, rows, x.operands)] for x, rows in pairs]
 

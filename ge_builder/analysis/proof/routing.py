@@ -341,11 +341,11 @@ def exchanged(sent: Sequence[Rows], vectors: Sequence[Sequence[Held]], receiver:
     return Rows(tuple(segments), width)
 
 
-def summed(parts: Sequence[Rows]) -> Rows:
+def reduced(parts: Sequence[Rows], combine: Callable[[Sequence[Tensor]], Tensor]) -> Rows:
     if any(rows.keys != parts[0].keys for rows in parts):
         raise Unsupported("the ranks' routed rows are not the same")
     columns = zip(*(rows.segments for rows in parts), strict=True)
-    segments = tuple(own[0]._replace(data=total([x.data for x in own])) for own in columns)
+    segments = tuple(own[0]._replace(data=combine([x.data for x in own])) for own in columns)
     return Rows(segments, parts[0].width, all(rows.zeros_follow for rows in parts))
 
 

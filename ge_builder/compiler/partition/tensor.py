@@ -225,7 +225,9 @@ class _Choice:
         """
         states: dict[int, tuple[tuple[int, int, int], int]] = {0: ((0, 0, 0), 0)}
         for k, region in enumerate(self.regions):
-            gain = region.saved - region.collectives * (self.least_price if self.pays[k] else lower if k < first else price)
+            gain = region.saved - region.collectives * (
+                self.least_price if self.pays[k] else lower if k < first else price
+            )
             pins = len(self.pinned.intersection(region.layouts))
             options = [(barred >> 1, score, taken) for barred, (score, taken) in states.items()]
             if gain > 0 or pins:
