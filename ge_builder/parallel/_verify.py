@@ -15,7 +15,7 @@ import ge_builder
 from ge_builder.analysis.comparison.culprit import first_wrong_node
 from ge_builder.analysis.comparison.runs import Run
 from ge_builder.analysis.comparison.tolerance import NOISE, by_coarsest_dtype, of_constants
-from ge_builder.analysis.proof.blame import Mistake
+from ge_builder.analysis.proof.mistakes import Mistake
 from ge_builder.analysis.proof.prover import prove_graphs
 from ge_builder.analysis.proof.report import Proof
 from ge_builder.analysis.proof.witness import departure

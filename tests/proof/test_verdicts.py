@@ -103,3 +103,28 @@ def test_bad_graphs_are_refused():
             ge_builder.prove(*arguments)
     with pytest.raises(InvalidValueError, match="graph"):
         ge_builder.prove(graph, [])
+
+
+def test_a_gather_that_nothing_keeps_in_range_is_not_proved():
+    """A one-hot product gives zeros for an index outside the table, where a gather stops."""
+
+    def build(rank, size):
+        p = Rank(rank, size)
+        ids, table = p.input(T, dtype=np.int32) - np.int32(p.span(F).start), p.w("table", F, H)[p.span(F)]
+        rows = ge.OneHot(ids, F, p.k(1), p.k(0)) @ table if p.one else ge.GatherV2(table, ids, 0)
+        return p.b.build_and_reset([p.sum(rows)])
+
+    proof = ge_builder.prove(build(0, 1), [build(rank, 2) for rank in range(2)])
+    assert (proof.verdict, proof.node.op_type) == ("refuted", "GatherV2"), proof
+
+
+def test_a_gather_bounds_only_the_indices_that_it_reads():
+    def build(clamped):
+        p = Rank(0, 1)
+        ids, table = p.input(T, dtype=np.int32), p.w("table", F, H)
+        hot = ge.OneHot(ids[3:], F, p.k(1), p.k(0)) @ table
+        rest = ge.GatherV2(table, ge.ClipByValue(ids[3:], 0, F - 1), 0) if clamped else hot
+        return p.b.build_and_reset([ge.GatherV2(table, ids[:3], 0), rest])
+
+    assert ge_builder.prove(build(False), [build(False)]).ok
+    assert not ge_builder.prove(build(False), [build(True)]).ok

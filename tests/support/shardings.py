@@ -219,9 +219,9 @@ def vocabulary(p):
     table = p.w("table", V, H)[own]
     if p.one:
         return norm(p, ge.GatherV2(table, ids, 0))
-    inside = ge.LogicalAnd(ids >= own.start, ids <= own.stop if p.m == "edge" else ids < own.stop)
+    inside = ge.LogicalAnd(ids >= own.start, ids <= own.stop if p.m == "edge" else ids < own.stop)  # blame: edge
     local = ids - own.start if p.m == "unclamped" else ge.ClipByValue(ids - own.start, 0, len(table) - 1)
-    rows = ge.GatherV2(table, local, 0)  # blame: unmasked edge unclamped
+    rows = ge.GatherV2(table, local, 0)  # blame: unmasked unclamped
     return norm(p, p.sum(rows if p.m == "unmasked" else rows * ge.Cast(inside, dst_type=rows.dtype)[:, None]))
 
 
@@ -283,7 +283,7 @@ def layer_norm_by_moments(p):
     return (h - mean) * ge.Rsqrt(square - mean * mean + p.k(1e-5)) * gamma + beta
 
 
-@sharding("sum: nonlinear operator on a partial sum", sharded={0: 1})
+@sharding("sum: missing reduction", sharded={0: 1})
 def softmax_over_a_split_axis(p):
     logits = p.input(T, H) @ p.w("head", H, V)[:, p.span(V)]
     if p.one:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ge_builder.analysis.comparison.runs import Run
-from ge_builder.analysis.proof.blame import Mistake
+from ge_builder.analysis.proof.mistakes import Mistake
 from ge_builder.analysis.proof.witness import departure
 from ge_builder.analysis.unrounded import Unrounded
 from ge_builder.ir import Array, Node, Value

@@ -26,7 +26,7 @@ from ge_builder.analysis.proof.terms import (
 )
 from ge_builder.ir import Array
 
-SUM, MAX, MIN, INDICES = ("sum",), ("max",), ("min",), ("indices",)
+SUM, MAX, MIN, EXP, INDICES = ("sum",), ("max",), ("min",), ("Exp",), ("indices",)
 _MOST_FACTORS = 10
 _MOST_EXPANDED = 48
 """The most kinds of product that multiplying out may give. Past it, a sum stays one factor."""
@@ -149,13 +149,25 @@ class Algebra:
         if any(term.factors == ((self.infinity, 1),) and term.coefficient < 0 for term in terms):
             return ()
         if self.depth is not Depth.MULTIPLIED_OUT:
-            return self.function(("Exp",), [self.sealed(terms, digits)], digits)
+            return self.function(EXP, [self.sealed(terms, digits)], digits)
         result = constant(1.0, digits)
         for family in families(terms):
             sign = math.copysign(1, family.weights[0].coefficient)
-            (term,) = self.function(("Exp",), [tuple(x.scaled(sign) for x in family.terms)], digits)
+            (term,) = self.function(EXP, [tuple(x.scaled(sign) for x in family.terms)], digits)
             result = self.times(result, (term._replace(factors=((term.factors[0][0], sign),)),))
         return result
+
+    def log(self, terms: Terms, digits: int) -> Terms:
+        """log(exp(a) * b) is a + log(b), so the shift that keeps a sum of powers finite drops out."""
+        exponents: list[Term] = []
+        if terms := self.sealed(terms, digits):
+            (term,) = terms
+            powers = [k for k, (atom, _) in enumerate(term.factors) if atom.key == EXP]
+            for k in powers:
+                (argument,) = unfolded(term.with_factors([k]))
+                exponents += [x.scaled(term.factors[k][1]) for x in argument]
+            terms = (term.with_factors([k for k in range(len(term.factors)) if k not in powers]),)
+        return self.add([*exponents, *(() if number_in(terms) == 1 else self.function(("Log",), [terms], digits))])
 
     def member(self, kind: Hashable, terms: Terms, digits: int) -> Terms:
         """A value as the members of a set of which the maximum or the minimum is taken."""

@@ -22,6 +22,8 @@ from ge_builder.ir import Array
 
 Relations: TypeAlias = tuple[tuple[tuple[int, Any], ...], ...]
 """For each row of coordinates, the rows that it is a linear combination of, with their weights."""
+PICKS = "picks"
+"""Begins the key of the atom that is 1 where an index picks a row."""
 _MOST_CANDIDATES = 512
 
 

@@ -125,6 +125,7 @@ class Collectives:
         op = sides[0].op
         if op.reduction == "sum":
             full, parts = self._sum(data, sides)
+            full = self._laws.lookups.completed(full)
         else:
             full, parts = self._laws.reduce(op.reduction, [x.tensor for x in data]), list(data)
         results = []

@@ -27,6 +27,11 @@ class Holdings:
                     return factors, own.products, max(theirs)
         return None
 
+    def is_part(self, held: Held) -> bool:
+        """Whether it is some of the elements of one of the one-rank graph's values."""
+        found = self._landmarks.located(held) if held.tensor.blocks and held.is_plain else None
+        return found is not None and bool(_pieces(held, *found) or _box(*found))
+
     def label(self, held: Held) -> str:
         """A few words for an edge of a drawing."""
         if not held.tensor.blocks:
@@ -39,6 +44,8 @@ class Holdings:
 
     def describe(self, held: Held) -> str:
         tensor, where = held.tensor, f"on rank {held.rank}"
+        if held.sorted is not None:
+            return f"rows that are sorted by expert {where}, from {held.at.label}"
         if not any(term.factors for term in tensor.terms):
             numbers = {sum(term.coefficient for term in block.terms) for block in tensor.blocks}
             return f"the number {numbers.pop():g}" if len(numbers) == 1 else f"constants {where}"

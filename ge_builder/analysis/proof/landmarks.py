@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ge_builder.analysis.proof.atoms import PICKS
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.tensors import Block, Tensor
 from ge_builder.analysis.proof.terms import Factors, Term, Terms, Vector, generic, moved
@@ -77,6 +78,8 @@ class Landmarks:
 
     def is_part_of_a_product(self, factors: Factors) -> bool:
         atoms = {atom for atom, _ in factors}
+        if self.having(tuple(x for x in factors if x[0].key[0] != PICKS)):  # picked from rows that are all the same
+            return True
         return any(atoms <= {atom for atom, _ in other} for other in self._by_atom.get(factors[0][0], ()))
 
     def fits(self, block: Block) -> bool:
@@ -96,6 +99,8 @@ class Landmarks:
             points = (point for term in terms[:8] for point in _corners([term], block.extent))
             if not all(any(position(point, [x], extent) is not None for x, extent in theirs) for point in points):
                 return False
+            if not all(_sums_alike(term, theirs) for term in terms[:8] if term.sums):
+                return False
         if not all(self._is_one_sum(terms) for terms in own.values() if len(terms) > 1):
             return False
         return len(own) < 2 or self._fit_together(own, block.extent)
@@ -114,6 +119,9 @@ class Landmarks:
         marks = [(theirs, size) for theirs, size in marks if own.keys() <= theirs.keys()]
         if not marks or any(len(theirs[factors]) > 1 for theirs, _ in marks for factors in own):
             return True
+        # A value that was summed further holds these kinds at any pair of places, so it says nothing.
+        alike = [x for x in marks if all(len(x[0][k][0].sums) <= len(terms[0].sums) for k, terms in own.items())]
+        marks = alike or marks
         # Where the sums begin was checked for each kind alone. Here it is how the kinds move along the digits.
         joint = dict.fromkeys((tuple(theirs[factors][0] for factors in own), size) for theirs, size in marks)
         points = _corners([terms[0]._replace(sums=()) for terms in own.values()], extent)
@@ -131,6 +139,16 @@ class Landmarks:
             if ends[0] is not None and ends[1] is not None:
                 return value, [(a, b + 1) for a, b in zip(ends[0], ends[1], strict=True)]
         return None
+
+
+def _sums_alike(term: Term, theirs: Sequence[tuple[Term, Vector]]) -> bool:
+    """Whether a term's sums stay within one element of one of the one-rank graph's values."""
+    points = list(_corners([term._replace(steps=())], ()))
+    for other, extent in theirs:
+        places = [position(point, [other], extent) for point in points]
+        if None not in places and len({tuple((x or ())[: len(extent)]) for x in places}) == 1:
+            return True
+    return len(theirs) > _MOST_TRIES or not any(other.sums for other, _ in theirs)
 
 
 def _place_in(value: Held, block: Block, *, at_end: bool) -> list[int] | None:
@@ -181,6 +199,11 @@ def _corners(terms: Sequence[Term], extent: Vector) -> Iterator[Vector]:
             yield from (moved(first, tuple(vector), times) for times in {1, size - 1})
             last = moved(last, tuple(vector), size - 1)  # type: ignore[assignment]
     yield last
+
+
+def lies_within(term: Term, extent: Vector, other: Term, size: Vector) -> bool:
+    """Whether a box of one atom's elements lies in another."""
+    return all(position(point, [other], size) is not None for point in _corners([term], extent))
 
 
 def position(point: Vector, terms: Sequence[Term], extent: Vector) -> list[int] | None:

@@ -200,6 +200,8 @@ class Laws:
             return self._each(call, operands, lambda x, digits: algebra.power(x[0], exponent, digits))
         if name == "Exp" and (op.base, op.scale, op.shift) == (-1, 1, 0):
             return self._each(call, operands, lambda x, digits: algebra.exp(x[0], digits))
+        if name == "Log" and (op.base, op.scale, op.shift) == (-1, 1, 0) and algebra.depth is Depth.MULTIPLIED_OUT:
+            return self._each(call, operands, lambda x, digits: algebra.log(x[0], digits))
         return None
 
     def reduce(self, reduction: str, tensors: Sequence[Tensor]) -> Tensor:
@@ -256,7 +258,7 @@ class Laws:
         ]
         shape = flat(call.outputs[0])
         summed = {name: size for _, own in factors for name, size in own if name not in dict(shape)}
-        result = self.cellwise(factors, shape, self._multiply, list(summed.items()))
+        result = self.lookups.completed(self.cellwise(factors, shape, self._multiply, list(summed.items())))
         added = [(operands[slot], call.shape(slot)) for slot in call.found.added]
         return (
             self.cellwise([(result, shape), *added], shape, self._linear([1] * (1 + len(added)))) if added else result
@@ -281,6 +283,7 @@ class Laws:
         first = self._first_of_a_range(operands[slot])
         if first is not None and not dict(picks).keys() & dict(own).keys():
             return narrowed(x, sizes, axis, first, count(size for _, size in picks))
+        self.lookups.require_in_range(operands[slot], sizes[axis])
         if (
             len(own) == 1
             and (first := self._first_of_a_range(x)) is not None
@@ -292,7 +295,8 @@ class Laws:
         x = self.algebra.seal(x) if self.algebra.depth is not Depth.MULTIPLIED_OUT else x
         x = x if rows is None else taken(x, sizes, axis, rows)
         factors = [(hot, [*picks, (factor, size)]), (x, [(name, size if name == factor else n) for name, n in own])]
-        return self.cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
+        picked = self.cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])
+        return self.lookups.completed(picked) if rows is None else picked  # a rank's own rows are yet to be masked
 
     def _one_hot(self, call: Operation, operands: Operands) -> Tensor:
         shape = [(f"a{axis}", size) for axis, size in enumerate(shape_of(call.results[0]))]

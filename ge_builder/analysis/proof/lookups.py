@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ge_builder.analysis.proof.algebra import INDICES, Algebra, common_lookup
-from ge_builder.analysis.proof.atoms import Atom
+from ge_builder.analysis.proof.algebra import INDICES, Algebra, Depth, common_lookup
+from ge_builder.analysis.proof.atoms import PICKS, Atom
+from ge_builder.analysis.proof.frames import mapped
+from ge_builder.analysis.proof.landmarks import lies_within
 from ge_builder.analysis.proof.tensors import (
     MOST_BLOCKS,
     Block,
@@ -25,11 +27,10 @@ from ge_builder.analysis.proof.tensors import (
     put,
     regrouped,
 )
-from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, moved, product, simplified, summed_over
+from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, Vector, moved, product, simplified, summed_over
 from ge_builder.ir import Array
-from ge_builder.ir.polynomial import Number
+from ge_builder.ir.polynomial import Number, surely_at_most
 
-PICKS = "picks"
 _MOST_IDS = 1 << 22
 
 
@@ -43,6 +44,12 @@ class Lookups:
         self._gathers: set[tuple[Atom, int, Number]] = set()
         self.edges: dict[Atom, set[int]] = {}
         """For an integer tensor, the numbers on both sides of where a rank's index or mask changes its course."""
+        self._bounded: dict[Atom, list[tuple[Term, Vector]]] = {}
+        """For an integer tensor, the boxes of its elements that the one-rank graph gathers by."""
+        self._unbounded: set[Atom] = set()
+        """The inputs of which a rank marks elements that may lie outside their range."""
+        self._all_in_range: set[Atom] = set()
+        """The inputs by whose every element the one-rank graph gathers."""
         self._tables: dict[Atom, tuple[Atom, Array] | None] = {}
 
     def picks(self, indices: Tensor, size: Number, *, spare: bool = False) -> tuple[Tensor, Number, Array | None]:
@@ -54,11 +61,14 @@ class Lookups:
         sources = [self._source(block.terms, digits) for block in indices.blocks]
         found = {(term.factors[0][0], shift) for term, shift in sources}
         if not self._algebra.atoms.on_ranks:
+            for block, (term, _) in zip(indices.blocks, sources, strict=True):
+                self._bounded.setdefault(term.factors[0][0], []).append((term, block.extent))
             for atom, shift in found:
                 self._gathers.add((atom, shift, size))
                 if isinstance(size, int):
                     low, high = atom.range or (-shift, size - shift)
                     atom.range = min(low, -shift), max(high, size - shift)
+                    self._all_in_range.update([atom] * _is_all_of(indices, atom))
         tables = (
             [] if all((*x, size) in self._gathers for x in found) else [self.table(x.terms) for x in indices.blocks]
         )
@@ -75,8 +85,49 @@ class Lookups:
             size = len(rows)
         return self._hot(indices, sources, size), size, rows
 
+    def require_in_range(self, indices: Tensor, size: Number) -> None:
+        """A rank's gather is known to run only if one of the one-rank graph's bounds its indices."""
+        if not self._algebra.atoms.on_ranks:
+            return
+        for block in indices.blocks:
+            term, shift = self._source(block.terms, len(indices.digits))
+            sizes = (n for atom, by, n in self._gathers if (atom, by) == (term.factors[0][0], shift))
+            is_known = term.factors[0][0].foreign or any(surely_at_most(n, size) for n in sizes)
+            if not (is_known or self.table(block.terms)) or self._beyond_bounds(indices):
+                raise OutOfRange(f"nothing in the one-rank graph keeps its indices within the table's {size} rows")
+
+    def _beyond_bounds(self, indices: Tensor) -> set[Atom]:
+        """The inputs that have a range, and of which these indices read other elements than those that it holds for."""
+        found = set()
+        for block in indices.blocks:
+            if (like := common_lookup([block.terms])) is None or (base := like.factors[0][0].root) is None:
+                continue
+            if base.leaf and base in self._bounded and base not in self._all_in_range:
+                own = self._as_base(block.terms, base)
+                if not any(lies_within(own, block.extent, *box) for box in self._bounded[base]):
+                    found.add(base)
+        return found
+
+    def completed(self, tensor: Tensor) -> Tensor:
+        """Exactly one row is picked, so a sum over all the rows of what is the same in each is that value."""
+        if self._algebra.depth is not Depth.MULTIPLIED_OUT or not any(map(self._without_pick, tensor.terms)):
+            return tensor
+        return mapped(tensor, lambda terms: simplified([self._without_pick(term) or term for term in terms]))
+
+    def _without_pick(self, term: Term) -> Term | None:
+        """The term's value, if it sums over all the rows and only its pick depends on the row."""
+        if not (place := _hot_place(term)) or (rows := _Rows.of(term)) is None:
+            return None
+        base, end = term.factors[place - 1][0].key[1], rows.first + rows.length
+        if base not in self._all_in_range or not isinstance(rows.first, int) or not isinstance(end, int):
+            return None
+        if sum(x != 0 for x in rows.term.steps[-1]) != 1 or not rows.first <= base.range[0] < base.range[1] <= end:
+            return None
+        return _summed_over_rows(rows.term.with_factors([k for k in range(len(term.factors)) if k != place - 1]), 1)
+
     def one_hot(self, indices: Tensor, size: Number) -> Tensor:
         """A tensor [indices, v] that is 1 where the index is v. An index may lie outside."""
+        self._unbounded.update(self._beyond_bounds(indices) if self._algebra.atoms.on_ranks else ())
         return self._hot(indices, [self._source(block.terms, len(indices.digits)) for block in indices.blocks], size)
 
     def _hot(self, indices: Tensor, sources: Sequence[tuple[Term, int]], size: Number) -> Tensor:
@@ -160,6 +211,8 @@ class Lookups:
         if (table := self.table(mask)) is None:
             return self._masked_by_some_factors(picked, mask)
         base, values = table
+        if base in self._unbounded:
+            return None
         self._note_edges(base, values)
         like = self._as_base(mask, base)
         parts = []
@@ -183,6 +236,13 @@ class Lookups:
         masked = self.masked(picked, (term.with_factors(of_ids)._replace(coefficient=1.0, error=0.0),))
         others = term.with_factors([k for k in range(len(term.factors)) if k not in of_ids])
         return None if masked is None else self._algebra.times(masked, (others,))
+
+
+def _is_all_of(indices: Tensor, atom: Atom) -> bool:
+    """Whether each element of an input is among the indices."""
+    if atom.leaf is None or len(indices.blocks) != 1 or count(indices.digits) != count(atom.leaf.shape):
+        return False
+    return all(any(step) for term in indices.terms if term.factors for step in term.steps)
 
 
 def _hot_place(term: Term) -> int:

@@ -14,11 +14,12 @@ import numpy as np
 from ge_builder.analysis.cross_rank.checker import check_graphs, groups_in_use
 from ge_builder.analysis.proof.algebra import Depth
 from ge_builder.analysis.proof.attempt import Attempt, Stuck
-from ge_builder.analysis.proof.blame import Examiner, Mistake
+from ge_builder.analysis.proof.blame import Examiner
 from ge_builder.analysis.proof.calls import Mismatch
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.lookups import OutOfRange
+from ge_builder.analysis.proof.mistakes import Mistake
 from ge_builder.analysis.proof.problem import REFERENCE, Claim, NeverRuns, Problem
 from ge_builder.analysis.proof.repeats import shortened
 from ge_builder.analysis.proof.report import Proof
@@ -282,6 +283,9 @@ def _is_clear(failure: Failure) -> bool:
 
 def _tells_more(deeper: Failure, best: Failure) -> bool:
     """Whether a more thorough attempt got further. One that then can't tell the kind of mistake has lost the trail."""
+    depths = best.attempt.algebra.depth, deeper.attempt.algebra.depth
+    if depths == (Depth.FUSED, Depth.SPELT_OUT):  # while an operator is fused on one side, the other's steps look wrong
+        return deeper.progress >= best.progress
     has_lost_it = best.blame and deeper.blame and deeper.blame.mistake is Mistake.OTHER
     if has_lost_it and best.blame and best.blame.mistake not in (Mistake.OTHER, Mistake.WRONG_AXIS):
         return False

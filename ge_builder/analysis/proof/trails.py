@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ge_builder.analysis.proof.atoms import Atom
-from ge_builder.analysis.proof.calls import shape_of
-from ge_builder.analysis.proof.landmarks import Amount, amounts, by_factors, nearly
-from ge_builder.analysis.proof.lookups import PICKS
-from ge_builder.analysis.proof.tensors import coalesced, count, regrouped
-from ge_builder.analysis.proof.terms import Factors, Terms, Unsupported, stretched
+from ge_builder.analysis.proof.atoms import PICKS, Atom
+from ge_builder.analysis.proof.landmarks import Amount, Landmarks, amounts, by_factors, nearly
+from ge_builder.analysis.proof.segments import Rows
+from ge_builder.analysis.proof.tensors import Tensor, count, joined
+from ge_builder.analysis.proof.terms import Factors, Terms, Unsupported
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir.polynomial import Undecidable
+from ge_builder.ops.indexing.factors import Role
 
 
 def back_from(held: Held, follows: Callable[[Held], bool], most: float = float("inf")) -> Iterator[Held]:
@@ -22,6 +23,34 @@ def back_from(held: Held, follows: Callable[[Held], bool], most: float = float("
         fresh = [x for x in dict.fromkeys(own.sources) if x not in seen and len(found) < most and follows(x)]
         seen.update(fresh)
         found += fresh
+
+
+def reveal_routed_rows(ends: Iterable[Held]) -> None:
+    """Give rows that are sorted by expert a formula, their segments one after another, so that trails lead through."""
+    seen = set(pending := list(ends))
+    while pending:
+        held = pending.pop()
+        if isinstance(rows := held.sorted, Rows) and not isinstance(held.formula, Tensor):
+            with contextlib.suppress(Undecidable, Unsupported):
+                held.formula = joined([(x.data, count(x.data.digits)) for x in rows.segments], 1, 1)
+        pending += (fresh := {x for x in held.operands if x is not None and x not in seen})
+        seen |= fresh
+
+
+def onward(held: Held, among: Sequence[Held], follows: Callable[[Held], bool]) -> list[Held]:
+    """`held`, and those values `among` others that it goes into through values for which `follows` holds."""
+    found = {held: None}
+    for own in sorted((x for x in among if x.order > held.order), key=lambda x: x.order):
+        if any(x in found for x in own.sources) and follows(own):
+            found[own] = None
+    return list(found)
+
+
+def call_like(held: Held, landmarks: Landmarks) -> Held | None:
+    """The one-rank graph's call of the same operator on the same kinds of product."""
+    own = [kinds_of(x) for x in held.sources]
+    calls = (x for x in landmarks.values if x.call and held.call and x.call.name == held.call.name)
+    return next((x for x in calls if [kinds_of(y) for y in x.sources] == own), None)
 
 
 def atoms_within(sums: Sequence[Terms], *, through_sums: bool = False) -> set[Atom]:
@@ -61,10 +90,21 @@ def is_linear(held: Held) -> bool:
     return kinds_of(held) <= {factors for x in held.sources for factors in kinds_of(x)} | {()}
 
 
+def drops_elements(held: Held) -> bool:
+    return bool(held.call and held.call.found and Role.DROPPED in held.call.found.roles.values())
+
+
 def has_padding(held: Held) -> bool:
     return any(x.call and x.call.name.startswith("Pad") for x in back_from(held, is_linear, 40)) or any(
         len(x.tensor.blocks) > 1 and not all(block.terms for block in x.tensor.blocks) for x in moves_before(held)
     )
+
+
+def lacks_terms_in_places(held: Held) -> bool:
+    """Whether some elements are sums of fewer kinds than the others because an operand was padded."""
+    if len({frozenset(by_factors(block.terms)) for block in held.tensor.blocks}) < 2:
+        return False
+    return any(not block.terms for x in back_from(held, lambda _: True, 16) for block in x.tensor.blocks)
 
 
 def moves_before(held: Held) -> Iterator[Held]:
@@ -90,23 +130,9 @@ def last_step(held: Held) -> Held:
     return held
 
 
-def is_scrambled(held: Held) -> bool:
-    """Whether some axis does not run evenly through the coordinates of one atom."""
-    try:
-        tensor, axes = regrouped(held.tensor, shape_of(held.type))
-        tensor = coalesced(tensor)
-    except (Undecidable, Unsupported):
-        return False
-    if len(tensor.blocks) > 1 and len({tuple(by_factors(block.terms)) for block in tensor.blocks}) == 1:
-        return True
-    return any(
-        any(term.steps[k])
-        and any(term.steps[k + 1])
-        and term.steps[k] != stretched(term.steps[k + 1], count(tensor.digits[k + 1 : k + 2]))
-        for term in tensor.terms
-        for axis in axes
-        for k in axis[:-1]
-    )
+def of_both_signs(terms: Terms) -> set[Factors]:
+    """The kinds of product that a sum both adds and subtracts, as a value less its mean does."""
+    return {x.factors for x in terms if x.coefficient > 0} & {x.factors for x in terms if x.coefficient < 0}
 
 
 def scalings_in(held: Held) -> Iterator[tuple[float, Factors]]:
@@ -120,9 +146,15 @@ def scalings_in(held: Held) -> Iterator[tuple[float, Factors]]:
         for k, x in amounts(block.terms).items()
     }
     after = {k: x for block in held.tensor.blocks[:16] for k, x in amounts(block.terms).items()}
+    centred = {k for x in (held, *held.sources) for block in x.tensor.blocks[:16] for k in of_both_signs(block.terms)}
     for factors, own in after.items():
         old = before.get(factors, None if held.sources or not factors else Amount(1, 1.0))
-        if old is not None and old.coefficient and not nearly(own.coefficient, old.coefficient):
+        if (
+            old is not None
+            and old.coefficient
+            and factors not in centred
+            and not nearly(own.coefficient, old.coefficient)
+        ):
             yield own.coefficient / old.coefficient, factors
 
 

@@ -86,5 +86,10 @@ class Held:
         return [x for x in self.operands if x is not None and isinstance(x.formula, Tensor)]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether its formula was needed, and is not that of rows that are sorted by expert."""
+        return isinstance(self.formula, Tensor) and self.sorted is None
+
+    @property
     def sums_ranks(self) -> bool:
         return self.group is not None and self.group[0] == "sum"

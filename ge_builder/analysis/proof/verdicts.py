@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ge_builder._source import Source
 from ge_builder.analysis.proof.attempt import Attempt, Stuck
-from ge_builder.analysis.proof.blame import Blame, Examiner, Mistake
+from ge_builder.analysis.proof.blame import Blame, Examiner
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import ancestors
+from ge_builder.analysis.proof.mistakes import Mistake
 from ge_builder.analysis.proof.problem import REFERENCE
 from ge_builder.analysis.proof.report import Culprit, Operand, Proof
-from ge_builder.analysis.proof.tensors import Tensor
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir import Node
 from ge_builder.ir.dtypes import FLOATING, dtype_name
@@ -129,7 +129,7 @@ def _splits_of(attempt: Attempt) -> functools._lru_cache_wrapper[dict[str, str]]
         own = set(walker.graph.nodes)
         values = {value: held for value, held in walker.values.items() if value.node in own}
         values |= {node.outputs[0]: held for node, held in walker.buffers.items()}
-        return {x.name: holdings().label(held) for x, held in values.items() if isinstance(held.formula, Tensor)}
+        return {x.name: holdings().label(held) for x, held in values.items() if held.is_plain}
 
     return splits
 

@@ -6,10 +6,10 @@ STYLES = {}
 
 
 def style(*mistakes, sizes=(2, 3, 4), **options):
-    """`options` go to `prove`."""
+    """A mistake is a name, or "name: kind". `options` go to `prove`."""
 
     def register(function):
-        STYLES[function.__name__] = function, mistakes, sizes, options
+        STYLES[function.__name__] = function, dict(x.partition(": ")[::2] for x in mistakes), sizes, options
         return function
 
     return register

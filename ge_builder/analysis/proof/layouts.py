@@ -1,0 +1,185 @@
+"""Account for right values at wrong places: another order, another rank's part, or padding in place of data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from ge_builder.analysis.proof.calls import shape_of
+from ge_builder.analysis.proof.frames import same
+from ge_builder.analysis.proof.holdings import Holdings
+from ge_builder.analysis.proof.landmarks import Landmarks, by_factors
+from ge_builder.analysis.proof.mistakes import READS_PADDING, Finding, Mistake, group_words
+from ge_builder.analysis.proof.tensors import Block, coalesced, count, regrouped
+from ge_builder.analysis.proof.terms import Factors, Unsupported, Vector, generic, stretched
+from ge_builder.analysis.proof.trails import back_from, drops_elements, has_padding, kinds_of, last_step, moves_before
+from ge_builder.analysis.proof.values import Held
+from ge_builder.ir.polynomial import Undecidable
+
+_FURTHEST = 400
+"""How many values back the start of a wrong order or part is looked for."""
+
+
+class Layouts:
+    def __init__(self, ranks: int, landmarks: Landmarks, holdings: Holdings) -> None:
+        self._ranks, self._landmarks, self._holdings = ranks, landmarks, holdings
+        self._disordered: dict[Held, bool] = {}
+
+    def in_operands(self, held: Held) -> Finding:
+        """For a node whose operands are right, each by itself, and don't belong together."""
+        for operand in held.sources:
+            if found := self._moved_wrongly(operand, f"{held.at.label} takes them"):
+                return found
+        text = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
+        return held, Mistake.WRONG_OFFSET, text
+
+    def in_result(self, held: Held, what: str) -> Finding:
+        """For an output or a variable."""
+        if found := self._moved_wrongly(held, f"{what} has them"):
+            return found
+        text = "gives another part or order of the elements than this rank should hold. Check its offset and axis."
+        return self._first_cut(held) or last_step(held), Mistake.WRONG_OFFSET, text
+
+    def _moved_wrongly(self, held: Held, then: str) -> Finding | None:
+        moves = list(moves_before(held))
+        if moves and _holds_padding(held):
+            return padding_kept(last_step(held))
+        if not self.is_disordered(held):
+            return next(filter(None, map(self._gathered_twice, moves)), None)
+        trail = sorted(back_from(held, self.is_disordered, _FURTHEST), key=lambda x: (x.rank != held.rank, x.order))
+        if found := next(filter(None, map(self._gathered_twice, [*moves, *trail])), None):
+            return found
+        first = next((x for x in trail if x.sources and not any(map(self.is_disordered, x.sources))), None)
+        if first is None or not any(moves_before(first)):
+            return None
+        # A collective's own order is fixed, so what comes next should have put it right.
+        after = (x for x in trail if first in x.sources and x.call and any(moves_before(x)))
+        return _out_of_order(next(after, first) if first.group and not _runs_backwards(first) else first, then)
+
+    def _gathered_twice(self, held: Held) -> Finding | None:
+        if not held.group or held.group[0] or count(shape_of(held.type)) == count(shape_of(held.sources[0].type)):
+            return None
+        pairs = itertools.combinations(held.sources, 2)
+        twin = next((b for a, b in pairs if a.type == b.type and same(a.tensor, b.tensor)), None)
+        if twin is None:
+            return None
+        if held.group[2] < self._ranks:
+            text = f"gathers over {group_words(held)}, whose ranks hold the same part."
+            return held, Mistake.WRONG_GROUP, f"{text} Use the group of the ranks that hold the others."
+        text = f"takes the same part on several ranks, so {held.at.label} gathers it more than once."
+        return self._first_cut(twin) or held, Mistake.WRONG_OFFSET, f"{text} Give each rank its own."
+
+    def _first_cut(self, held: Held) -> Held | None:
+        """The node at which a value's operands first are a part of the one-rank graph's. A weight's is its user."""
+
+        def is_part(x: Held) -> bool:
+            return x.rank == held.rank and not x.at.is_input and self._holdings.is_part(x)
+
+        parts = list(back_from(held, is_part, _FURTHEST)) if is_part(held) else []
+        cuts = [x for x in parts if x.sources and not any(y.sources and is_part(y) for y in x.sources)]
+        cuts = [x for x in cuts if any(map(is_part, x.sources)) or not any(map(self._holdings.is_part, x.sources))]
+        return min(cuts, key=lambda x: x.order, default=None)
+
+    def is_disordered(self, held: Held) -> bool:
+        """Whether its axes run through the elements as those of no value of the one-rank graph do."""
+        if held not in self._disordered:
+            self._disordered[held] = self._is_disordered(held)
+        return self._disordered[held]
+
+    def _is_disordered(self, held: Held) -> bool:
+        pieces, axes = _layout(held)
+        if pieces < 2 and not axes:
+            return False
+        kinds = kinds_of(held) - {()}
+        values = dict.fromkeys(x.held for factors in kinds for x in self._landmarks.having(factors))
+        known = [_layout(x) for x in values]
+        theirs = {axis for _, own in known for axis in own}
+        return bool(known) and (
+            pieces > max(count for count, _ in known)
+            or _runs_backwards(held) > any(map(_runs_backwards, values))
+            or not all(any(_is_within(axis, other) for other in theirs) for axis in axes)
+        )
+
+
+def padding_kept(cut: Held) -> Finding:
+    """The cut is wrong, unless the parts were joined in the wrong order before it."""
+    if moves := [x for x in moves_before(cut) if _runs_backwards(x)]:
+        return _out_of_order(moves[-1], f"{cut.at.label} takes them")
+    return cut, Mistake.PADDING, "keeps padding in place of data. Check which rows are cut off."
+
+
+def padding_let_in(reader: Held, later: Sequence[Held], is_junk: Callable[[Block], bool]) -> Finding | None:
+    """Computing on padding does no harm. Of the `later` values, the one that keeps it for data or mixes it in."""
+
+    def share(held: Held) -> Fraction:
+        sizes = [(generic((count(x.extent),))[0], is_junk(x)) for x in held.tensor.blocks]
+        return Fraction(sum(size for size, junk in sizes if junk), sum(size for size, _ in sizes) or 1)
+
+    for held in sorted((x for x in later if x.order >= reader.order and x.sources), key=lambda x: x.order):
+        if drops_elements(held):
+            before = share(held.sources[0])
+            if 0 < before < 1 and share(held) != before and not _is_a_ranks_block(held, later):
+                return padding_kept(held)
+        elif not held.group and share(held) == 1 and any(0 < share(x) < 1 for x in held.sources):
+            return held, Mistake.PADDING, READS_PADDING
+    return None
+
+
+def _is_a_ranks_block(cut: Held, later: Sequence[Held]) -> bool:
+    """Whether other ranks take other elements at the same line."""
+    peers = (x for x in later if x.rank != cut.rank and (x.at.source, x.at.name) == (cut.at.source, cut.at.name))
+    return any(x.type == cut.type and not same(x.tensor, cut.tensor) for x in peers)
+
+
+def _out_of_order(held: Held, then: str) -> Finding:
+    text = f"puts the elements in another order than the one-rank graph has, and {then} so."
+    if _runs_backwards(held):
+        return (
+            held,
+            Mistake.WRONG_ORDER,
+            f"{text} Check which rank has which part, and how they are joined.",
+        )
+    return held, Mistake.WRONG_ORDER, f"{text} Collectives join and cut axis 0: check the reshape and the transpose."
+
+
+def _holds_padding(held: Held) -> bool:
+    kinds = {frozenset(by_factors(block.terms)) for block in held.tensor.blocks}
+    return (len(kinds) > 1 or kinds == {frozenset()} or held.tensor.foreign) and has_padding(held)
+
+
+def _runs_backwards(held: Held) -> bool:
+    """Whether its pieces of one kind, which lie in one line, stand in another order than their coordinates do."""
+    blocks = sorted((x for x in coalesced(held.tensor).blocks if x.terms), key=lambda x: generic(x.start))
+    if sum(len(set(starts)) > 1 for starts in zip(*(x.start for x in blocks), strict=True)) != 1:
+        return False
+    lines: dict[Factors, list[list[int]]] = {}
+    for block in blocks:
+        lines.setdefault(block.terms[0].factors, []).append(generic(block.terms[0].offset))
+    return any(len(offsets) > 1 and offsets[0] != min(offsets) for offsets in lines.values())
+
+
+def _layout(held: Held) -> tuple[int, set[tuple[Factors, tuple[Vector, ...]]]]:
+    """The most pieces that one kind of sum falls into, and the steps of each axis that does not run evenly."""
+    try:
+        tensor, axes = regrouped(held.tensor, shape_of(held.type))
+        tensor = coalesced(tensor)
+    except (Undecidable, Unsupported):
+        return 1, set()
+    found = set()
+    for block, axis in itertools.product(tensor.blocks, axes):
+        digits = [k for k in axis if block.extent[k] != 1]
+        for term in (term for term in block.terms if term.factors and len(digits) > 1):
+            uneven = (
+                a for a, b in itertools.pairwise(digits) if term.steps[a] != stretched(term.steps[b], block.extent[b])
+            )
+            if steps := [term.steps[k] for k in uneven]:
+                found.add((term.factors, (*steps, term.steps[digits[-1]])))
+    kinds = [frozenset(by_factors(block.terms)) for block in tensor.blocks]
+    return max(map(kinds.count, set(kinds) - {frozenset(), frozenset([()])}), default=1), found
+
+
+def _is_within(axis: tuple[Factors, tuple[Vector, ...]], other: tuple[Factors, tuple[Vector, ...]]) -> bool:
+    """Whether an axis has some of another's steps, in their order."""
+    steps = iter(other[1])
+    return axis[0] == other[0] and all(step in steps for step in axis[1])

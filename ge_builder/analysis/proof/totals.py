@@ -1,0 +1,244 @@
+"""Account for a sum that has the right products in the wrong amounts: too few, too many, or wrongly scaled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ge_builder.analysis.proof.holdings import Holdings
+from ge_builder.analysis.proof.landmarks import Amount, Landmark, Landmarks, amounts, by_factors, nearly
+from ge_builder.analysis.proof.layouts import padding_kept
+from ge_builder.analysis.proof.mistakes import READS_PADDING, Finding, Mistake, group_words, product_words
+from ge_builder.analysis.proof.problem import Claim
+from ge_builder.analysis.proof.terms import Factors, Terms
+from ge_builder.analysis.proof.trails import (
+    atoms_of,
+    atoms_within,
+    back_from,
+    call_like,
+    drops_elements,
+    has_kind,
+    has_padding,
+    holds_gathered,
+    is_linear,
+    kinds_of,
+    lacks_terms_in_places,
+    last_step,
+    moves_before,
+    of_both_signs,
+    scalings_in,
+)
+from ge_builder.analysis.proof.values import Held
+
+_FURTHEST = 400
+"""How many values back a wrong factor is looked for."""
+
+
+class Gap(NamedTuple):
+    """One kind of product of which a sum has another amount than it should."""
+
+    factors: Factors
+    got: Amount | None
+    wanted: Amount | None
+
+
+class Totals:
+    def __init__(self, claim: Claim, landmarks: Landmarks, holdings: Holdings) -> None:
+        self._claim, self._landmarks, self._holdings = claim, landmarks, holdings
+        self._ranks = len(claim.ranks)
+        self._has_sub_groups = any(len(members) < self._ranks for members in claim.groups.values())
+        self._read_whole = {x for held in landmarks.values if not is_linear(held) for x in held.sources}
+        """The one-rank graph's values that a nonlinear operator or a product takes."""
+
+    def in_operands(self, consumer: Held) -> Finding | None:
+        for operand in consumer.sources:
+            for block in operand.tensor.blocks[:16]:
+                gap = gap_between(block.terms, self._counterpart(block.terms, consumer))
+                if gap and (found := self.explain(operand, gap, consumer)):
+                    return found
+        return None
+
+    def _counterpart(self, terms: Terms, consumer: Held) -> Terms:
+        """The sum in the one-rank graph that is most like an operand."""
+        own = amounts(terms)
+        marks = [mark for factors in own if factors for mark in self._landmarks.having(factors)]
+        like = call_like(consumer, self._landmarks)
+
+        def likeness(mark: Landmark) -> tuple[object, ...]:
+            theirs = amounts(mark.block.terms)
+            overlap = len(own.keys() & theirs.keys()) / len(own.keys() | theirs.keys())
+            equal = sum(_equal(own[k], theirs[k]) for k in own.keys() & theirs.keys())
+            covers = all(theirs[k].products >= own[k].products for k in own.keys() & theirs.keys())
+            is_read = mark.held.tensor.sealed is not None or mark.held in self._read_whole
+            return (
+                like is not None and mark.held in like.sources and mark.tensor is mark.held.tensor,
+                is_read,
+                overlap,
+                covers,
+                equal,
+            )
+
+        return max(marks, key=likeness).block.terms if marks else terms
+
+    def explain(self, held: Held, gap: Gap, consumer: Held | None) -> Finding | None:
+        chain = sorted(back_from(held, lambda x: has_kind(x, gap.factors)), key=lambda x: -x.order)
+        if gap.got is None or gap.wanted is None:
+            if gap.got is None and consumer is not None and lacks_terms_in_places(held):
+                return consumer, Mistake.PADDING, READS_PADDING
+            if not has_padding(held) and gap.got is None:
+                text = f"lacks {product_words(gap.factors)}, which the one-rank graph adds. Add it, once."
+                return last_step(held), Mistake.MISSING_TERM, text
+            if gap.got is None:
+                return padding_kept(last_step(held))
+            joined = next((x for x in chain if not any(kinds_of(y) >= kinds_of(x) for y in x.sources)), held)
+            return (
+                joined,
+                Mistake.OTHER,
+                f"adds {product_words(gap.factors)}, which the one-rank graph does not add there.",
+            )
+        sums = [x for x in chain if x.sums_ranks]
+        if gap.got.products < gap.wanted.products:
+            return self._partial(held, chain, sums, consumer)
+        if gap.got.products > gap.wanted.products:
+            if sums and any(holds_gathered(x) for x in chain):
+                text = "lets through indices that are another rank's, so their rows are counted more than once."
+                return last_step(sums[0].sources[0]), Mistake.WRONG_OFFSET, f"{text} Mask all but this rank's."
+            if sums and not any(self._holdings.partial_sum(x) for x in sums[0].sources):
+                return self.sum_of_different_parts(sums[0])
+            text = "adds up terms that overlap, or more of them than the one-rank graph. Check each rank's range."
+            return (sums or chain)[0], Mistake.WRONG_OFFSET, text
+        return self._scale(held, gap, consumer)
+
+    def _partial(self, held: Held, chain: Sequence[Held], sums: Sequence[Held], consumer: Held | None) -> Finding:
+        if sums and sums[0].group and sums[0].group[2] < self._ranks:
+            text = f"sums over {group_words(sums[0])}, which holds only some of the terms."
+            return sums[0], Mistake.WRONG_GROUP, f"{text} Use the group of all the ranks that share this sum."
+        if sums:
+            culprit = last_step(sums[0].sources[0]) if holds_gathered(held) else chain[-1]
+            where = sums[0].at.source or sums[0].at.name
+            text = f"leaves out terms that no other rank has, so the sum at {where} lacks them."
+            return culprit, Mistake.WRONG_OFFSET, f"{text} Check which part each rank takes."
+        for operand in chain[-1].sources:  # multiplied out, a product of a partial sum is one too
+            if kinds_of(operand) != kinds_of(chain[-1]) and (earlier := self._holdings.partial_sum(operand)):
+                own = sorted(back_from(operand, lambda x: has_kind(x, earlier[0])), key=lambda x: -x.order)
+                return self._partial(operand, own, [x for x in own if x.sums_ranks], chain[-1])
+        for step in reversed(chain):
+            if step.group and step.at.op_type != "HcomReceive":
+                if cut := next(filter(drops_elements, moves_before(step)), None):
+                    text = "takes the rank's part of a partial sum, and leaves out the other ranks' terms of it."
+                    return cut, Mistake.MISSING_REDUCTION, f"{text} Use a reduce-scatter."
+                return step, Mistake.WRONG_REDUCTION, "moves partial sums, and nothing adds them up. Use a reduction."
+            partial = [bool(self._holdings.partial_sum(x)) for x in step.sources if any(kinds_of(x))]
+            if is_linear(step) and any(partial) and not all(partial) and not step.group:
+                text = "adds a value that is complete to a partial sum, and no all-reduce completes that sum."
+                return step, Mistake.MISSING_REDUCTION, f"{text} All-reduce the partial sum first."
+        if consumer is None:
+            text = "gives a partial sum, which reaches an output with no reduction. All-reduce it."
+            return chain[-1], Mistake.MISSING_REDUCTION, text
+        found = consumer.call and consumer.call.found
+        if is_linear(consumer) or (found and any(consumer.operands[k] is held for own in found.linear for k in own)):
+            text = "takes a partial sum that no all-reduce completes. All-reduce it first."
+            return consumer, Mistake.MISSING_REDUCTION, text
+        text = "is not linear, and takes a partial sum. All-reduce the sum first."
+        return consumer, Mistake.NONLINEAR_ON_PARTIAL, text
+
+    def _scale(self, held: Held, gap: Gap, consumer: Held | None) -> Finding | None:
+        assert gap.got is not None and gap.wanted is not None
+        if not gap.wanted.coefficient:
+            return None
+        ratio = gap.got.coefficient / gap.wanted.coefficient
+        atoms = atoms_within([tuple(x for x in held.tensor.terms if x.factors == gap.factors)], through_sums=True)
+        near = list(back_from(held, lambda x: bool(atoms & atoms_of(x)) or not atoms, _FURTHEST))
+        steps = [
+            (x, factor, factors) for x in sorted(near, key=lambda x: -x.order) for factor, factors in scalings_in(x)
+        ]
+        steps = [x for x in steps if not x[0].sums_ranks or _counts_twice(x[0], x[2])]
+        steps = [x for x in steps if x[2] == gap.factors] or steps
+        exact = [x for x in steps if any(nearly(x[1] ** power, ratio) for power in (1, 2))]
+        scaled = [x for x in steps if not x[0].sums_ranks]
+        scaled = [x for x in scaled if not self._is_also_in_reference(*x[1:])] or scaled
+        step, factor, factors = (exact or scaled or steps or [(consumer or held, 1.0, gap.factors)])[0]
+        if not step.sources and self._shares_its_line(step):
+            step = min((x for x in (*near, consumer) if x and step in x.sources), key=lambda x: x.order, default=step)
+        if not (step.sums_ranks and step.group and exact):
+            text = f"leaves {product_words(gap.factors)} {ratio:.4g} times what it is in the one-rank graph."
+            return step, Mistake.WRONG_SCALE, f"{text} Check the factor, and the count that a mean divides by."
+        where, times = step.at.source or step.at.name, f"{factor:.3g} times"
+        # The kinds of product that the ranks hold different parts of.
+        held_by = [by_factors(tuple(x.tensor.terms)) for x in step.sources]
+        parts = {
+            k for own in held_by for k in own if any(set(other.get(k, own[k])) != set(own[k]) for other in held_by)
+        }
+        parts |= {k for own in held_by for k in own if k != factors and not all(k in other for other in held_by)}
+        if not parts and not self._holdings.partial_sum(step.sources[0]):
+            text = f"sums a value that the ranks of {group_words(step)} all hold, which counts it {times}. Remove it."
+            return step, Mistake.SURPLUS_REDUCTION, text
+        own = next(x for x in step.sources if has_kind(x, factors))
+        chain = sorted(back_from(own, lambda x: has_kind(x, factors)), key=lambda x: x.order)
+        joined = next((x for x in chain if kinds_of(x) & parts), step)
+        if joined is step or factors in parts:
+            text = f"sums terms that several ranks of {group_words(step)} hold, which counts them {times}."
+            return step, Mistake.WRONG_GROUP, f"{text} Sum over ranks with different parts."
+        text = (
+            f"adds to a partial sum a value that other ranks add too, so the all-reduce at {where} counts it {times}."
+        )
+        return joined, Mistake.COUNTED_ON_EVERY_RANK, f"{text} Add it after the all-reduce."
+
+    def _shares_its_line(self, constant: Held) -> bool:
+        """Whether a helper made it, as it did others, so that the line that uses it says more."""
+        nodes = self._claim.ranks[constant.rank].nodes
+        return sum(node.is_start and node.source == constant.at.source for node in nodes) > 1
+
+    def _is_also_in_reference(self, factor: float, factors: Factors) -> bool:
+        values = {mark.held for mark in self._landmarks.having(factors)}
+        return any(nearly(own, factor) and kind == factors for x in values for own, kind in scalings_in(x))
+
+    def sum_of_different_parts(self, held: Held) -> Finding:
+        pads = (x for x in moves_before(held.sources[-1]) if x.call and x.call.name.startswith("Pad"))
+        if (pad := next(pads, None)) is not None:
+            return pad, Mistake.WRONG_OFFSET, "puts the rank's part where another rank's belongs. Check the paddings."
+        if any(map(self._holdings.partial_sum, held.sources)) and not self._has_sub_groups:
+            text = "sums terms of different elements: the ranks split both the summed axis and another one."
+            return held, Mistake.WRONG_AXIS, f"{text} Gather that one before the product, or keep the weights whole."
+        if any(map(self._holdings.partial_sum, held.sources)):
+            text = f"sums over {group_words(held)}, whose ranks hold terms of different elements."
+            return held, Mistake.WRONG_GROUP, f"{text} Use the group of the ranks that share one sum."
+        text = "adds up different parts of a value, which are no partial sums. Join them with an all-gather."
+        return held, Mistake.WRONG_REDUCTION, text
+
+
+def _counts_twice(total: Held, factors: Factors) -> bool:
+    """Whether several addends of a sum over ranks hold some of the same products."""
+
+    def products(held: Held) -> int:
+        return max((amounts(x.terms).get(factors, Amount(0, 0)).products for x in held.tensor.blocks), default=0)
+
+    return products(total) < sum(map(products, total.sources))
+
+
+def _equal(a: Amount, b: Amount) -> bool:
+    return a.products == b.products and abs(a.coefficient - b.coefficient) <= 0.004 * abs(b.coefficient)
+
+
+def gap_between(got: Terms, wanted: Terms) -> Gap | None:
+    if centred := of_both_signs(wanted):  # the amounts of a value and of its mean would cancel
+        added, taken = (
+            [tuple(x for x in terms if (x.factors in centred and x.coefficient < 0) is side) for terms in (got, wanted)]
+            for side in (False, True)
+        )
+        return gap_between(*added) or gap_between(*taken)
+    own, theirs = amounts(got), amounts(wanted)
+    for factors, terms in by_factors(wanted).items():  # parts that are weighted unevenly may be right on average
+        if factors in own and _equal(own[factors], theirs[factors]) and len(terms) == 1:
+            extreme = max((x.coefficient for x in got if x.factors == factors), key=abs)
+            own[factors] = own[factors]._replace(coefficient=extreme)
+    gaps = [
+        Gap(k, own.get(k), theirs.get(k))
+        for k in own | theirs
+        if not (k in own and k in theirs and _equal(own[k], theirs[k]))
+    ]
+    return min(
+        gaps,
+        key=lambda x: 2 if x.got is None or x.wanted is None else x.got.products == x.wanted.products,
+        default=None,
+    )
