@@ -270,7 +270,10 @@ class _Prover:
 
 
 def _cases_instead(attempt: Attempt) -> list[Case] | None:
-    """If the attempt ended at sizes that it could not compare: cases in which it may."""
+    """If the attempt ended at sizes that it could not compare: cases in which it may. None are left of one that
+    the one-rank graph refuses."""
+    if attempt.stuck is not None and attempt.problem.case.values and _never_runs(attempt.stuck):
+        return []
     if attempt.stuck is None or not isinstance(error := attempt.stuck.error, Undecidable):
         return None
     must_agree = isinstance(error, Mismatch) and attempt.stuck.rank == REFERENCE
