@@ -32,6 +32,7 @@ from ge_builder.ir import Array
 from ge_builder.ir.polynomial import Number, surely_at_most
 
 _MOST_IDS = 1 << 22
+_MOST_TABLES = 32
 
 
 class OutOfRange(Exception):
@@ -197,6 +198,8 @@ class Lookups:
             found = None
             if atom.function is not None:
                 found = self._tabulated([[term for x in argument for term in x.terms] for argument in atom.arguments])
+            if len(self._tables) >= _MOST_TABLES:  # each rank has its own, as long as the vocabulary
+                del self._tables[next(iter(self._tables))]
             self._tables[atom] = found and (found[0], atom.function(found[1]).astype(np.float64))  # type: ignore[misc]
         return self._tables[atom]
 
