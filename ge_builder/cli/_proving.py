@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ge_builder.analysis.proof import PROOF_TIMEOUT
 from ge_builder.cli._groups import read_groups
 from ge_builder.cli._importing import import_arguments
 from ge_builder.error import InvalidValueError
@@ -22,6 +23,16 @@ def _axes(context: click.Context, option: click.Parameter, given: tuple[str, ...
         return {int(index): int(axis) for index, axis in (text.replace("=", ":").split(":") for text in given)}
     except ValueError:
         raise click.BadParameter("write INDEX:AXIS, such as 0:-1") from None
+
+
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=PROOF_TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="A proof that would take longer is undecided.",
+)
 
 
 def proof_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -39,7 +50,12 @@ def proof_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def prove_files(
-    one_rank: Path, paths: tuple[Path, ...], groups: str | None, sharded: dict[int, int], inputs: dict[int, int]
+    one_rank: Path,
+    paths: tuple[Path, ...],
+    groups: str | None,
+    sharded: dict[int, int],
+    inputs: dict[int, int],
+    timeout: float = PROOF_TIMEOUT,
 ) -> tuple[Proof, list[Loaded]]:
     """The proof, and each rank's file."""
     import ge_builder
@@ -48,10 +64,18 @@ def prove_files(
 
     reference = ge_builder.load(one_rank)._graph
     files = _ranks(reference.name, select_files(paths, leave_out=one_rank).sets)
-    return prove_graphs(reference, [file.graph for file in files], read_groups(groups, paths), sharded, inputs), files
+    ranks = [file.graph for file in files]
+    return prove_graphs(reference, ranks, read_groups(groups, paths), sharded, inputs, timeout), files
 
 
-def prove_imported(model: str, paths: tuple[Path, ...], groups: str | None, *axes: dict[int, int]) -> dict[str, Proof]:
+def prove_imported(
+    model: str,
+    paths: tuple[Path, ...],
+    groups: str | None,
+    sharded: dict[int, int],
+    inputs: dict[int, int],
+    timeout: float,
+) -> dict[str, Proof]:
     """The proofs of a transformers model's "prefill" and "decode", imported as the ranks' graphs were."""
     import ge_builder
     from ge_builder.analysis.cross_rank.files import select_files
@@ -64,7 +88,7 @@ def prove_imported(model: str, paths: tuple[Path, ...], groups: str | None, *axe
         wanted = " or ".join(f'"{graph.name}"' for graph in graphs.values())
         raise InvalidValueError(f'the ranks have no graph {wanted}, but "{sets[0].name}"; give the model they are of')
     return {
-        step: prove_graphs(graph._graph, [file.graph for file in _ranks(graph.name, sets)], members, *axes)
+        step: prove_graphs(graph._graph, [x.graph for x in _ranks(graph.name, sets)], members, sharded, inputs, timeout)
         for step, graph in found.items()
     }
 

@@ -13,6 +13,7 @@ from ge_builder._files import write_atomically
 from ge_builder._text import printable_lines
 from ge_builder.cli._estimating import STEP_OPTIONS, step_options
 from ge_builder.cli._importing import is_transformers_model
+from ge_builder.cli._proving import timeout_option
 
 if TYPE_CHECKING:
     from ge_builder.graph import Graph
@@ -51,6 +52,7 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 @click.option("--no-weights", is_flag=True, help="Read only a transformers model's config.json.")
 @click.option("--board", metavar="NAME|FILE", help="Also print the estimate for this board, such as 910B3.")
 @click.option("--search", is_flag=True, help="Only rank the mixes of parallelism, by their estimates.")
+@timeout_option
 @step_options
 def command(
     models: tuple[str, ...],
@@ -62,6 +64,7 @@ def command(
     no_weights: bool,
     board: str | None,
     search: bool,
+    timeout: float,
     **options: Any,
 ) -> None:
     """Derive each rank's graph, prove it, and print the plan and the verdict.
@@ -87,7 +90,7 @@ def command(
     verdicts = set()
     for prefix, graph in graphs.items():
         click.echo(f"{results[prefix]}\n")
-        proof = ge_builder.prove(graph, results[prefix])
+        proof = ge_builder.prove(graph, results[prefix], timeout=timeout)
         click.echo(f"{printable_lines(str(proof))}\n")
         verdicts.add(proof.verdict)
     if "refuted" in verdicts:

@@ -1,15 +1,20 @@
 """What a proof says, what it leaves undecided, and what it refuses."""
 
+import itertools
 import json
+import time
+import types
 
 import numpy as np
 import pytest
 
 import ge_builder
+from ge_builder.analysis.proof import prover
 from ge_builder.error import InvalidValueError, ShardingError
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
+from tests.support.partitioned import decoder
 from tests.support.shardings import F, H, Rank, T, graphs
 
 
@@ -128,3 +133,19 @@ def test_a_gather_bounds_only_the_indices_that_it_reads():
 
     assert ge_builder.prove(build(False), [build(False)]).ok
     assert not ge_builder.prove(build(False), [build(True)]).ok
+
+
+def test_a_proof_that_runs_out_of_time_is_undecided():
+    graph, ranks, _ = graphs("mlp", 2)
+    proof = ge_builder.prove(graph, ranks, timeout=1e-9)
+    assert (proof.verdict, "timeout" in proof.reason) == ("undecided", True)
+    with pytest.raises(InvalidValueError, match="above 0"):
+        ge_builder.prove(graph, ranks, timeout=float("nan"))
+
+
+def test_cases_that_cannot_fit_the_timeout_are_not_begun(monkeypatch):
+    """The prover's clock gains 100 s each time that it is read."""
+    graph, ticks = decoder(layers=1), itertools.count(time.monotonic(), 100)
+    monkeypatch.setattr(prover, "time", types.SimpleNamespace(monotonic=lambda: next(ticks)))
+    proof = ge_builder.prove(graph, ge_builder.partition(graph, 8, sequence=True), timeout=1000)
+    assert (proof.verdict, "leave 14 cases" in proof.reason) == ("undecided", True), proof

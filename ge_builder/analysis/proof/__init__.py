@@ -5,3 +5,6 @@ nonlinear operators. The one-rank graph's atoms are interned first (`atoms`), so
 thing gets the same atoms at other coordinates. Equal formulas at the outputs are a proof. Otherwise `blame` finds the
 first wrong node, and only a run in float64 whose outputs differ (`witness`) makes that a refutation.
 """
+
+PROOF_TIMEOUT = 600.0
+"""The seconds after which a proof is undecided, unless its caller allows more."""

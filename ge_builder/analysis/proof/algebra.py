@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -45,13 +46,17 @@ class Depth(enum.IntEnum):
     """All are decomposed, products of sums are multiplied out, and exp(a + b) is exp(a) * exp(b)."""
 
 
+class OutOfTime(Unsupported):
+    """The proof's deadline has passed."""
+
+
 class _Straddles(Exception):
     """A rank's block spans several of the one-rank graph's atoms along this digit."""
 
 
 class Algebra:
-    def __init__(self, depth: Depth) -> None:
-        self.depth = depth
+    def __init__(self, depth: Depth, deadline: float) -> None:
+        self.depth, self.deadline = depth, deadline
         self.atoms = Atoms()
         self.count = self.atoms.named(("count",), 1, Leaf("a count", (), True))
         """The atom whose every element is its own coordinate."""
@@ -66,6 +71,8 @@ class Algebra:
     def computed(self, cells: Iterable[Cell], function: Callable[[Sequence[Terms], int], Terms]) -> Iterator[Block]:
         """`function` of each cell's operands and number of digits."""
         for cell in cells:
+            if time.monotonic() > self.deadline:
+                raise OutOfTime("the proof's time ran out here; raise its timeout")
             self._extent = cell.extent
             try:
                 terms = function(cell.operands, len(cell.extent))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ class Attempt:
     def __init__(self, problem: Problem, depth: Depth, routed: bool, catalogue: Catalogue, choices: Choices) -> None:
         """With `routed`, rows that are sorted by expert are followed; without, the sort is one more function."""
         self.problem, self.choices = problem, choices
-        self.algebra = Algebra(depth)
+        self.algebra = Algebra(depth, problem.claim.deadline)
         self.laws = Laws(self.algebra)
         self.weights = Weights(self.algebra, catalogue, choices)
         self.decomposed = problem.used_differently | ALWAYS_DECOMPOSED if depth else ALWAYS_DECOMPOSED
@@ -83,6 +84,7 @@ class Attempt:
             self._run()
         except (Unsupported, Undecidable, OutOfRange, GeError) as error:
             self.stuck = Stuck(*self.at, error)
+        self.algebra.deadline = math.inf  # the formulas are read for as long as the proof is kept
 
     @property
     def proved(self) -> bool:

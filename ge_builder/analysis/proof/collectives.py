@@ -11,7 +11,7 @@ from ge_builder.analysis.proof.atoms import Leaf
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.frames import same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, is_sum
-from ge_builder.analysis.proof.routing import exchanged, reduced
+from ge_builder.analysis.proof.routed_collectives import exchanged, reduced
 from ge_builder.analysis.proof.segments import Rows
 from ge_builder.analysis.proof.tensors import Tensor, count, divided, joined, narrowed, whole
 from ge_builder.analysis.proof.terms import Term, Unsupported

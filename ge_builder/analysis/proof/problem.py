@@ -45,6 +45,8 @@ class Claim:
     """The axis of each output that the ranks hold in parts."""
     split_inputs: Mapping[int, int]
     """The axis of each input that the ranks hold in parts although their shapes don't show it."""
+    deadline: float = math.inf
+    """When the proof gives up, by `time.monotonic`."""
     seams: Mapping[int, int] = field(default_factory=dict)
     """For an output that the next layer would take, the input that the ranks must hold as they hold that output."""
 

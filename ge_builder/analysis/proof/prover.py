@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ge_builder.analysis.cross_rank.checker import check_graphs, groups_in_use
+from ge_builder.analysis.proof import PROOF_TIMEOUT
 from ge_builder.analysis.proof.algebra import Depth
 from ge_builder.analysis.proof.attempt import Attempt, Stuck
 from ge_builder.analysis.proof.blame import Examiner
@@ -62,25 +65,30 @@ def prove_graphs(
     groups: Mapping[str, Sequence[int]] | None,
     sharded: Mapping[int, int],
     split_inputs: Mapping[int, int],
+    timeout: float = PROOF_TIMEOUT,
 ) -> Proof:
     with (
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):  # the graphs gave theirs when they were built
-        claim = Claim(reference, ranks, {}, sharded, split_inputs)
+        claim = Claim(reference, ranks, {}, sharded, split_inputs, time.monotonic() + timeout)
         return _by_repeated_layers(claim, groups) or _decided(claim, groups, Catalogue())
 
 
 def _by_repeated_layers(claim: Claim, groups: Mapping[str, Sequence[int]] | None) -> Proof | None:
-    """None unless a shorter claim, which implies this one, is proved."""
+    """None unless a shorter claim, which implies this one, is proved or takes too long already."""
     if (short := shortened(claim)) is None:
         return None
     _require_comparable(claim)
     proof = _decided(short.claim, groups, catalogue := Catalogue())
+    if proof._ran_out:
+        return replace(proof, _splits=None)
     unknown = {x.key for x in catalogue.entries.keys() - catalogue.found_by_contents if isinstance(x, WeightSource)}
     if not (proof.ok and short.weights <= unknown):
         return None
-    whole = functools.cache(lambda: _decided(claim, groups, Catalogue()))
+    whole = functools.cache(
+        lambda: _decided(replace(claim, deadline=time.monotonic() + PROOF_TIMEOUT), groups, Catalogue())
+    )
     return replace(proof, _splits=lambda rank: whole().splits(rank))
 
 
@@ -138,10 +146,17 @@ class _Prover:
     def run(self) -> Proof:
         pending, first = [Case()], None
         assumed: dict[str, None] = {}
+        quickest = math.inf
         for _ in range(_MOST_CASES):
             if not pending:
                 break
-            case = pending.pop()
+            case, started = pending.pop(), time.monotonic()
+            if first is not None and started + quickest * (len(pending) + 1) / 2 > self._claim.deadline:
+                reason = (
+                    f"its sizes that vary leave {len(pending) + 1} cases of {quickest:.2g} s or more each, too many "
+                    "for the proof's timeout; raise that, or give the inputs fixed sizes"
+                )
+                return Proof("undecided", self._size, reason, _ran_out=True)
             try:
                 outcome = self._decide(Problem(self._claim, case))
             except NeverRuns:
@@ -154,6 +169,7 @@ class _Prover:
                 pending += outcome
             else:
                 first, assumed = first or outcome, assumed | dict.fromkeys(case.multiples)
+                quickest = min(quickest, time.monotonic() - started)
         if pending or first is None:
             reason = f"its sizes that vary make more than {_MOST_CASES} cases" if pending else "no size fits it"
             return Proof(
@@ -189,7 +205,7 @@ class _Prover:
         ends_at_a_size = best.attempt.stuck and isinstance(best.attempt.stuck.error, Undecidable)
         if ends_at_a_size and (refutation := self._refutation_at_small_sizes(problem)) is not None:
             return refutation
-        return not_proved(best, witness(best))
+        return replace(not_proved(best, witness(best)), _ran_out=time.monotonic() > self._claim.deadline)
 
     def _refutation_at_small_sizes(self, problem: Problem) -> Proof | None:
         """Formulas that end at a size that varies may go on, and part, once it is a number."""
@@ -201,6 +217,8 @@ class _Prover:
         return outcome if isinstance(outcome, Proof) and outcome.verdict == "refuted" else None
 
     def _may_help(self, way: Way, with_arrays: bool, best: Failure) -> bool:
+        if time.monotonic() > self._claim.deadline:
+            return False
         if self._claim.seams and (with_arrays or (way.depth is Depth.MULTIPLIED_OUT and _is_clear(best))):
             return False  # the whole claim is tried next
         others = self._other_choices(best, self._choices, True) if with_arrays and best.blame else ()
@@ -216,7 +234,7 @@ class _Prover:
         while improved and best.blame is not None:
             improved = False
             for site, number in self._other_choices(best, choices, with_arrays):
-                if tries <= 0:
+                if tries <= 0 or time.monotonic() > self._claim.deadline:
                     return best
                 before, choices.taken[site] = choices.taken.get(site, 0), number
                 other = self._examined(problem, way, choices)

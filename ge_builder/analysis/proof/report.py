@@ -54,6 +54,7 @@ class Proof:
     """For a refutation, how an output was seen to differ."""
     notes: tuple[str, ...] = ()
     _splits: Callable[[int], Mapping[str, str]] | None = field(default=None, compare=False)
+    _ran_out: bool = field(default=False, compare=False)
 
     @property
     def ok(self) -> bool:

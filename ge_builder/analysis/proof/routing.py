@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from ge_builder.analysis.proof.laws import Laws, number_held
 from ge_builder.analysis.proof.lookups import taken
 from ge_builder.analysis.proof.segments import (
     MOST_SEGMENTS,
-    Length,
+    Key,
     Reordering,
     Routing,
     Rows,
@@ -88,12 +89,15 @@ class Routes:
         else:
             routing = self._routing(ids, experts)
             rows, back, chosen = self._sort_tokens(op, x, routing, active, operands)
-        lengths = [total_length([s.key for s, e in zip(rows.segments, chosen, strict=True) if e == k]) for k in active]
+        keys: dict[int, list[Key]] = {}
+        for segment, expert in zip(rows.segments, chosen, strict=True):
+            keys.setdefault(expert, []).append(segment.key)
+        lengths = [total_length(keys.get(expert, ())) for expert in active]
         if name == "MoeInitRouting":
             numbers = [s._replace(data=_filled(s, e)) for s, e in zip(rows.segments, chosen, strict=True)]
             return rows, back, Rows(tuple(numbers), 1)
         mode = getattr(op, "expert_tokens_num_type", getattr(op, "expert_tokens_count_or_cumsum_flag", 0) - 1)
-        counts = {_COUNTS: tensor_of(lengths), _ENDS: tensor_of(running(lengths)[1:])}.get(mode)
+        counts = tensor_of(lengths) if mode == _COUNTS else tensor_of(running(lengths)[1:]) if mode == _ENDS else None
         return [rows, back, counts, None][: len(op.node.outputs)]
 
     def _routing(self, ids: Held, experts: int) -> Routing:
@@ -324,36 +328,6 @@ class Routes:
         ]
 
 
-def exchanged(sent: Sequence[Rows], vectors: Sequence[Sequence[Held]], receiver: int) -> Rows:
-    """What an all-to-all gives a rank. `vectors` has each rank's send and receive counts and displacements."""
-    width = sent[0].width
-    segments: list[Segment] = []
-    counts, starts = (_lengths_of(x.tensor) for x in vectors[receiver][2:])
-    for sender, rows in enumerate(sent):
-        length, start = (_lengths_of(x.tensor) for x in vectors[sender][:2])
-        first = (start or running(length))[receiver]
-        (block,) = cut(rows, [first, combination((1, first), (1, length[receiver]))], width)
-        if rows.width != width or counts[sender] != length[receiver] or (starts and starts != running(counts)[:-1]):
-            raise Unsupported("the ranks' counts of routed rows are not the same, or leave gaps")
-        segments += block
-    if len(segments) > MOST_SEGMENTS:
-        raise Unsupported(f"its rows fall into more than {MOST_SEGMENTS} segments")
-    return Rows(tuple(segments), width)
-
-
-def reduced(parts: Sequence[Rows], combine: Callable[[Sequence[Tensor]], Tensor]) -> Rows:
-    if any(rows.keys != parts[0].keys for rows in parts):
-        raise Unsupported("the ranks' routed rows are not the same")
-    columns = zip(*(rows.segments for rows in parts), strict=True)
-    segments = tuple(own[0]._replace(data=combine([x.data for x in own])) for own in columns)
-    return Rows(segments, parts[0].width, all(rows.zeros_follow for rows in parts))
-
-
-@functools.lru_cache(maxsize=512)
-def _lengths_of(tensor: Tensor) -> list[Length]:
-    return [] if tensor is EMPTY else lengths_in(tensor)
-
-
 def _with_passing_rows(rule_of: Any, *operands: Any) -> IndexRule | None:
     """GroupedMatmul's index rule for a call of one group, in which each row is computed alone."""
     rule: IndexRule | None = rule_of(*operands)
@@ -373,12 +347,11 @@ def _first(rows: Rows, segments: int) -> Rows:
 def _as_copies(x: Held, k: int, like: Rows) -> tuple[TensorType, Tensor]:
     """One segment of an operand, as a tensor with a row for each copy."""
     rows = _rows(x)
-    if rows.keys[k : k + 1] != like.keys[k : k + 1] or count(shape_of(x.type)[1:]) != rows.width:
+    is_alike = k < len(rows.segments) and rows.segments[k].key == like.segments[k].key
+    if not is_alike or count(shape_of(x.type)[1:]) != rows.width:
         raise Unsupported("its operands' rows are not routed alike")
-    routing = rows.segments[k].routing
-    return TensorType(x.type.dtype, (sizes.size_of(routing.tokens * routing.k), *x.type.shape[1:])), rows.segments[
-        k
-    ].data
+    routing, _, data = rows.segments[k]
+    return TensorType(x.type.dtype, (sizes.size_of(routing.tokens * routing.k), *x.type.shape[1:])), data
 
 
 def _filled(segment: Segment, number: int) -> Tensor:
@@ -386,7 +359,7 @@ def _filled(segment: Segment, number: int) -> Tensor:
 
 
 def _starts(groups: Sequence[Sequence[Segment]]) -> list[int]:
-    return [sum(map(len, groups[:g])) for g in range(len(groups))]
+    return list(itertools.accumulate(map(len, groups[:-1]), initial=0))
 
 
 def _are_counts(x: Held) -> bool:

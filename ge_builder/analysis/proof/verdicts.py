@@ -68,7 +68,7 @@ def not_proved(failure: Failure, witness: str | None) -> Proof:
     reason = (
         f"{held.at.label} is where the formulas part{where}, but no run showed an output that differs: a later "
         f"operator may absorb it, the two may be equal by a law that the proof lacks, or the graphs are too "
-        f"large to run. If it is a mistake, the node {blame.text}"
+        f"large to run in time. If it is a mistake, the node {blame.text}"
     )
     return replace(proof, verdict="undecided", reason=reason)
 
