@@ -19,7 +19,7 @@ from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Landmarks, ancestors
 from ge_builder.analysis.proof.layouts import Layouts, padding_let_in
 from ge_builder.analysis.proof.masks import Masks
-from ge_builder.analysis.proof.mistakes import READS_PADDING, Finding, Mistake, group_words
+from ge_builder.analysis.proof.mistakes import READS_PADDING, TAKES_PARTIAL, Finding, Mistake, group_words
 from ge_builder.analysis.proof.tensors import Block, Tensor
 from ge_builder.analysis.proof.totals import Totals, gap_between
 from ge_builder.analysis.proof.trails import (
@@ -32,10 +32,12 @@ from ge_builder.analysis.proof.trails import (
     is_linear,
     last_step,
     moves_before,
+    multiplies,
     onward,
     reveal_routed_rows,
 )
 from ge_builder.analysis.proof.values import Held
+from ge_builder.ir import Node
 from ge_builder.ops.indexing.factors import Role
 from ge_builder.ops.registry import op_for
 
@@ -62,6 +64,7 @@ class Examiner:
         self._totals = Totals(attempt.problem.claim, self.landmarks, self.holdings)
         self._layouts = Layouts(len(attempt.ranks), self.landmarks, self.holdings)
         self._masks = Masks(self.landmarks, attempt.laws.lookups)
+        self._positions: dict[int, dict[Node, int]] = {}
         self._fits: dict[Tensor, bool] = {}
         self._relevant: set[Atom] = set()
 
@@ -75,7 +78,7 @@ class Examiner:
         self._relevant = atoms_within([cell.operands[0] for cell in cells] or [tuple(wrong.held.tensor.terms)])
         if self._is_bad(wrong.held):
             bad = list(back_from(wrong.held, self._is_bad))
-            first = min((x for x in bad if not any(map(self._is_bad, x.sources))), key=lambda x: x.order)
+            first = min((x for x in bad if not any(map(self._is_bad, x.sources))), key=self._when)
             return self._made(first, *self._in_the_light_of(bad, first, self._at_node(first)))
         if wrong.expected is None:
             return self._made(wrong.held, *self._misshapen(wrong))
@@ -89,9 +92,11 @@ class Examiner:
         held, mistake, _ = found
         if mistake is Mistake.PADDING:
             return padding_let_in(held, bad, self._is_junk) or found
-        if mistake is Mistake.NONLINEAR_ON_PARTIAL and op_for(held.at).family != "activation":
-            after = onward(held, bad, lambda x: not (x.call and x.call.found and x.call.found.rule.product))
-            if not any(x.sums_ranks for x in after):
+        if mistake in (Mistake.NONLINEAR_ON_PARTIAL, Mistake.MISSING_REDUCTION) and first.tensor.foreign:
+            sums = [x for x in onward(first, bad, lambda x: x.at is first.at or not multiplies(x)) if x.sums_ranks]
+            if held is not first and any(x.type.shape == held.type.shape for x in sums):
+                return first, Mistake.NONLINEAR_ON_PARTIAL, TAKES_PARTIAL
+            if not sums and mistake is Mistake.NONLINEAR_ON_PARTIAL and op_for(held.at).family != "activation":
                 text = "is not linear, and takes a partial sum that no all-reduce completes. All-reduce it first."
                 return held, Mistake.MISSING_REDUCTION, text
         if mistake is Mistake.WRONG_OFFSET and (in_indices := self._masks.explain(held, bad)):
@@ -105,9 +110,15 @@ class Examiner:
         return not atoms or any(atom.foreign for atom in atoms) or not self.landmarks.fits(block)
 
     def _made(self, noticed: Held, held: Held, mistake: Mistake, text: str) -> Blame:
-        position = {node: k for k, node in enumerate(self._attempt.problem.live[noticed.rank])}
-        share = position.get(noticed.at, len(position)) / (len(position) + 1)
-        return Blame(held, mistake, text, int(share * 1e6) * len(self._attempt.ranks) + noticed.rank)
+        return Blame(held, mistake, text, self._when(noticed)[0])
+
+    def _when(self, held: Held) -> tuple[int, int]:
+        """How far its rank had got. The ranks take turns, so the order in which values were made does not tell."""
+        if held.rank not in self._positions:
+            self._positions[held.rank] = {node: k for k, node in enumerate(self._attempt.problem.live[held.rank])}
+        position = self._positions[held.rank]
+        share = position.get(held.at, len(position)) / (len(position) + 1)
+        return int(share * 1e6) * len(self._attempt.ranks) + held.rank, held.order
 
     def _is_bad(self, held: Held) -> bool:
         tensor = held.tensor
@@ -125,6 +136,8 @@ class Examiner:
         if held.group and held.group[0] not in ("", "sum") and self.holdings.partial_sum(held.sources[0]):
             return held, Mistake.WRONG_REDUCTION, f'takes the {held.group[0]} of partial sums. Use reduction="sum".'
         if held.group and held.group[0] not in ("", "sum"):
+            if padded := next(filter(_reads_padding, held.sources), None):
+                return padded, Mistake.PADDING, READS_PADDING
             text = f"takes the {held.group[0]} over {group_words(held)}, which the one-rank graph does not."
             return held, Mistake.WRONG_REDUCTION, f"{text} Check the reduction and the group."
         if any(atom.key[0] == "unspecified" for atom in atoms_of(held)):
@@ -201,6 +214,10 @@ class Examiner:
         text = f"makes {wrong.what} {wrong.held.type}, and on one rank it is {wrong.reference.type}."
         fix = "Gather it along the right axis, or say with sharded= that the ranks hold parts of it."
         return last_step(wrong.held), Mistake.WRONG_AXIS, f"{text} {fix}"
+
+
+def _reads_padding(held: Held) -> bool:
+    return any(has_padding(x) and not all(block.terms for block in x.tensor.blocks) for x in held.sources)
 
 
 def _whole_axes(call: Operation) -> list[int]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -24,6 +26,7 @@ _FURTHEST = 400
 class Layouts:
     def __init__(self, ranks: int, landmarks: Landmarks, holdings: Holdings) -> None:
         self._ranks, self._landmarks, self._holdings = ranks, landmarks, holdings
+        self._layout = functools.cache(_layout)
         self._disordered: dict[Held, bool] = {}
 
     def in_operands(self, held: Held) -> Finding:
@@ -46,6 +49,8 @@ class Layouts:
         if moves and _holds_padding(held):
             return padding_kept(last_step(held))
         if not self.is_disordered(held):
+            if any(x.group for x in moves) and (reshape := next(filter(self._mixes_axes, moves[:2]), None)):
+                return _out_of_order(reshape, then)
             return next(filter(None, map(self._gathered_twice, moves)), None)
         trail = sorted(back_from(held, self.is_disordered, _FURTHEST), key=lambda x: (x.rank != held.rank, x.order))
         if found := next(filter(None, map(self._gathered_twice, [*moves, *trail])), None):
@@ -56,6 +61,14 @@ class Layouts:
         # A collective's own order is fixed, so what comes next should have put it right.
         after = (x for x in trail if first in x.sources and x.call and any(moves_before(x)))
         return _out_of_order(next(after, first) if first.group and not _runs_backwards(first) else first, then)
+
+    def _mixes_axes(self, held: Held) -> bool:
+        """Whether a reshape gives a box of a value other sizes than the box has, though as many."""
+        if not (held.call and held.call.found and held.call.found.rule.reshapes and held.tensor.blocks):
+            return False
+        found, sizes = self._landmarks.located(held), generic(shape_of(held.type))
+        box = [stop - start for start, stop in found[1]] if found else []
+        return len(box) == len(sizes) and math.prod(box) == math.prod(sizes) and sorted(box) != sorted(sizes)
 
     def _gathered_twice(self, held: Held) -> Finding | None:
         if not held.group or held.group[0] or count(shape_of(held.type)) == count(shape_of(held.sources[0].type)):
@@ -93,7 +106,7 @@ class Layouts:
             return False
         kinds = kinds_of(held) - {()}
         values = dict.fromkeys(x.held for factors in kinds for x in self._landmarks.having(factors))
-        known = [_layout(x) for x in values]
+        known = [self._layout(x) for x in values]
         theirs = {axis for _, own in known for axis in own}
         return bool(known) and (
             pieces > max(count for count, _ in known)

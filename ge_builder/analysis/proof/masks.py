@@ -78,7 +78,9 @@ class Masks:
 
     def _other_experts(self, held: Held) -> Finding | None:
         """For a node that puts routed rows back, and none of them right: the first product of their experts."""
-        products = [x for x in back_from(held, lambda x: x.sorted is not None) if x.at.op_type == "GroupedMatmul"]
+        routed = list(back_from(held, lambda x: x.sorted is not None))[1:]
+        products = [x for x in routed if any(y.at.is_start and y.type.rank > 1 for y in x.sources[1:])]
+        products = [x for x in products if x.sources[0].sorted is not None]
         if held.sorted is not None or not products or held.tensor.foreign or self._has_right_rows(held):
             return None
         text = "has the weights of other experts than those whose rows it is given. Check which experts the rank holds."

@@ -9,6 +9,7 @@ from ge_builder.analysis.proof.terms import Factors
 from ge_builder.analysis.proof.values import Held
 
 READS_PADDING = "reads padding as if it were data. Cut the padding off first, or mask it."
+TAKES_PARTIAL = "is not linear, and takes a partial sum. All-reduce the sum first."
 
 
 class Mistake(enum.StrEnum):

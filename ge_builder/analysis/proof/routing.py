@@ -331,6 +331,8 @@ class Routes:
 def _with_passing_rows(rule_of: Any, *operands: Any) -> IndexRule | None:
     """GroupedMatmul's index rule for a call of one group, in which each row is computed alone."""
     rule: IndexRule | None = rule_of(*operands)
+    if rule and len(rule.linear) == 2 and set(rule.inputs) <= {"x", "weight", "bias"} and operands[-1] is None:
+        rule = replace(rule, product=True, added=[name for name in rule.added if name in rule.inputs])  # as a MatMul
     return rule and replace(rule, inputs={**rule.inputs, "per_token_scale": "m"}, outputs={"y": "m n"})
 
 

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Amount, Landmark, Landmarks, amounts, by_factors, nearly
 from ge_builder.analysis.proof.layouts import padding_kept
-from ge_builder.analysis.proof.mistakes import READS_PADDING, Finding, Mistake, group_words, product_words
+from ge_builder.analysis.proof.mistakes import (
+    READS_PADDING,
+    TAKES_PARTIAL,
+    Finding,
+    Mistake,
+    group_words,
+    product_words,
+)
 from ge_builder.analysis.proof.problem import Claim
 from ge_builder.analysis.proof.terms import Factors, Terms
 from ge_builder.analysis.proof.trails import (
@@ -139,8 +146,7 @@ class Totals:
         if is_linear(consumer) or (found and any(consumer.operands[k] is held for own in found.linear for k in own)):
             text = "takes a partial sum that no all-reduce completes. All-reduce it first."
             return consumer, Mistake.MISSING_REDUCTION, text
-        text = "is not linear, and takes a partial sum. All-reduce the sum first."
-        return consumer, Mistake.NONLINEAR_ON_PARTIAL, text
+        return consumer, Mistake.NONLINEAR_ON_PARTIAL, TAKES_PARTIAL
 
     def _scale(self, held: Held, gap: Gap, consumer: Held | None) -> Finding | None:
         assert gap.got is not None and gap.wanted is not None

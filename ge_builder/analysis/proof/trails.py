@@ -87,7 +87,14 @@ def holds_gathered(held: Held) -> bool:
 
 def is_linear(held: Held) -> bool:
     """Whether it only moves, adds and scales its operands."""
+    if held.call is not None and held.call.name in ("Add", "Sub"):  # a long sum among its operands may become an atom
+        return True
     return kinds_of(held) <= {factors for x in held.sources for factors in kinds_of(x)} | {()}
+
+
+def multiplies(held: Held) -> bool:
+    """Whether it is a product that sums over an axis of several operands, as one with a matrix of weights is."""
+    return len(held.sources) > 1 and (held.sorted is not None or bool(held.call and held.call.reduced()))
 
 
 def drops_elements(held: Held) -> bool:

@@ -213,7 +213,7 @@ class _Search:
                 feeds[node] = np.zeros(x.shape, to_numpy(x.dtype))
                 continue
             if x.dtype in FLOATING:
-                feeds[node] = rng.standard_normal(x.shape) * (1, 1, 0.2, 3)[seed % 4]
+                feeds[node] = rng.standard_normal(x.shape) * (1, 1, 0.2, 3)[seed % 4] - (0, 0, 0.4, 0)[seed % 4]
                 continue
             low, high = self._ranges.get(node.name) or (0, 2 if x.dtype is DataType.DT_BOOL else 8)
             feeds[node] = np.asarray(rng.integers(low, max(low + 1, high // shrink), x.shape)).astype(to_numpy(x.dtype))

@@ -145,3 +145,46 @@ def reduced_through_an_all_to_all(p):
         return y
     parts = ge.HcomAllToAll(y, group=WORLD).reshape([-1, p.n, H] if p.m else [p.n, -1, H])
     return p.gather(ge.ReduceSum(parts, [1 if p.m else 0]))  # blame: axis
+
+
+@style("flat: wrong order", "sliced: missing reduction", "norm: nonlinear operator on a partial sum", sizes=(2,))
+def deep_residual_stream_split_by_tokens(p):
+    x, own = p.input(2, T, H)[:, p.span(T)], p.span(F)
+    for layer in range(5):
+        m = p.m if layer == 3 else ""
+        h = p.gather(ge.RmsNorm(x, p.w(f"gamma{layer}", H)).y.transpose(1, 0, 2)).transpose(1, 0, 2)
+        y = ge.Gelu(h @ p.w(f"up{layer}", H, F)[:, own]) @ p.w(f"down{layer}", F, H)[own]
+        if m == "norm":
+            y = ge.RmsNorm(y, p.w(f"gamma{layer}", H)).y  # blame: norm
+        if m == "flat":
+            y = p.scatter(y.reshape(-1, H)).reshape(2, -1, H)  # blame: flat
+        else:
+            y = y[:, p.span(T)] if m == "sliced" else p.scatter(y.transpose(1, 0, 2)).transpose(1, 0, 2)
+        x = x + y  # blame: sliced
+    return p.gather(x.transpose(1, 0, 2))
+
+
+@style("another: wrong offset", sizes=(4,), sharded={0: 0})
+def one_expert_on_each_rank(p):
+    x, experts = p.input(T // p.n, H), p.w("experts", 4, H, H)
+    gates, ids, _ = ge.MoeGatingTopKSoftmax(x @ p.w("router", H, 4), k=2)
+    rows, back, counts, _ = ge.MoeInitRoutingV2(x, ids, expert_num=4, expert_tokens_count_or_cumsum_flag=2)
+    counts = counts.astype(np.int64)
+    if p.one:
+        options = {"split_item": 3, "group_type": 0, "group_list_type": 1}
+        (y,) = ge.GroupedMatmul([rows], [experts], [], [], [], [], [], counts, None, 1, **options)
+    else:
+        out, into = (
+            (n * H, ge.Cumsum(n * H, 0, exclusive=True)) for n in (counts, ge.HcomAllToAll(counts, group=WORLD))
+        )
+        y = ge.HcomAllToAllV(rows, *out, *into, group=WORLD).reshape(-1, H)
+        y = y @ experts[3 - p.r if p.m else p.r]  # blame: another
+        y = ge.HcomAllToAllV(y, *into, *out, group=WORLD).reshape(2 * T // p.n, H)
+    return ge.MoeFinalizeRoutingV2(y, back, scales=gates, expert_idx=ids, drop_pad_mode=2)
+
+
+@style("zeros: unmasked padding", sizes=(3,))
+def largest_of_padded_tokens(p):
+    x, rows = p.input(4, H), -(-4 // p.n)
+    mine = ge.Pad(x, [[0, rows * p.n - 4], [0, 0]])[p.r * rows : (p.r + 1) * rows] if p.m else x[p.span(4)]
+    return p.sum(ge.ReduceMax(mine, [0]), "max")  # blame: zeros
