@@ -94,7 +94,7 @@ class Examiner:
             return padding_let_in(held, bad, self._is_junk) or found
         if mistake in (Mistake.NONLINEAR_ON_PARTIAL, Mistake.MISSING_REDUCTION) and first.tensor.foreign:
             sums = [x for x in onward(first, bad, lambda x: x.at is first.at or not multiplies(x)) if x.sums_ranks]
-            if held is not first and any(x.type.shape == held.type.shape for x in sums):
+            if any(y and y.type.size == held.type.size for x in sums for y in x.at.inputs[:1]):
                 return first, Mistake.NONLINEAR_ON_PARTIAL, TAKES_PARTIAL
             if not sums and mistake is Mistake.NONLINEAR_ON_PARTIAL and op_for(held.at).family != "activation":
                 text = "is not linear, and takes a partial sum that no all-reduce completes. All-reduce it first."
