@@ -103,6 +103,17 @@ def test_terms_that_are_joined_count_as_one_collective():
     assert (collectives(ranks[0]), share(graph, ranks)) == ({"AllReduce": 1}, 1 / 4)
 
 
+@pytest.mark.parametrize(("positions", "found"), [(8, {"AllReduce": 1}), (64, {"AllReduce": 1, "AllGather": 1})])
+def test_a_table_of_positions_is_split_only_if_it_is_large(positions, found):
+    b, x = start()
+    x = x + ge.GatherV2(b.weight("positions", positions, 32), ge.Range(0, ge.Shape(x)[0], 1), 0)
+    graph = b.build_and_reset([b.linear("down", ge.Relu(b.linear("up", x, 128)), 32)])
+    ranks = partition(graph, 4)
+    assert_like_one_rank(graph, ranks, [X])
+    assert collectives(ranks[0]) == found
+    assert ge_builder.prove(graph, ranks).ok  # also for more rows than positions, where the graph fails
+
+
 def test_an_operator_that_needs_its_operand_whole_is_named_in_the_plan():
     b, x = start()
     y = ge.Cumsum(b.linear("up", x, 64), -1)

@@ -28,6 +28,7 @@ from ge_builder.analysis.proof.repeats import shortened
 from ge_builder.analysis.proof.report import Proof
 from ge_builder.analysis.proof.routing import SORTS
 from ge_builder.analysis.proof.shrinking import shrunken
+from ge_builder.analysis.proof.tensors import PastTheEnd
 from ge_builder.analysis.proof.trails import suspects
 from ge_builder.analysis.proof.verdicts import Failure, found_nowhere, in_case, not_proved, proved
 from ge_builder.analysis.proof.weights import Catalogue
@@ -40,6 +41,8 @@ from ge_builder.ops.inference.infer import apply_rule, input_types
 from ge_builder.ops.registry import op_for
 
 _MOST_CASES = 256
+_BOUNDED = {"Slice", "Gather", "GatherV2"}
+"""The operators that stop with an error where they would read outside an axis."""
 _MOST_NODES_RETRIED = 6000
 """Other choices are tried until those that did not help have gone through this many nodes."""
 _SMALL = 4000
@@ -104,7 +107,9 @@ def _decided(claim: Claim, groups: Mapping[str, Sequence[int]] | None, catalogue
 
 
 def _never_runs(stuck: Stuck) -> bool:
-    """Whether the one-rank graph's node breaks its shape rule, as it may once a case fixes sizes of the data."""
+    """Whether the one-rank graph's node reads past the end of a table, or breaks its shape rule, in this case."""
+    if stuck.rank == REFERENCE and isinstance(stuck.error, PastTheEnd) and stuck.node.op_type in _BOUNDED:
+        return True
     try:
         if stuck.rank == REFERENCE and not (stuck.node.is_start or stuck.node.subgraphs):
             apply_rule(op_for(stuck.node), input_types(stuck.node))

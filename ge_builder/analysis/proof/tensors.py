@@ -27,6 +27,10 @@ T = TypeVar("T")
 MOST_BLOCKS = 4096
 
 
+class PastTheEnd(Unsupported):
+    """Elements are taken from beyond an axis, whatever the sizes."""
+
+
 class Block(NamedTuple):
     """A box of digits whose elements are one sum of terms. Steps along a digit of extent 1 are zero."""
 
@@ -239,7 +243,8 @@ def narrowed(tensor: Tensor, shape: Sequence[Number], axis: int, start: Number, 
     if length == 0 or tensor is EMPTY:
         return EMPTY
     if start < 0 or not start + length <= shape[axis]:
-        raise Unsupported(f"{length} elements from {start} on are taken from an axis of {shape[axis]}")
+        kind = PastTheEnd if surely_at_most(1, length) and surely_at_most(0, start) else Unsupported
+        raise kind(f"{length} elements from {start} on are taken from an axis of {shape[axis]}")
     outer, inner = count(shape[:axis]), count(shape[axis + 1 :])
     tensor, (_, own, _) = regrouped(tensor, (outer, shape[axis], inner))
     unit = _unit([(tensor, own)], (start, length))

@@ -73,6 +73,8 @@ class Model:
         self.matrices: dict[Value, list[tuple[Step, int]]] = {}
         """The weights that are worth splitting, each with the steps that multiply by it or look up in it."""
         self._caches: set[Value] = set()
+        self._sized: set[Value] = set()
+        """What is made from sizes and constants alone."""
         for number, graph in enumerate(graphs):
             for node in graph.nodes:
                 self._add(number, node)
@@ -116,6 +118,10 @@ class Model:
         """The products of a matrix, or the steps that read any other weight."""
         return self.matrices.get(weight) or self.uses.get(weight, [])
 
+    def takes_positions(self, step: Step) -> bool:
+        """Whether a step looks up rows by sizes alone, as the first positions of a table. Few ranks would have any."""
+        return step.rule is not None and any(step.operands[k] in self._sized for k in step.rule.found.indexed.values())
+
     def nature(self, x: Value) -> Nature:
         if x.node.is_start:
             return Nature.HEAVY if x in self._caches else Nature.LIGHT if x.node.is_input else Nature.FIXED
@@ -148,6 +154,8 @@ class Model:
             step.nature = Nature.HEAVY
             for weight, slot in step.matrices:
                 self.matrices.setdefault(weight, []).append((step, slot))
+        if step.op.gives_shape or all(x in self._sized or self.nature(x) is Nature.FIXED for x in operands):
+            self._sized.update(node.outputs if step.nature is Nature.LIGHT else ())
         if any(x in self.state for x in operands) and step.nature is Nature.LIGHT and not step.op.gives_shape:
             step.nature = Nature.HEAVY
 

@@ -86,6 +86,9 @@ class _Regions:
             return False
         if step.nature is Nature.FIXED and not self._has_weight(step):
             return False
+        is_positions = found.factor in step.rule.found.indexed and self.model.takes_positions(step)
+        if is_positions and self.pins.keys().isdisjoint(step.operands):
+            return False
         for x, axes in zip(step.operands, step.rule.ports, strict=False) if self.pins else ():
             barred = [axis for k, axis in enumerate(axes) if x is not None and self.pins.get(x, k) != k]
             if found.factor in factors_of(barred):
@@ -188,7 +191,7 @@ class _Choice:
         widths = {rule.found.sizes[f] for rule in rules for f, role in rule.roles.items() if role is Role.SUM}
 
         def is_end(step: Step) -> bool:
-            is_lookup = step.rule is not None and bool(step.rule.found.indexed)
+            is_lookup = step.rule is not None and bool(step.rule.found.indexed) and not self.model.takes_positions(step)
             return step not in leads_on or (is_lookup and not widths.isdisjoint(step.node.outputs[0].type.shape[-1:]))
 
         return {weight for weight, readers in self.model.matrices.items() if all(is_end(step) for step, _ in readers)}
