@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ge_builder._collector import collector_paused
 from ge_builder._log import logger
 from ge_builder.compiler.pipeline import compile_graph
 from ge_builder.compiler.user_passes import Rewritten
@@ -156,6 +157,7 @@ class _AddedGraph:
         infer_graph(graph, fed, self._variable_types, strict_branches=False)
         return frozenset(node.name for node in graph.all_nodes())
 
+    @collector_paused()
     def _compile(
         self, graph: Graph, feeds: Sequence[TensorType], fetch: Sequence[tuple[int, int]], checks: bool
     ) -> Interpreter:

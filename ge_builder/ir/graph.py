@@ -130,7 +130,10 @@ class Graph:
         """The nodes in the order they run: creation order, with a node delayed only until its predecessors ran."""
         seen: set[Node] = set()
         for node in self.nodes:
-            if not seen.issuperset(node.predecessors()):
+            for value in node.inputs:
+                if value is not None and value.node not in seen:
+                    return self._sorted()
+            if node.control_inputs and not seen.issuperset(node.control_inputs):
                 return self._sorted()
             seen.add(node)
         return list(self.nodes)
