@@ -15,18 +15,21 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import ge_builder
 from benchmarks._report import ROOT, launch, report
-from benchmarks.importing import CAPACITY, LLAMA_70B, MODEL, PROMPT, ROUNDS, token_time
+from benchmarks.importing import LLAMA_70B
 from ge_builder.graph import Graph
 
 LARGE: dict[str, tuple[dict[str, Any], int]] = {"llama": (LLAMA_70B, 8), "deepseek_v3": ({}, 64)}
 """Each architecture's settings and ranks. The defaults of deepseek_v3 are DeepSeek-V3's."""
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = [(index * 7919) % 49152 for index in range(32)]
+CAPACITY, STEPS, ROUNDS = 256, 8, 9
 
 
 def imported(architecture: str, **settings: Any) -> tuple[Sequence[Graph], float]:
@@ -68,11 +71,21 @@ def large() -> None:
 
 
 def growth() -> None:
-    short, long = (imported("llama", num_hidden_layers=layers)[0] for layers in (8, 16))
+    short, long = (imported("llama", num_hidden_layers=layers)[0] for layers in (16, 32))
     partition_and_prove(short, 2)
-    base, deeper, wider = (partition_and_prove(*case)["all"] for case in ((short, 8), (long, 8), (short, 16)))
+    turns = [[partition_and_prove(*case)["all"] for case in ((short, 8), (long, 8), (short, 16))] for _ in range(3)]
+    base, deeper, wider = np.median(turns, axis=0)
     report("twice the layers", deeper / base, at_most=2.2)
     report("twice the ranks", wider / base, at_most=2.2)
+
+
+def token_time(logits: Callable[[list[int], int], np.ndarray]) -> float:
+    logits(PROMPT, 0)
+    marks = [time.perf_counter()]
+    for k, token in enumerate(PROMPT[:STEPS]):
+        logits([token], len(PROMPT) + k)
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks)))
 
 
 def decoding_here() -> None:
@@ -100,7 +113,7 @@ def decoding_here() -> None:
 
 
 def decoding() -> None:
-    for ranks in (2, 3):
+    for ranks in (1, 2, 3):
         threads = os.environ.get("GE_BUILDER_THREADS", "1")
         figures = launch(ranks, "benchmarks.partitioning", "decoding_here", GE_BUILDER_THREADS=threads)
         if not figures["same"]:

@@ -97,6 +97,13 @@ def test_a_mistake_in_one_layer_is_refuted_there(mistake):
     assert (proof.verdict, proof.node.scope) == ("refuted", "layers.7"), proof
 
 
+def test_a_mistake_in_graphs_too_large_to_run_is_named_from_a_few_layers(walked, monkeypatch):
+    monkeypatch.setattr(prover, "_MOST_NODES_RUN", 100)
+    proof = ge_builder.prove(stack(0, 1), [stack(rank, 2, "missing") for rank in range(2)])
+    assert (proof.verdict, proof.node.scope, len(walked)) == ("undecided", "layers.7", 1)
+    assert "All-reduce" in proof.reason
+
+
 def test_a_plain_copy_of_one_layers_weight_does_not_stand_for_the_others():
     def biased(is_copied):
         b = GraphBuilder()

@@ -49,6 +49,8 @@ class Claim:
     """When the proof gives up, by `time.monotonic`."""
     seams: Mapping[int, int] = field(default_factory=dict)
     """For an output that the next layer would take, the input that the ranks must hold as they hold that output."""
+    stands_for: int = 0
+    """With seams, the number of nodes in the claim that this one is short for."""
 
     def has_outputs(self, rank: int) -> bool:
         """What a stage of a pipeline leaves unused, such as a norm's statistics, is no output if others declare any."""

@@ -45,6 +45,8 @@ _BOUNDED = {"Slice", "Gather", "GatherV2"}
 """The operators that stop with an error where they would read outside an axis."""
 _MOST_NODES_RETRIED = 6000
 """Other choices are tried until those that did not help have gone through this many nodes."""
+_MOST_NODES_RUN = 200_000
+"""No run can show a mistake in larger graphs, so naming it in a few of their layers is all that can be done."""
 _SMALL = 4000
 """Up to this many nodes, graphs that fuse differently are also looked at spelt out, for the best account."""
 _CLEAR = set(Mistake) - {Mistake.OTHER, Mistake.WRONG_AXIS, Mistake.WRONG_OFFSET, Mistake.MISSING_TERM}
@@ -75,16 +77,17 @@ def prove_graphs(
         np.errstate(all="ignore"),
     ):  # the graphs gave theirs when they were built
         claim = Claim(reference, ranks, {}, sharded, split_inputs, time.monotonic() + timeout)
-        return _by_repeated_layers(claim, groups) or _decided(claim, groups, Catalogue())
+        proof = _by_repeated_layers(claim, groups)
+        return _decided(claim, groups, Catalogue()) if proof is None else proof
 
 
 def _by_repeated_layers(claim: Claim, groups: Mapping[str, Sequence[int]] | None) -> Proof | None:
-    """None unless a shorter claim, which implies this one, is proved or takes too long already."""
+    """None unless a shorter claim, which implies this one, is proved or shows all that can be shown."""
     if (short := shortened(claim)) is None:
         return None
     _require_comparable(claim)
     proof = _decided(short.claim, groups, catalogue := Catalogue())
-    if proof._ran_out:
+    if proof._is_final:
         return replace(proof, _splits=None)
     unknown = {x.key for x in catalogue.entries.keys() - catalogue.found_by_contents if isinstance(x, WeightSource)}
     if not (proof.ok and short.weights <= unknown):
@@ -161,7 +164,7 @@ class _Prover:
                     f"its sizes that vary leave {len(pending) + 1} cases of {quickest:.2g} s or more each, too many "
                     "for the proof's timeout; raise that, or give the inputs fixed sizes"
                 )
-                return Proof("undecided", self._size, reason, _ran_out=True)
+                return Proof("undecided", self._size, reason, _is_final=True)
             try:
                 outcome = self._decide(Problem(self._claim, case))
             except NeverRuns:
@@ -210,7 +213,10 @@ class _Prover:
         ends_at_a_size = best.attempt.stuck and isinstance(best.attempt.stuck.error, Undecidable)
         if ends_at_a_size and (refutation := self._refutation_at_small_sizes(problem)) is not None:
             return refutation
-        return replace(not_proved(best, witness(best)), _ran_out=time.monotonic() > self._claim.deadline)
+        return replace(not_proved(best, witness(best)), _is_final=self._is_final(best))
+
+    def _is_final(self, best: Failure) -> bool:
+        return time.monotonic() > self._claim.deadline or (_is_clear(best) and self._claim.stands_for > _MOST_NODES_RUN)
 
     def _refutation_at_small_sizes(self, problem: Problem) -> Proof | None:
         """Formulas that end at a size that varies may go on, and part, once it is a number."""
@@ -222,7 +228,7 @@ class _Prover:
         return outcome if isinstance(outcome, Proof) and outcome.verdict == "refuted" else None
 
     def _may_help(self, way: Way, with_arrays: bool, best: Failure) -> bool:
-        if time.monotonic() > self._claim.deadline:
+        if self._is_final(best):
             return False
         if self._claim.seams and (with_arrays or (way.depth is Depth.MULTIPLIED_OUT and _is_clear(best))):
             return False  # the whole claim is tried next

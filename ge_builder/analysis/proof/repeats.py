@@ -93,7 +93,8 @@ class _Folding:
         firsts = [0, *wanted, len(self._order)]
         kinds = Counter(own := _kinds(cuts))
         names = [name for k in kept if kinds[own[k]] > 1 for name in list(self._order)[firsts[k] : firsts[k + 1]]]
-        claim = replace(self._claim, reference=reference, ranks=ranks, seams=seams)
+        nodes = sum(len(graph.nodes) for graph in self._graphs)
+        claim = replace(self._claim, reference=reference, ranks=ranks, seams=seams, stands_for=nodes)
         return Shortened(claim, {name for name in names if isinstance(name, str)})
 
     def _outline(self, graph: Graph) -> Outline:
@@ -238,6 +239,6 @@ def _short(
 
 
 def _input(index: int, like: Value, x: TensorType) -> Value:
-    value = make_node(f"seam {index}", prototype("Data"), [None], {"index": index}).outputs[0]
+    value = make_node(like.name, prototype("Data"), [None], {"index": index}).outputs[0]
     value.type, value.desc = x, replace(like.desc or Desc(), dtype=x.dtype, shape=x.shape, attrs={})
     return value

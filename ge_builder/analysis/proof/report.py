@@ -54,7 +54,8 @@ class Proof:
     """For a refutation, how an output was seen to differ."""
     notes: tuple[str, ...] = ()
     _splits: Callable[[int], Mapping[str, str]] | None = field(default=None, compare=False)
-    _ran_out: bool = field(default=False, compare=False)
+    _is_final: bool = field(default=False, compare=False)
+    """For an undecided proof of some layers, whether that of all the layers could decide no more."""
 
     @property
     def ok(self) -> bool:

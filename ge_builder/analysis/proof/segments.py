@@ -11,7 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ge_builder.analysis.proof.atoms import Atom
 from ge_builder.analysis.proof.tensors import Block, Tensor, count, of_blocks, unrolled
@@ -135,7 +135,13 @@ def running(lengths: Sequence[Length]) -> list[Length]:
 def tensor_of(lengths: Sequence[Length]) -> Tensor:
     blocks = []
     for k, length in enumerate(lengths):
-        terms = [Term(weight, 0.0, ((atom, 1),), (expert,), ((0,),)) for (atom, expert), weight in length.items()]
+        runs: list[list[Any]] = []
+        for (atom, expert), weight in length.items():
+            if runs and runs[-1][:2] == [atom, weight] and sum(runs[-1][2:]) == expert:
+                runs[-1][3] += 1
+            else:
+                runs.append([atom, weight, expert, 1])
+        terms = [Term(x, 0.0, ((atom, 1),), (first,), ((0,),), ((n, (1,)),) * (n > 1)) for atom, x, first, n in runs]
         blocks.append(Block((k,), (1,), simplified(terms)))
     return of_blocks([len(lengths)], blocks)
 
