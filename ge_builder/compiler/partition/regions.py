@@ -185,8 +185,8 @@ def assessed(model: Model, ways: Ways, ranks: int) -> Region | None:
 
 def _joins(model: Model, step: Step, carried: set[Step]) -> bool:
     """Whether a term meets an earlier one in a linear step, so that they share a collective. Its path is noted."""
-    while len(step.node.outputs) == 1 and len(uses := model.uses.get(step.node.outputs[0], ())) == 1:
-        ((step, slot),) = uses
+    while len(step.node.outputs) == 1 and len(uses := model.uses.get(step.node.outputs[0], [])) == 1:
+        step, slot = uses[0]
         linear = [slots for slots in step.rule.found.linear if slot in slots] if step.rule else []
         if step.matrices or not linear:
             return False
