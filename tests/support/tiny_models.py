@@ -15,7 +15,7 @@ _SIZES = {
     "num_experts_per_tok moe_topk moe_k top_k_experts n_group",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads rotary_dim "
     "qk_rope_head_dim sliding_window window_size attention_chunk_size",
-    12: "head_dim global_head_dim v_head_dim kv_channels",
+    12: "head_dim v_head_dim kv_channels",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_nope_head_dim hidden_size_per_layer_input",
     72: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim dff intermediate_size_mlp",
     24: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank kv_lora_rank",
