@@ -23,7 +23,9 @@ from ge_builder.ops.registry import op_for, operators
 
 T = TypeVar("T")
 QUANTISED = (DataType.DT_INT8, DataType.DT_INT4)
-_CLAMPS = {"ClipByValue", "ClipByValueV2", "Maximum", "Minimum"}
+_LARGEST = dict(zip(QUANTISED, (127, 7), strict=True))
+_CLAMPS = {"ClipByValue": (-1, 1), "ClipByValueV2": (-1, 1), "Maximum": (-1,), "Minimum": (1,)}
+"""The side that each limit is on."""
 _SCALINGS = {"Mul", "Muls", "Div", "RealDiv", "Add", "Sub"}
 
 
@@ -41,6 +43,8 @@ Running: TypeAlias = Generator[Arrival, Any, T]
 
 class Walker(ABC, Generic[T]):
     """One rank's walk. A subclass says what the values are."""
+
+    skips_quantisation = True
 
     def __init__(self, rank: int, graph: Graph, groups: Members) -> None:
         self.rank, self.graph, self.groups = rank, graph, groups
@@ -114,8 +118,11 @@ class Walker(ABC, Generic[T]):
             results = yield from self.communicate(op, operands, at)
         elif node.subgraphs:
             results = yield from self.branch(op, operands)
-        elif (scaled := scaled_before_rounding(node)) is not None:
-            results = [self.unrounded(self.read(scaled), node, at)]
+        elif self.skips_quantisation and (scaled := scaled_before_rounding(node)) is not None:
+            kept = self.read(scaled)
+            for clamp in _narrow_clamps(node, scaled):
+                (kept,) = self.compute(op_for(clamp), [kept, *(x and self.read(x) for x in clamp.inputs[1:])], at)
+            results = [self.unrounded(kept, node, at)]
         elif op.decompose is not None and self.decomposes(op, operands):
             results = yield from self._in_parts(op, op.decompose, at)
         if results is None:
@@ -154,6 +161,22 @@ def scaled_before_rounding(node: Node) -> Value | None:
             return None
         value, rounded = value.node.inputs[0], rounded or kind == "Round"
     return None
+
+
+def _narrow_clamps(cast: Node, scaled: Value) -> list[Node]:
+    """Those on the way from `scaled` that cut off numbers which the dtype could hold. They are no part of rounding."""
+    found, value, largest = [], cast.inputs[0], _LARGEST[cast.outputs[0].type.dtype]
+    while value is not None and value is not scaled:
+        value, *limits = (node := value.node).inputs
+        sides = zip(_CLAMPS.get(node.op_type, ()), limits, strict=False)
+        if any(x and x.type.value is not None and (side * x.type.value < largest).any() for side, x in sides):
+            found.append(node)
+    return found[::-1]
+
+
+def ranks_with_outputs(graphs: Sequence[Graph]) -> list[int]:
+    """What a stage of a pipeline leaves unused, such as a norm's statistics, is no output if others declare any."""
+    return [rank for rank, graph in enumerate(graphs) if graph.outputs] or list(range(len(graphs)))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, live_nodes, run_together
+from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, live_nodes, run_together, scaled_before_rounding
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import CollectiveMismatch, OperatorError, UnsupportedError
 from ge_builder.exchange.layout import Members
@@ -171,6 +171,27 @@ class Unrounded(Walker[Any]):
         inner.graph, inner.values, inner._starts = graph, {}, starts
         results = yield from inner.run()
         return [x.copy() if value in self._aliases else x for x, value in zip(results, graph.results(), strict=True)]
+
+
+class Saturating(Unrounded):
+    """Leaves out only the rounding itself, wherever it stands, and keeps every clamp."""
+
+    skips_quantisation = False
+
+    def compute(self, op: Op, operands: Sequence[Any], at: Node) -> Sequence[Any]:
+        if op.node.op_type == "Round" or _makes_codes(op.node):
+            return [operands[0]]
+        return super().compute(op, operands, at)
+
+
+def quantises_unseen(node: Node) -> bool:
+    """Whether the node ends a quantisation that `Unrounded` takes for none, as when a collective stands within it."""
+    return _makes_codes(node) and scaled_before_rounding(node) is None
+
+
+def _makes_codes(node: Node) -> bool:
+    x = node.inputs[0] if node.op_type == "Cast" else None
+    return x is not None and x.type.dtype in FLOATING and node.outputs[0].type.dtype in (*QUANTISED, DataType.DT_UINT8)
 
 
 def _stays_float(op: Op, y: TensorType, unrounded: bool) -> bool:

@@ -15,10 +15,12 @@ import ge_builder
 from ge_builder.analysis.comparison.culprit import first_wrong_node
 from ge_builder.analysis.comparison.runs import Run
 from ge_builder.analysis.comparison.tolerance import NOISE, by_coarsest_dtype, of_constants
+from ge_builder.analysis.lockstep import ranks_with_outputs
 from ge_builder.analysis.proof.mistakes import Mistake
 from ge_builder.analysis.proof.prover import prove_graphs
 from ge_builder.analysis.proof.report import Proof
 from ge_builder.analysis.proof.witness import departure
+from ge_builder.analysis.unrounded import quantises_unseen
 from ge_builder.compiler.user_passes import Rewritten
 from ge_builder.error import ArgumentTypeError, GeError, InvalidValueError, ShardingError
 from ge_builder.exchange.layout import members_of
@@ -64,7 +66,7 @@ def verify(
     sharded = sharded or {}
     single = _Side(build, inputs, 1, {name: [0] for name in groups or ()})
     ranks = _Side(build, inputs, world_size, groups)
-    expected, actual = single.simulated()[0], ranks.simulated()
+    expected, actual = single.simulated()[0], ranks.declared(ranks.simulated())
     for index, output in enumerate(expected):
         if output.size and not np.isfinite(output).any():
             raise InvalidValueError(
@@ -73,7 +75,10 @@ def verify(
             )
     rounded = _output_errors(expected, actual, sharded)
     whole, parts = single.unrounded(), ranks.unrounded()
-    errors = _sharpened(rounded, expected, whole, parts, sharded)
+    unseen = any(quantises_unseen(node) for graph in (*whole.graphs, *parts.graphs) for node in graph.nodes)
+    errors = _sharpened(
+        rounded, expected, _output_errors(whole.outputs[0], ranks.declared(parts.outputs), sharded), unseen
+    )
     worst = max(errors, key=lambda error: error.size, default=_Error(0.0, 0, None, ""))
     if worst.size <= max(tolerance or 0, NOISE):
         return worst.size
@@ -108,6 +113,10 @@ class _Side:
         results = simulator.run_graph(0, [_copied(feed) for feed in self._feeds])
         return [[tensor.numpy() for tensor in tensors] for tensors in results]
 
+    def declared(self, outputs: Sequence[Arrays]) -> dict[int, Arrays]:
+        """By rank, without the stages of a pipeline that declare none."""
+        return {rank: outputs[rank] for rank in ranks_with_outputs([graph._graph for graph in self._graphs])}
+
     def unrounded(self) -> Run:
         graphs, feeds = [], []
         for rank, graph in enumerate(self._graphs):
@@ -130,12 +139,13 @@ def _copied(feeds: Inputs) -> Any:
     return [copy(feed) for feed in feeds]
 
 
-def _sharpened(
-    rounded: Sequence[_Error], expected: Arrays, whole: Run, parts: Run, sharded: Mapping[int, int]
-) -> Iterator[_Error]:
-    """The errors without rounding. An overflow on one side still counts, and a tie that only float64 breaks doesn't."""
-    for coarse, sharp in zip(rounded, _output_errors(whole.outputs[0], parts.outputs, sharded), strict=True):
-        if expected[coarse.output].dtype.kind in "biu":
+def _sharpened(rounded: Sequence[_Error], expected: Arrays, exact: Sequence[_Error], unseen: bool) -> Iterator[_Error]:
+    """The errors without rounding. An overflow on one side still counts, and a tie that only float64 breaks doesn't.
+
+    Nor does a quantisation that is `unseen` on one side, so that only the other runs without it.
+    """
+    for coarse, sharp in zip(rounded, exact, strict=True):
+        if expected[coarse.output].dtype.kind in "biu" or (unseen and np.isfinite(coarse.size)):
             yield min(sharp, coarse)
         else:
             yield sharp if np.isfinite(coarse.size) else coarse
@@ -190,15 +200,15 @@ def _how(error: float, expected: NDArray[Any]) -> str:
     return "in its integers, which must be equal" if expected.dtype.kind in "biu" else "in where it has NaN or infinity"
 
 
-def _output_errors(expected: Arrays, actual: list[Arrays], sharded: Mapping[int, int]) -> list[_Error]:
-    for rank, outputs in enumerate(actual):
+def _output_errors(expected: Arrays, actual: Mapping[int, Arrays], sharded: Mapping[int, int]) -> list[_Error]:
+    for rank, outputs in actual.items():
         if len(outputs) != len(expected):
             raise ShardingError(f"rank {rank} has {len(outputs)} outputs, and the one-rank graph {len(expected)}")
     if unknown := sorted(set(sharded) - set(range(len(expected)))):
         raise ShardingError(f"sharded names output {unknown[0]}, but the graph has {len(expected)} outputs")
     errors = []
     for index, wanted in enumerate(expected):
-        found: dict[int | None, NDArray[Any]] = {rank: outputs[index] for rank, outputs in enumerate(actual)}
+        found: dict[int | None, NDArray[Any]] = {rank: outputs[index] for rank, outputs in actual.items()}
         hint = f"if the ranks hold parts of it, pass sharded={{{index}: axis}}"
         if index in sharded:
             hint = f"its parts have shapes {[list(part.shape) for part in found.values()]}; check the axis"

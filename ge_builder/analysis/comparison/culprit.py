@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ge_builder.analysis.comparison.runs import Run
+from ge_builder.analysis.lockstep import ranks_with_outputs
 from ge_builder.analysis.proof.mistakes import Mistake
 from ge_builder.analysis.proof.witness import departure
 from ge_builder.analysis.unrounded import Unrounded
@@ -45,7 +46,7 @@ def first_wrong_node(whole: Run, parts: Run, output: int, rank: int | None, tole
     expected = whole.outputs[0][output]
     if rank is not None and departure(parts.outputs[rank][output], expected) <= tolerance:
         return None
-    ranks = range(len(parts.graphs)) if rank is None else [rank]
+    ranks = ranks_with_outputs(parts.graphs) if rank is None else [rank]
     # Where constants were rounded differently, a close look ends at them, and only a loose one gets past.
     for nearness in dict.fromkeys([_FINEST, min(max(tolerance, _FINEST), 1e-2)]):
         search = _Search(whole, parts, nearness)
@@ -54,7 +55,7 @@ def first_wrong_node(whole: Run, parts: Run, output: int, rank: int | None, tole
             break
     if found:
         return min(found, key=lambda x: x[0])[1]
-    node = parts.graphs[rank or 0].results()[output].node
+    node = parts.graphs[ranks[0]].results()[output].node
     if rank is not None and search.is_partial(rank, node.outputs[0]):
         text = "gives a partial sum, which reaches an output with no reduction. All-reduce it."
         return Blame(node, Mistake.MISSING_REDUCTION, text)

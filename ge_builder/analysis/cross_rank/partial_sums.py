@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ge_builder.analysis.lockstep import ranks_with_outputs
 from ge_builder.ir import Graph, Node, TensorData, Value
 from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.origin import Origin, WeightSource
@@ -55,6 +56,7 @@ class PartialSums:
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self._weights = {graph: _weights_of(graph) for graph in dict.fromkeys(graphs)}
         self._ranges = {graph: _ranges_of(weights) for graph, weights in self._weights.items()}
+        self._with_outputs = {graphs[rank] for rank in ranks_with_outputs(graphs)}
         self._all: Ranges = defaultdict(set)
         for ranges in self._ranges.values():
             for key, own in ranges.items():
@@ -76,7 +78,8 @@ class PartialSums:
                 found = self._made_by(node, graph)
             if found is not None:
                 partials.update((x, found) for x in node.outputs if x.type.dtype in FLOATING)
-        outputs = (partials[x] for x in graph.results() if x in partials) if partials else ()
+        results = graph.results() if partials and graph in self._with_outputs else ()
+        outputs = (partials[x] for x in results if x in partials)
         yield from (End(x, None) for x in outputs if x.ground is not Ground.LOOKUP)
 
     def _rule(self, node: Node) -> tuple[Op, Factoring | None]:

@@ -61,6 +61,7 @@ class Algebra:
         self.count = self.atoms.named(("count",), 1, Leaf("a count", (), True))
         """The atom whose every element is its own coordinate."""
         self.infinity = self.atoms.named(("infinity",), 0, Leaf("infinity", (), False))
+        self.nan = self.atoms.named(("nan",), 0, Leaf("NaN", (), False))
         self._zero = self.atoms.named(("zero",), 0, Leaf("0", (), False))
         self._extent: Vector = ()
         self._work = _SPARE_WORK
@@ -86,7 +87,7 @@ class Algebra:
     def literal(self, number: float, digits: int, error: float = 0.0) -> Terms:
         if math.isfinite(number):
             return constant(number, digits, error)
-        atom = self.infinity if math.isinf(number) else self.atoms.named(("nan",), 0, Leaf("NaN", (), False))
+        atom = self.infinity if math.isinf(number) else self.nan
         return (Term(-1.0 if number < 0 else 1.0, 0.0, ((atom, 1),), (), ((),) * digits),)
 
     def counting(self, first: Vector, steps: Sequence[Vector]) -> Terms:

@@ -66,7 +66,7 @@ class Attempt:
         self.problem, self.choices = problem, choices
         self.algebra = Algebra(depth, problem.claim.deadline)
         self.laws = Laws(self.algebra)
-        self.weights = Weights(self.algebra, catalogue, choices)
+        self.weights = Weights(self.algebra, catalogue, choices, problem.shared_numbers)
         self.decomposed = problem.used_differently | ALWAYS_DECOMPOSED if depth else ALWAYS_DECOMPOSED
         self.calls = problem.calls
         self.routes = Routes(self.laws, self.calls) if routed else None

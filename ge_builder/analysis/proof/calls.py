@@ -38,7 +38,8 @@ def _frozen(value: Any) -> Hashable:
 def _type_key(x: TensorType) -> Hashable:
     known = x.value is not None or x.partial is not None
     elements = tuple(map(number_of, x.elements or ())) if known and x.dtype in _INDEX and x.size <= 64 else None  # type: ignore[arg-type]
-    return x.dtype, shape_of(x), elements
+    is_zero = x.value is not None and x.value.size == 1 and not x.value.any()  # a rule may ask, as that of a padding
+    return x.dtype, shape_of(x), elements, is_zero
 
 
 def signature(node: Node) -> tuple[Hashable, ...]:

@@ -22,6 +22,7 @@ from ge_builder.ir.sizes import number_of
 from ge_builder.ops.families.collective.base import Collective
 
 _REDUCING = {"all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v"}
+_UNSPECIFIED = "unspecified"
 
 
 class Side(NamedTuple):
@@ -152,7 +153,7 @@ class Collectives:
         pending = list(reversed(data))
         while pending:
             x = pending.pop()
-            if not x.tensor.foreign:
+            if not x.tensor.foreign or _is_unspecified(x.tensor):
                 addends.append(x)
             elif x.sums_ranks or (x.call and is_sum(x.call)) or [y.tensor for y in x.sources] == [x.tensor]:
                 pending += reversed(x.sources)
@@ -182,7 +183,7 @@ class Collectives:
         if side.op.method not in ("reduce", "gather") or position == side.op.root_rank:
             return tensor
         leaf = Leaf(f"what {side.at.label} leaves unspecified", (size := count(tensor.digits),), True)
-        atom = self._laws.algebra.atoms.named(("unspecified", side.rank, side.at), 1, leaf, foreign=True)
+        atom = self._laws.algebra.atoms.named((_UNSPECIFIED, side.rank, side.at), 1, leaf, foreign=True)
         return whole([size], (Term(1.0, 0.0, ((atom, 1),), (0,), ((1,),)),))
 
     @staticmethod
@@ -191,6 +192,10 @@ class Collectives:
         held = Held(side.rank, side.at, y, tensor, parts, slot=slot)
         held.group = "", side.op.group, len(sides)
         return held
+
+
+def _is_unspecified(tensor: Tensor) -> bool:
+    return any(atom.key[0] == _UNSPECIFIED for term in itertools.islice(tensor.terms, 1) for atom, _ in term.factors)
 
 
 def _require_equal(sizes: Sequence[Number]) -> None:

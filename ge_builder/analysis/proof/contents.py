@@ -232,9 +232,26 @@ class _Search:
                 if best is None or math.prod(found) > best.size:
                     own = tuple(step * (size > 1) for step, size in zip(steps, found, strict=True))
                     best = Box(start, found, entry, int(address), own, float(scale), error * scaled)
+                    if scaled:
+                        box = tuple(map(slice, found))
+                        best = _with_fitted_scale(best, region[box], view[box], narrowest, least)
                 if found == tuple(extent):
                     break
             yield from filter(None, [best])
+
+
+def _with_fitted_scale(box: Box, own: Array, whole: Array, error: float, least: float) -> Box:
+    """The scale that all elements allow, which is known more closely than one shows it.
+
+    Each array, and the scale itself, may have been rounded by `error`.
+    """
+    telling = np.isfinite(whole) & (whole != 0)
+    a, b = (np.abs(x[telling], dtype=np.float64) for x in (own, whole))
+    low = float(((a - least) / (b + least)).max()) * (1 - 2 * error)
+    high = float(((a + least) / np.maximum(b - least, 0)).min()) * (1 + 2 * error)
+    if not (0 < low <= high and (spread := (high - low) / (high + low) + error) < box.error):
+        return box
+    return box._replace(scale=math.copysign((low + high) / 2, box.scale), error=spread)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -169,6 +169,17 @@ class Laws:
             a = self.algebra.multiply(a, b, digits) if masked is None else masked
         return a
 
+    def _multiply_floats(self, operands: Sequence[Terms], digits: int) -> Terms:
+        """A select drops what is not finite, but a product with 0, or with a mask that may be 0, makes NaN of it."""
+        algebra = self.algebra
+        atoms = (atom for terms in operands for term in terms for atom, _ in term.factors)
+        if not all(operands) and any(atom is algebra.infinity or atom is algebra.nan for atom in atoms):
+            return algebra.literal(math.nan, digits)
+        for a, b in (operands, operands[::-1]):
+            if [term.factors for term in a] == [((algebra.infinity, 1),)] and number_in(b) is None:
+                return algebra.function(("Mul",), [a, b], digits)
+        return self._multiply(operands, digits)
+
     def _arithmetic(self, call: Operation, operands: Operands) -> Tensor | None:
         algebra, name, op = self.algebra, call.name, call.op
         floats = call.results[0].dtype in FLOATING
@@ -185,7 +196,7 @@ class Laws:
             return self._each(call, operands, self._linear([op.value], FLOAT32_ERROR * floats))
         if name == "Mul":
             a, b = operands
-            return self._each(call, [self._as_factor(a, [b]), self._as_factor(b, [a])], self._multiply)
+            return self._each(call, [self._as_factor(a, [b]), self._as_factor(b, [a])], self._multiply_floats)
         if name in _EXTREMES and not all(map(is_lookup, operands)):
             return self._each(call, operands, functools.partial(self._extreme_of, _EXTREMES[name]))
         if not floats:

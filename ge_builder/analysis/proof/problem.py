@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ge_builder.analysis.lockstep import live_nodes, written_nodes
+from ge_builder.analysis.lockstep import live_nodes, ranks_with_outputs, written_nodes
 from ge_builder.analysis.proof.calls import Operation, shape_of
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.placement import Part, Range, anywhere, by_origin, in_rank_order, part_of_array
@@ -21,6 +21,7 @@ from ge_builder.analysis.proof.weights import elements_of
 from ge_builder.error import GeError
 from ge_builder.exchange.layout import Members
 from ge_builder.ir import Graph, Node, TensorData, TensorType, Value, sizes
+from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.graph import input_index
 from ge_builder.ir.polynomial import Number, Undecidable
 from ge_builder.ops.inference.infer import infer_graph
@@ -53,8 +54,11 @@ class Claim:
     """With seams, the number of nodes in the claim that this one is short for."""
 
     def has_outputs(self, rank: int) -> bool:
-        """What a stage of a pipeline leaves unused, such as a norm's statistics, is no output if others declare any."""
-        return bool(self.ranks[rank].outputs) or not any(graph.outputs for graph in self.ranks)
+        return rank in self._with_outputs
+
+    @cached_property
+    def _with_outputs(self) -> list[int]:
+        return ranks_with_outputs(self.ranks)
 
 
 class Problem:
@@ -81,6 +85,8 @@ class Problem:
         """The variables that count as inputs: those that are written, and those without a value."""
         self.twins: dict[tuple[int, Node], Node] = {}
         """For each rank's input and such variable, the one-rank graph's."""
+        self.guessed: set[Node] = set()
+        """The ranks' variables that only their order pairs with a twin. What they hold refutes nothing."""
         self._holders: dict[Node, dict[int, Vector]] = {}
         self._inputs = {rank: graph.inputs for rank, graph in self.graphs()}
         self._pair_up()
@@ -137,11 +143,20 @@ class Problem:
             pairs += [(node, whole.get(name)) for name, node in own[rank].items() if name in names]
             strays = [node for node, twin in pairs if twin is None and node.is_variable]
             spare = [node for name, node in whole.items() if name in names and name not in own[rank]]
-            pairs += zip(strays, spare, strict=True) if len(strays) == len(spare) else ()  # named otherwise, in order
+            pairs += self._renamed(strays, spare) if len(strays) == len(spare) else ()
             for node, twin in pairs:
                 if twin is not None and node.outputs[0].type.ranked:
                     self.twins[rank, node] = twin
                     self._holders.setdefault(twin, {})[rank] = shape_of(node.outputs[0].type)
+
+    def _renamed(self, own: Sequence[Node], whole: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
+        """Variables that a rank names otherwise: by the longest name that each one's contains, or else in order."""
+        by_length = sorted(whole, key=lambda twin: -len(twin.name))
+        named = [twin for node in own if (twin := next((x for x in by_length if x.name in node.name), None))]
+        if len(set(named)) == len(own):
+            return zip(own, named, strict=True)
+        self.guessed.update(own if len(own) > 1 else ())
+        return zip(own, whole, strict=True)
 
     def site_of(self, rank: int, node: Node) -> Hashable:
         """Variables of one shape, such as all layers' caches, are cut alike, so one choice serves them all."""
@@ -197,6 +212,12 @@ class Problem:
         return a is not None and b is not None and np.array_equal(a, part_of_array(b, part).astype(a.dtype))
 
     @cached_property
+    def shared_numbers(self) -> set[float]:
+        """The floats that every graph reads equally often. Their rounding is the same on both sides."""
+        whole, *own = map(_numbers_read, self.live.values())
+        return {number for number, uses in whole.items() if all(x[number] == uses for x in own)}
+
+    @cached_property
     def used_differently(self) -> set[str]:
         """The fused operators that a rank calls more or less often than the one-rank graph."""
         fused = {name for name, kind in operators().items() if kind.decompose is not None}
@@ -209,6 +230,12 @@ def require_settled(a: Sequence[Number], b: Sequence[Number]) -> None:
     for x, y in zip(a, b, strict=True) if len(a) == len(b) else ():
         if x != y and not (isinstance(x, int) and isinstance(y, int)):
             raise Undecidable(x, y)
+
+
+def _numbers_read(nodes: Sequence[Node]) -> Counter[float]:
+    floats = (x for node in nodes if node.is_start and (x := node.outputs[0]).type.dtype in FLOATING)
+    numbers = {x: float(value.item()) for x in floats if (value := x.type.value) is not None and value.size == 1}
+    return Counter(numbers[x] for node in nodes for x in node.inputs if x in numbers)
 
 
 def _first_value(node: Node) -> TensorData | None:

@@ -19,6 +19,8 @@ Factors: TypeAlias = tuple[tuple["Atom", float], ...]
 Sums: TypeAlias = tuple[tuple[Number, Vector], ...]
 _PRIME, _BASE = 2**127 - 1, 43
 _SLACK = 1e-12
+_MOST_ERROR = 2.0**-6
+"""Bounds on errors add up with each product, though in a norm the errors cancel. No larger one is believed."""
 _DIVISORS = math.lcm(*range(1, 17), 1 << 16)
 
 
@@ -96,7 +98,11 @@ def difference(a: Vector, b: Vector) -> Vector:
 def close(a: Term, b: Term) -> bool:
     """Whether two coefficients are equal within their rounding."""
     x, y = a.coefficient, b.coefficient
-    return x == y or abs(x - y) <= (a.error + _SLACK) * abs(x) + (b.error + _SLACK) * abs(y)
+    return x == y or abs(x - y) <= _leeway(a) + _leeway(b) + _SLACK * (abs(x) + abs(y))
+
+
+def _leeway(term: Term) -> float:
+    return abs(term.coefficient) * min(term.error, _MOST_ERROR)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -177,7 +183,7 @@ def _added_up(family: list[Term]) -> list[Term]:
     found = []
     for equal in totals.values():
         total = math.fsum(term.coefficient for term in equal)
-        error = sum(abs(term.coefficient) * term.error for term in equal)
+        error = sum(map(_leeway, equal))
         if abs(total) > error + _SLACK * abs(equal[0].coefficient):
             found.append(Term(total, error / abs(total), *equal[0][2:]))
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -121,8 +121,9 @@ def _addressed(piece: Piece) -> tuple[int, list[list[tuple[int, int]]]]:
 class Weights:
     """The formulas of one attempt's constants."""
 
-    def __init__(self, algebra: Algebra, catalogue: Catalogue, choices: Choices) -> None:
-        self._algebra, self._catalogue, self._choices = algebra, catalogue, choices
+    def __init__(self, algebra: Algebra, catalogue: Catalogue, choices: Choices, exact: Container[float]) -> None:
+        """The numbers in `exact` count as free of rounding."""
+        self._algebra, self._catalogue, self._choices, self._exact = algebra, catalogue, choices, exact
         self._known: dict[Hashable, Tensor] = {}
 
     def of_node(self, node: Node, folder: str, site: Hashable) -> Tensor:
@@ -225,7 +226,7 @@ class Weights:
             return (Term(box.scale, box.error, ((self._atom(box.entry), 1),), (box.address,), steps),)
         if any(box.strides):
             return self._algebra.counting((box.address,), steps)
-        return self._algebra.literal(box.scale, len(steps), box.error)
+        return self._algebra.literal(box.scale, len(steps), 0.0 if box.scale in self._exact else box.error)
 
 
 def _as_numbers(array: Array) -> list[Box] | None:

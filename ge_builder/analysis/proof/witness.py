@@ -21,7 +21,7 @@ from ge_builder.analysis.proof.contents import rounding, rounding_of
 from ge_builder.analysis.proof.placement import Part, part_of_array
 from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
 from ge_builder.analysis.proof.weights import Catalogue, elements_of
-from ge_builder.analysis.unrounded import LowRank, Unrounded, run_unrounded, wide
+from ge_builder.analysis.unrounded import LowRank, Saturating, Unrounded, quantises_unseen, run_unrounded, wide
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.ir import Array, DataType, Node, TensorData, polynomial
 from ge_builder.ir.dtypes import FLOATING, to_numpy
@@ -97,7 +97,7 @@ class _Search:
         self._catalogue, self._failures_only = catalogue, failures_only
         named = {x.name: n for x, n in case.values.items() if not x.name.startswith("(")}
         self._sizes = ", ".join(f"{name} = {n}" for name, n in named.items())
-        self._layout, self._layouts = 0, 1
+        self._layout, self._layouts, self._walker = 0, 1, Unrounded
         try:
             self._problem = attempt.problem if case is attempt.problem.case else Problem(attempt.problem.claim, case)
         except GeError:
@@ -141,9 +141,18 @@ class _Search:
         found = None
         self._layout = 0
         while self._layout < self._layouts:
-            if not (found := next(filter(None, map(self._trial, range(trials))), None)):
+            if not (found := next(filter(None, map(self._in_every_run, range(trials))), None)):
                 return None
             self._layout += 1
+        return found
+
+    def _in_every_run(self, seed: int) -> str | None:
+        """A difference may come from a quantisation that only one side is seen to make, so it must show without any."""
+        self._walker = Unrounded
+        found = self._trial(seed)
+        if found and any(quantises_unseen(node) for nodes in self._problem.live.values() for node in nodes):
+            self._walker = Saturating
+            return self._trial(seed) and found
         return found
 
     def _trial(self, seed: int) -> str | None:
@@ -193,6 +202,8 @@ class _Search:
                 if isinstance(key, int):
                     shapes = {k: own[key].shape for k, own in enumerate(actual) if key in own}
                     twin, parts = key, problem.output_parts(key, expected[key].shape, shapes, rank)
+                elif nodes[key] in problem.guessed:
+                    continue
                 elif (node := problem.twins.get((rank, nodes[key]))) is not None and node.name in expected:
                     twin, parts = node.name, problem.parts(rank, nodes[key], node)
                 else:
@@ -226,7 +237,7 @@ class _Search:
         problem = self._problem
         graphs = [(REFERENCE, problem.reference)] if side == REFERENCE else list(enumerate(problem.ranks))
         walkers = [
-            Unrounded(
+            self._walker(
                 max(rank, 0),
                 graph,
                 problem.groups_of(rank),
@@ -266,7 +277,7 @@ class _Search:
 
     def _part_of_feed(self, rank: int, node: Node, feeds: dict[Node, Array]) -> Array | None:
         twin = self._problem.twins.get((rank, node))
-        if twin not in feeds:
+        if twin not in feeds or (node in self._problem.guessed and node not in self._problem.written):
             return None
         parts: list[Part] = list(self._problem.parts(rank, node, twin))
         if not (node.is_variable and twin in self._problem.written):
