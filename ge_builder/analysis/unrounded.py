@@ -189,6 +189,12 @@ def quantises_unseen(node: Node) -> bool:
     return _makes_codes(node) and scaled_before_rounding(node) is None
 
 
+def may_quantise_unseen(nodes: Sequence[Node]) -> bool:
+    """Also where codes are rounded and then kept in a wider dtype, beside others that are quantised."""
+    has_codes = any(x.type.dtype in QUANTISED for node in nodes for x in node.outputs)
+    return any(quantises_unseen(node) or (has_codes and node.op_type == "Round") for node in nodes)
+
+
 def _makes_codes(node: Node) -> bool:
     x = node.inputs[0] if node.op_type == "Cast" else None
     return x is not None and x.type.dtype in FLOATING and node.outputs[0].type.dtype in (*QUANTISED, DataType.DT_UINT8)

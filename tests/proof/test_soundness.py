@@ -135,6 +135,28 @@ def test_a_quantisation_with_a_collective_within_it_is_refuted_only_by_a_mistake
         assert verify(lambda rank, size: graph_of(own(rank)) if size > 1 else whole, [X.astype(np.float32)], 2) == 0
 
 
+def test_codes_that_one_side_keeps_as_floats_are_not_refuted():
+    def fused(b, x):
+        return ge.Cast(ge.AscendQuant(x, scale=20.0, offset=0.0), dst_type=FLOAT)
+
+    def spelt(b, x):
+        return ge.ClipByValue(ge.Round(x * 20.0), np.float32(-128), np.float32(127))
+
+    assert not differ(fused, spelt)
+    assert verdict_of(fused, spelt) != "refuted"
+
+
+def test_a_quotient_of_two_rounded_numbers_is_not_refuted():
+    def whole(b, x):
+        return -ge.Tanh(-x * bfloat16(3) / bfloat16(7))
+
+    assert verdict_of(whole, lambda b, x: ge.Tanh(x * bfloat16(0.3) / bfloat16(0.7)), BF16) != "refuted"
+
+
+def test_a_factor_past_float64_is_undecided():
+    assert verdict_of(*[lambda b, x: ge.Pow(x * 1e30, np.float32(20))] * 2) == "undecided"
+
+
 def pipeline(factor):
     """The first stage declares no outputs, and leaves its norm's statistics unused."""
 

@@ -150,6 +150,8 @@ class Algebra:
             (term,) = self.sealed(terms, digits)
         else:  # the root of a product is the product of the roots only if all are positive
             (term,) = self._as_atom(terms, digits, keep_sign=True)
+        if math.isfinite(exponent) and exponent * math.log2(abs(term.coefficient) or 1) >= 1023:
+            raise Unsupported("a constant factor of its result is too large for float64")
         factors = tuple((atom, power * exponent) for atom, power in term.factors)
         return (Term(term.coefficient**exponent, term.error * abs(exponent), factors, term.offset, term.steps),)
 

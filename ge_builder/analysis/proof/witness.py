@@ -21,7 +21,7 @@ from ge_builder.analysis.proof.contents import rounding, rounding_of
 from ge_builder.analysis.proof.placement import Part, part_of_array
 from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
 from ge_builder.analysis.proof.weights import Catalogue, elements_of
-from ge_builder.analysis.unrounded import LowRank, Saturating, Unrounded, quantises_unseen, run_unrounded, wide
+from ge_builder.analysis.unrounded import LowRank, Saturating, Unrounded, may_quantise_unseen, run_unrounded, wide
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.ir import Array, DataType, Node, TensorData, polynomial
 from ge_builder.ir.dtypes import FLOATING, to_numpy
@@ -150,7 +150,7 @@ class _Search:
         """A difference may come from a quantisation that only one side is seen to make, so it must show without any."""
         self._walker = Unrounded
         found = self._trial(seed)
-        if found and any(quantises_unseen(node) for nodes in self._problem.live.values() for node in nodes):
+        if found and may_quantise_unseen([node for nodes in self._problem.live.values() for node in nodes]):
             self._walker = Saturating
             return self._trial(seed) and found
         return found
@@ -271,7 +271,9 @@ class _Search:
         if node in problem.written and not any(value.strides) and value.size and not value.flat[0]:
             return np.zeros(value.shape, wide(value[(slice(0, 1),) * value.ndim]).dtype)
         if disturbed and "float" in value.dtype.name:
-            signs = np.random.default_rng(value.size).choice([-1.0, 1.0], value.shape[-1:]) if value.ndim else 1
+            rng = np.random.default_rng(value.size if value.ndim else zlib.crc32(value.tobytes()))
+            signs = rng.choice([-1.0, 1.0], value.shape[-1:])  # numbers move unequally, or a quotient would stay
+            signs = signs if value.ndim else signs * rng.uniform(0.5, 1)
             return np.asarray(wide(value) * (1 + error * signs))
         return np.array(value) if node in problem.written else value
 
