@@ -18,6 +18,7 @@ from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.choices import WeightSite
 from ge_builder.analysis.proof.contents import rounding, rounding_of
+from ge_builder.analysis.proof.made_up import MOST_DENSE, low_rank, made_up_region
 from ge_builder.analysis.proof.placement import Part, part_of_array
 from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
 from ge_builder.analysis.proof.weights import Catalogue, elements_of
@@ -25,15 +26,13 @@ from ge_builder.analysis.unrounded import LowRank, Saturating, Unrounded, may_qu
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.ir import Array, DataType, Node, TensorData, polynomial
 from ge_builder.ir.dtypes import FLOATING, to_numpy
-from ge_builder.ir.origin import Origin, Region, WeightSource
+from ge_builder.ir.origin import Origin, WeightSource
 
 _MOST_WORK = 3e9
 """Elements of activations that all runs together may compute."""
 _WORK_PER_CALL = 20_000
 _MOST_READ = 4e8
 """Elements of real weights. Past it, weights with an origin are made up."""
-_MOST_DENSE = 1 << 18
-_COMPONENTS, _WINDOWS = 4, 1 << 14
 _NOISE, _MARGIN = 1e-7, 20
 """A difference counts if it is `_MARGIN` times the one that disturbing all numbers by their rounding makes."""
 
@@ -248,7 +247,7 @@ class _Search:
         outputs = run_unrounded(walkers, [problem.live[rank] for rank, _ in graphs])
         return [
             dict(enumerate(own if rank == REFERENCE or problem.claim.has_outputs(rank) else ()))
-            | {k.name: x for k, x in walker.buffers.items() if k in problem.written and x.size <= _MOST_DENSE}
+            | {k.name: x for k, x in walker.buffers.items() if k in problem.written and x.size <= MOST_DENSE}
             for (rank, _), own, walker in zip(graphs, outputs, walkers, strict=True)
         ]
 
@@ -327,8 +326,8 @@ class _Search:
         if not (all(made_up) or origin.readable):
             raise _NoRun
         if origin not in self._weights:
-            large = all(made_up) and len(origin.shape) == 2 and math.prod(origin.shape) > _MOST_DENSE
-            self._weights[origin] = (_low_rank(origin) if large else None) or self._read(origin)
+            large = all(made_up) and len(origin.shape) == 2 and math.prod(origin.shape) > MOST_DENSE
+            self._weights[origin] = (low_rank(origin) if large else None) or self._read(origin)
         return self._weights[origin]
 
     def _read(self, origin: Origin) -> Array:
@@ -338,7 +337,9 @@ class _Search:
         pieces = []
         for piece in origin.pieces:
             source = piece.source
-            reader = functools.partial(_made_up, source) if source in self._made_up or source.zeros else source.reader
+            reader = (
+                functools.partial(made_up_region, source) if source in self._made_up or source.zeros else source.reader
+            )
             if dtype is DataType.DT_DOUBLE:
                 piece = replace(piece, casts=())
             pieces.append(
@@ -357,52 +358,3 @@ def _number(node: Node) -> float | None:
     if x.dtype not in FLOATING or x.value is None or not x.size or x.value.flat[0] != x.value.flat[-1]:
         return None
     return float(x.value.flat[0])
-
-
-def _rng(source: WeightSource) -> np.random.Generator:
-    """Seeded by the name and the shape where there is a name, so that a verdict can be repeated."""
-    return np.random.default_rng([zlib.crc32(source.key.encode(errors="replace")), *source.shape])
-
-
-@functools.lru_cache(maxsize=32)
-def _pool(size: int, axis: int, scale: float) -> Array:
-    """Random rows, of which each large weight takes its own window, so that a model's weights need no memory."""
-    return np.random.default_rng([size, axis]).standard_normal((size + _WINDOWS, _COMPONENTS)) * scale
-
-
-@functools.lru_cache(maxsize=64)
-def _components(source: WeightSource) -> list[Array]:
-    """A large made-up weight is a sum of a few outer products: for each axis, their vectors."""
-    rng, scale = _rng(source), (_COMPONENTS * min(source.shape[-2:])) ** (-0.5 / len(source.shape))
-    if source.dtype not in FLOATING:
-        return [rng.integers(-1, 2, (size, _COMPONENTS)) * 1.0 for size in source.shape]
-    return [_pool(size, axis, scale)[rng.integers(_WINDOWS) :][:size] for axis, size in enumerate(source.shape)]
-
-
-def _made_up(source: WeightSource, region: Region) -> Array:
-    shape = source.shape
-    if source.zeros:
-        return np.zeros([part.stop - part.start for part in region])
-    if math.prod(shape) > _MOST_DENSE and len(shape) > 1:
-        vectors = [x[part] for x, part in zip(_components(source), region, strict=True)]
-        operands = [item for axis, x in enumerate(vectors) for item in (x, [axis, len(shape)])]
-        return np.einsum(*operands, list(range(len(shape))), optimize=True)  # type: ignore[no-any-return]
-    if source.dtype not in FLOATING:
-        return _rng(source).integers(0, 2 if source.dtype is DataType.DT_BOOL else 4, shape)[region]
-    values = _rng(source).standard_normal(shape)
-    return np.asarray(values / math.sqrt(shape[-1]) if len(shape) > 1 else 1 + values / 4)[region]
-
-
-def _low_rank(origin: Origin) -> LowRank | None:
-    pieces = [piece for piece in origin.pieces if not piece.source.zeros]
-    if len(pieces) > 64 or any(x.order is None or math.prod(x.source.shape) <= _MOST_DENSE for x in pieces):
-        return None
-    if len(pieces) == 1 and pieces[0].shape == origin.shape:
-        return LowRank(*(_components(pieces[0].source)[axis][pieces[0].region[axis]] for axis in pieces[0].order or ()))
-    sides = [np.zeros((size, _COMPONENTS * len(pieces))) for size in origin.shape]
-    for k, piece in enumerate(pieces):
-        for side, at, size, axis in zip(sides, piece.at, piece.shape, piece.order or (), strict=True):
-            side[at : at + size, k * _COMPONENTS : (k + 1) * _COMPONENTS] = _components(piece.source)[axis][
-                piece.region[axis]
-            ]
-    return LowRank(*sides)
