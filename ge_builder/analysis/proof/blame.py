@@ -20,6 +20,7 @@ from ge_builder.analysis.proof.landmarks import Landmarks, ancestors
 from ge_builder.analysis.proof.layouts import Layouts, padding_let_in
 from ge_builder.analysis.proof.masks import Masks
 from ge_builder.analysis.proof.mistakes import READS_PADDING, TAKES_PARTIAL, Finding, Mistake, group_words
+from ge_builder.analysis.proof.peers import Peers
 from ge_builder.analysis.proof.tensors import Block, Tensor
 from ge_builder.analysis.proof.totals import Totals, gap_between
 from ge_builder.analysis.proof.trails import (
@@ -61,8 +62,9 @@ class Examiner:
         values = [x for x in (*reference.values.values(), *reference.buffers.values()) if isinstance(x.formula, Tensor)]
         self.landmarks = Landmarks(ancestors(values))
         self.holdings = Holdings(self.landmarks)
-        self._totals = Totals(attempt.problem.claim, self.landmarks, self.holdings)
-        self._layouts = Layouts(len(attempt.ranks), self.landmarks, self.holdings)
+        self._peers = Peers(attempt, self.landmarks, self.holdings)
+        self._totals = Totals(attempt.problem.claim, self.landmarks, self.holdings, self._peers)
+        self._layouts = Layouts(len(attempt.ranks), self.landmarks, self.holdings, self._peers)
         self._masks = Masks(self.landmarks, attempt.laws.lookups)
         self._positions: dict[int, dict[Node, int]] = {}
         self._fits: dict[Tensor, bool] = {}
@@ -144,7 +146,7 @@ class Examiner:
             text = "gives its result to the root alone, and this rank goes on to use it. Let all ranks have it."
             return held, Mistake.WRONG_REDUCTION, text
         if held.sums_ranks:
-            return self._totals.sum_of_different_parts(held)
+            return self._layouts.before_a_sum(held) or self._totals.sum_of_different_parts(held)
         if not is_linear(held) and (found := self._totals.in_operands(held)):
             return found
         if found := self._too_little_of_an_axis(held):
@@ -164,7 +166,8 @@ class Examiner:
         if is_new and len(held.sources) == 1 and not self._layouts.is_disordered(held.sources[0]):
             return held, Mistake.OTHER, "computes something that the one-rank graph does not."
         if like is None and len(held.sources) > 1 and not held.tensor.foreign and not self._same_products(held):
-            return held, Mistake.OTHER, "combines values that the one-rank graph does not combine. Check its operands."
+            text = "combines values that the one-rank graph does not combine. Check its operands."
+            return self._peers.odd_one_out(held) or (held, Mistake.OTHER, text)
         if held.call and held.call.reduced() and len(held.sources) == 1 and not held.tensor.foreign:
             text = "combines elements that the one-rank graph keeps apart. Check its axis, and any reshape before it."
             return held, Mistake.WRONG_AXIS, text

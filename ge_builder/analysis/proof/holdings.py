@@ -32,6 +32,11 @@ class Holdings:
         found = self._landmarks.located(held) if held.tensor.blocks and held.is_plain else None
         return found is not None and bool(_pieces(held, *found) or _box(*found))
 
+    def is_scattered(self, held: Held) -> bool:
+        """Whether its elements, in whatever order, don't fill a box of the one-rank graph's value."""
+        found = self._landmarks.located(held)
+        return found is not None and bool(_pieces(held, *found))
+
     def label(self, held: Held) -> str:
         """A few words for an edge of a drawing."""
         if not held.tensor.blocks:

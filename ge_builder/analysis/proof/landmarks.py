@@ -96,7 +96,7 @@ class Landmarks:
                 if x.factors == factors
             ]
             theirs = list(dict.fromkeys(theirs))
-            points = (point for term in terms[:8] for point in _corners([term], block.extent))
+            points = (point for term in terms[:8] for point in corners([term], block.extent))
             if not all(any(position(point, [x], extent) is not None for x, extent in theirs) for point in points):
                 return False
             if not all(_sums_alike(term, theirs) for term in terms[:8] if term.sums):
@@ -124,7 +124,7 @@ class Landmarks:
         marks = alike or marks
         # Where the sums begin was checked for each kind alone. Here it is how the kinds move along the digits.
         joint = dict.fromkeys((tuple(theirs[factors][0] for factors in own), size) for theirs, size in marks)
-        points = _corners([terms[0]._replace(sums=()) for terms in own.values()], extent)
+        points = corners([terms[0]._replace(sums=()) for terms in own.values()], extent)
         return all(any(position(point, terms, size) is not None for terms, size in joint) for point in points)
 
     def located(self, held: Held) -> tuple[Held, list[tuple[int, int]]] | None:
@@ -143,7 +143,7 @@ class Landmarks:
 
 def _sums_alike(term: Term, theirs: Sequence[tuple[Term, Vector]]) -> bool:
     """Whether a term's sums stay within one element of one of the one-rank graph's values."""
-    points = list(_corners([term._replace(steps=())], ()))
+    points = list(corners([term._replace(steps=())], ()))
     for other, extent in theirs:
         places = [position(point, [other], extent) for point in points]
         if None not in places and len({tuple((x or ())[: len(extent)]) for x in places}) == 1:
@@ -190,7 +190,7 @@ def _modes(terms: Sequence[Term], extent: Vector) -> list[tuple[int, list[int]]]
     return [(generic((size,))[0], generic(vector)) for size, vector in modes]
 
 
-def _corners(terms: Sequence[Term], extent: Vector) -> Iterator[Vector]:
+def corners(terms: Sequence[Term], extent: Vector) -> Iterator[Vector]:
     """The first point, the last, and the second and the last along each digit and each sum."""
     first = last = tuple(generic(tuple(x for term in terms for x in term.offset)))
     yield first
@@ -203,7 +203,7 @@ def _corners(terms: Sequence[Term], extent: Vector) -> Iterator[Vector]:
 
 def lies_within(term: Term, extent: Vector, other: Term, size: Vector) -> bool:
     """Whether a box of one atom's elements lies in another."""
-    return all(position(point, [other], size) is not None for point in _corners([term], extent))
+    return all(position(point, [other], size) is not None for point in corners([term], extent))
 
 
 def position(point: Vector, terms: Sequence[Term], extent: Vector) -> list[int] | None:

@@ -13,6 +13,7 @@ from ge_builder.analysis.proof.frames import same
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Landmarks, by_factors
 from ge_builder.analysis.proof.mistakes import READS_PADDING, Finding, Mistake, group_words
+from ge_builder.analysis.proof.peers import Peers
 from ge_builder.analysis.proof.tensors import Block, coalesced, count, regrouped
 from ge_builder.analysis.proof.terms import Factors, Unsupported, Vector, generic, stretched
 from ge_builder.analysis.proof.trails import back_from, drops_elements, has_padding, kinds_of, last_step, moves_before
@@ -24,8 +25,8 @@ _FURTHEST = 400
 
 
 class Layouts:
-    def __init__(self, ranks: int, landmarks: Landmarks, holdings: Holdings) -> None:
-        self._ranks, self._landmarks, self._holdings = ranks, landmarks, holdings
+    def __init__(self, ranks: int, landmarks: Landmarks, holdings: Holdings, peers: Peers) -> None:
+        self._ranks, self._landmarks, self._holdings, self._peers = ranks, landmarks, holdings, peers
         self._layout = functools.cache(_layout)
         self._disordered: dict[Held, bool] = {}
 
@@ -35,7 +36,12 @@ class Layouts:
             if found := self._moved_wrongly(operand, f"{held.at.label} takes them"):
                 return found
         text = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
-        return held, Mistake.WRONG_OFFSET, text
+        return self._peers.odd_one_out(held) or (held, Mistake.WRONG_OFFSET, text)
+
+    def before_a_sum(self, held: Held) -> Finding | None:
+        """For a sum over ranks whose addends don't belong together: a wrong order in one of them."""
+        addend = next((x for x in held.sources if self.is_disordered(x)), None)
+        return addend and self._moved_wrongly(addend, f"{held.at.label} takes them")
 
     def in_result(self, held: Held, what: str) -> Finding:
         """For an output or a variable."""
@@ -60,7 +66,8 @@ class Layouts:
             return None
         # A collective's own order is fixed, so what comes next should have put it right.
         after = (x for x in trail if first in x.sources and x.call and any(moves_before(x)))
-        return _out_of_order(next(after, first) if first.group and not _runs_backwards(first) else first, then)
+        is_mendable = first.group and not _runs_backwards(first) and not self._holdings.is_scattered(first)
+        return _out_of_order(next(after, first) if is_mendable else first, then)
 
     def _mixes_axes(self, held: Held) -> bool:
         """Whether a reshape gives a box of a value other sizes than the box has, though as many."""

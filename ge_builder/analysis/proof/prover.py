@@ -318,6 +318,9 @@ def _tells_more(deeper: Failure, best: Failure) -> bool:
     depths = best.attempt.algebra.depth, deeper.attempt.algebra.depth
     if depths == (Depth.FUSED, Depth.SPELT_OUT):  # while an operator is fused on one side, the other's steps look wrong
         return deeper.progress >= best.progress
+    kinds = {x.blame and x.blame.mistake for x in (best, deeper)}
+    if depths[0] is not depths[1] is Depth.MULTIPLIED_OUT and kinds == {Mistake.WRONG_OFFSET}:
+        return False  # sums that are multiplied out show only later that their parts don't belong together
     has_lost_it = best.blame and deeper.blame and deeper.blame.mistake is Mistake.OTHER
     if has_lost_it and best.blame and best.blame.mistake not in (Mistake.OTHER, Mistake.WRONG_AXIS):
         return False

@@ -16,6 +16,7 @@ from ge_builder.analysis.proof.mistakes import (
     group_words,
     product_words,
 )
+from ge_builder.analysis.proof.peers import Peers
 from ge_builder.analysis.proof.problem import Claim
 from ge_builder.analysis.proof.terms import Factors, Terms
 from ge_builder.analysis.proof.trails import (
@@ -50,8 +51,8 @@ class Gap(NamedTuple):
 
 
 class Totals:
-    def __init__(self, claim: Claim, landmarks: Landmarks, holdings: Holdings) -> None:
-        self._claim, self._landmarks, self._holdings = claim, landmarks, holdings
+    def __init__(self, claim: Claim, landmarks: Landmarks, holdings: Holdings, peers: Peers) -> None:
+        self._claim, self._landmarks, self._holdings, self._peers = claim, landmarks, holdings, peers
         self._ranks = len(claim.ranks)
         self._has_sub_groups = any(len(members) < self._ranks for members in claim.groups.values())
         self._read_whole = {x for held in landmarks.values if not is_linear(held) for x in held.sources}
@@ -92,7 +93,9 @@ class Totals:
         if gap.got is None or gap.wanted is None:
             if gap.got is None and consumer is not None and lacks_terms_in_places(held):
                 return consumer, Mistake.PADDING, READS_PADDING
-            if not has_padding(held) and gap.got is None:
+            if gap.got is None and not has_padding(held):
+                if any(has_kind(x, gap.factors) for x in self._peers.of(held)):
+                    return self._shared_out(held)
                 text = f"lacks {product_words(gap.factors)}, which the one-rank graph adds. Add it, once."
                 return last_step(held), Mistake.MISSING_TERM, text
             if gap.got is None:
@@ -115,6 +118,13 @@ class Totals:
             text = "adds up terms that overlap, or more of them than the one-rank graph. Check each rank's range."
             return (sums or chain)[0], Mistake.WRONG_OFFSET, text
         return self._scale(held, gap, consumer)
+
+    def _shared_out(self, held: Held) -> Finding:
+        """For a sum of which other ranks have whole terms, such as their experts' or a bias, that this one lacks."""
+        varies = list(back_from(held, lambda x: x.rank == held.rank and not self._peers.agree(x) and is_linear(x)))
+        steps = [x for x in varies if any(kinds_of(y) - {()} and self._peers.agree(y) for y in x.sources)]
+        text = "has only this rank's terms of a sum, and no all-reduce brings the others. All-reduce them first."
+        return min(steps, key=lambda x: x.order, default=last_step(held)), Mistake.MISSING_REDUCTION, text
 
     def _partial(self, held: Held, chain: Sequence[Held], sums: Sequence[Held], consumer: Held | None) -> Finding:
         if sums and sums[0].group and sums[0].group[2] < self._ranks:

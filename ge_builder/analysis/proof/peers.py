@@ -1,0 +1,143 @@
+"""Compare the ranks with each other: what one line makes on each, and whether their parts make up a whole.
+
+Where two operands don't belong together, the one-rank graph can't say which is wrong. The ranks can: the parts that a
+right line cuts leave nothing out, and follow each other in rank order.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ge_builder.analysis.proof.attempt import Attempt
+from ge_builder.analysis.proof.frames import same
+from ge_builder.analysis.proof.holdings import Holdings
+from ge_builder.analysis.proof.landmarks import Landmarks, corners, position
+from ge_builder.analysis.proof.mistakes import Finding, Mistake
+from ge_builder.analysis.proof.tensors import coalesced
+from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
+from ge_builder.analysis.proof.trails import back_from, drops_elements, has_kind, kinds_of
+from ge_builder.analysis.proof.values import Held
+
+_FURTHEST = 120
+"""How many values before an operand its cuts are looked for."""
+_MOST_PIECES = 64
+
+
+class _Oddity(NamedTuple):
+    """What speaks against the parts that one line cuts on the ranks, the weightiest first."""
+
+    leaves_gaps: bool = False
+    out_of_order: bool = False
+    all_the_same: bool = False
+    strided: bool = False
+
+
+_WORDS = (
+    "the ranks' parts leave some of it out",
+    "the ranks' parts are not in rank order",
+    "every rank takes the same one",
+    "it is not one range",
+)
+
+
+class Peers:
+    def __init__(self, attempt: Attempt, landmarks: Landmarks, holdings: Holdings) -> None:
+        self._attempt, self._landmarks, self._holdings = attempt, landmarks, holdings
+        self._oddity = functools.cache(self._oddity_of)
+
+    @functools.cached_property
+    def _lines(self) -> dict[Held, list[Held]]:
+        lines: dict[object, list[Held]] = {}
+        for walker in self._attempt.ranks:
+            seen: Counter[object] = Counter()
+            for node in self._attempt.problem.live[walker.label]:
+                seen[line := (node.source, node.scope, node.op_type)] += 1
+                for slot, held in enumerate(map(walker.values.get, node.outputs)):
+                    if held is not None and held.is_plain:
+                        lines.setdefault((line, seen[line], slot), []).append(held)
+        return {held: own for own in lines.values() for held in own}
+
+    def of(self, held: Held) -> Sequence[Held]:
+        """What the same line makes on each rank, this one too."""
+        return self._lines.get(held, [held])
+
+    def agree(self, held: Held) -> bool:
+        return all(x.type == held.type and same(x.tensor, held.tensor) for x in self.of(held))
+
+    def odd_one_out(self, held: Held) -> Finding | None:
+        """For a node whose operands don't belong together: where the wrong one was cut, if the cuts tell."""
+        trails = [
+            list(back_from(x, lambda y: y.rank == held.rank and not y.group, _FURTHEST)) for x in set(held.sources)
+        ]
+        counts = Counter(x for trail in trails for x in trail)
+        cuts = [[x for x in trail if counts[x] == 1 and self._is_cut(x)] for trail in trails]
+        worst = [max(own, key=lambda x: (self._oddity(x), -x.order)) for own in cuts if own]
+        if not worst:
+            return None
+        worst.sort(key=lambda x: (self._oddity(x), -x.order))
+        cut, oddity = worst[-1], self._oddity(worst[-1])
+        if any(oddity) and (len(worst) == 1 or self._oddity(worst[0]) < oddity):
+            why = _WORDS[oddity.index(True)]
+        elif len(plain := [x for x in worst if self._runs(x) == 1]) == 1 < len(worst) and not any(oddity):
+            cut, why = plain[0], "it is one range, and that one has a piece of each of several"
+        else:
+            return None
+        user = cut if cut.sources else min((x for x in (*counts, held) if cut in x.sources), key=lambda x: x.order)
+        if user.at is held.at:
+            return None
+        what = f"takes a part of {cut.sources[0].at.name}" if cut.sources else f"reads a part in {cut.at.label}"
+        text = f"{what} that does not go with the one that {held.at.label} pairs it with: {why}."
+        return user, Mistake.WRONG_OFFSET, f"{text} Give the rank the same range of each."
+
+    def _is_cut(self, held: Held) -> bool:
+        """Whether a rank's share is chosen here: in a constant, or by a slice that the one-rank graph lacks."""
+        if held.at.is_input or not held.is_plain or (held.sources and not drops_elements(held)):
+            return False
+        if held.tensor.foreign or not kinds_of(held) - {()}:
+            return False
+        if not held.sources:
+            return self._holdings.is_part(held) or self._landmarks.located(held) is None
+        own, theirs = (
+            sum(drops_elements(x) and x.is_plain and kinds_of(x) == kinds_of(held) for x in values)
+            for values in (self._attempt.ranks[held.rank].values.values(), self._landmarks.values)
+        )
+        return own != theirs and (own < theirs or self._holdings.is_part(held))
+
+    @staticmethod
+    def _runs(cut: Held) -> int:
+        return len(coalesced(cut.tensor).blocks)
+
+    def _oddity_of(self, cut: Held) -> _Oddity:
+        factors = next(term.factors for term in cut.tensor.terms if term.factors)
+        peers = [x for x in self.of(cut) if has_kind(x, factors)]
+        starts = [min(generic(term.offset) for term, _ in _boxes([x], factors)) for x in peers]
+        firsts = list(dict.fromkeys(map(tuple, starts)))
+        alike = [x for x in self._lines if (drops_elements(x) if cut.sources else not x.sources)]
+        ours = _boxes([cut, *(x for x in alike if has_kind(x, factors))], factors)
+        theirs = _boxes([x.held for x in self._landmarks.having(factors)], factors)
+        steps = {step for term, _ in theirs for step in term.steps}
+        return _Oddity(
+            len(ours) <= _MOST_PIECES and _leaves_gaps(ours, theirs[:1]),
+            firsts != sorted(firsts),
+            len(peers) > 1 and len(firsts) == 1,
+            any(any(step) and step not in steps for term, _ in _boxes([cut], factors) for step in term.steps[-1:]),
+        )
+
+
+def _boxes(values: Sequence[Held], factors: Factors) -> list[tuple[Term, Vector]]:
+    blocks = (block for x in values for block in x.tensor.blocks)
+    return list(dict.fromkeys((term, x.extent) for x in blocks for term in x.terms if term.factors == factors))
+
+
+def _leaves_gaps(parts: Sequence[tuple[Term, Vector]], wholes: Sequence[tuple[Term, Vector]]) -> bool:
+    """Whether no part has one of the whole's corners, or an element that comes right after a part."""
+
+    def has(boxes: Sequence[tuple[Term, Vector]], point: Vector) -> bool:
+        return any(position(point, [term], extent) is not None for term, extent in boxes)
+
+    points = [point for term, extent in wholes for point in corners([term], extent)]
+    points += [moved(x.offset, step, n) for x, extent in parts for step, n in zip(x.steps, extent, strict=True)]
+    return any(has(wholes, point) and not has(parts, point) for point in points)
