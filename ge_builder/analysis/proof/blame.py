@@ -18,6 +18,7 @@ from ge_builder.analysis.proof.frames import differences
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Landmarks, ancestors
 from ge_builder.analysis.proof.layouts import Layouts, padding_let_in
+from ge_builder.analysis.proof.lookups import is_lookup
 from ge_builder.analysis.proof.masks import Masks
 from ge_builder.analysis.proof.mistakes import READS_PADDING, TAKES_PARTIAL, Finding, Mistake, group_words
 from ge_builder.analysis.proof.peers import Peers
@@ -81,6 +82,8 @@ class Examiner:
         if self._is_bad(wrong.held):
             bad = list(back_from(wrong.held, self._is_bad))
             first = min((x for x in bad if not any(map(self._is_bad, x.sources))), key=self._when)
+            if is_lookup(first.tensor) and (masked := self._masks.after_indices(first, bad)):
+                return self._made(first, *masked)
             return self._made(first, *self._in_the_light_of(bad, first, self._at_node(first)))
         if wrong.expected is None:
             return self._made(wrong.held, *self._misshapen(wrong))
@@ -93,7 +96,7 @@ class Examiner:
         """Some nodes are wrong only by what comes, or fails to come, after them."""
         held, mistake, _ = found
         if mistake is Mistake.PADDING:
-            return padding_let_in(held, bad, self._is_junk) or found
+            return self._layouts.kept_padding(held) or padding_let_in(held, bad, self._is_junk) or found
         if mistake in (Mistake.NONLINEAR_ON_PARTIAL, Mistake.MISSING_REDUCTION) and first.tensor.foreign:
             sums = [x for x in onward(first, bad, lambda x: x.at is first.at or not multiplies(x)) if x.sums_ranks]
             if any(y and y.type.size == held.type.size for x in sums for y in x.at.inputs[:1]):
@@ -167,10 +170,10 @@ class Examiner:
             return held, Mistake.OTHER, "computes something that the one-rank graph does not."
         if like is None and len(held.sources) > 1 and not held.tensor.foreign and not self._same_products(held):
             text = "combines values that the one-rank graph does not combine. Check its operands."
-            return self._peers.odd_one_out(held) or (held, Mistake.OTHER, text)
+            return self._layouts.cause(held) or (held, Mistake.OTHER, text)
         if held.call and held.call.reduced() and len(held.sources) == 1 and not held.tensor.foreign:
             text = "combines elements that the one-rank graph keeps apart. Check its axis, and any reshape before it."
-            return held, Mistake.WRONG_AXIS, text
+            return self._layouts.cause(held) or (held, Mistake.WRONG_AXIS, text)
         return self._layouts.in_operands(held)
 
     @staticmethod

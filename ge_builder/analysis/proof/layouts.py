@@ -36,7 +36,34 @@ class Layouts:
             if found := self._moved_wrongly(operand, f"{held.at.label} takes them"):
                 return found
         text = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
-        return self._peers.odd_one_out(held) or (held, Mistake.WRONG_OFFSET, text)
+        return self.cause(held) or (held, Mistake.WRONG_OFFSET, text)
+
+    def cause(self, held: Held) -> Finding | None:
+        """For a node that is given the wrong elements: the earlier cut or reshape that chose them, if there is one."""
+        then = f"{held.at.label} takes them"
+        reshapes = (self._regrouped_wrongly(x, then) for x in held.sources)
+        return self._peers.odd_one_out(held) or next(filter(None, reshapes), None)
+
+    def kept_padding(self, reader: Held) -> Finding | None:
+        """For a node that reads padding although a cut before it should have taken that off."""
+        for operand in filter(_holds_padding, reader.sources):
+            for cut in (x for x in moves_before(operand) if drops_elements(x) and self._peers.agree(x)):
+                return self._regrouped_wrongly(cut, f"{reader.at.label} takes them") or padding_kept(cut)
+        return None
+
+    def _regrouped_wrongly(self, held: Held, then: str) -> Finding | None:
+        """The reshape since which a value has an axis that none of the one-rank graph's has."""
+        moves = itertools.takewhile(self._has_strange_axis, moves_before(held))
+        reshapes = [x for x in moves if x.call and x.call.found and x.call.found.rule.reshapes]
+        return _out_of_order(reshapes[-1], then) if reshapes else None
+
+    def _has_strange_axis(self, held: Held) -> bool:
+        for factors, step, size in _strides(held):
+            values = {x.held for x in self._landmarks.having(factors)}
+            theirs = (own for x in values for own in _strides(x))
+            if values and not any(own[:2] == (factors, step) and own[2] >= size for own in theirs):
+                return True
+        return False
 
     def before_a_sum(self, held: Held) -> Finding | None:
         """For a sum over ranks whose addends don't belong together: a wrong order in one of them."""
@@ -60,6 +87,8 @@ class Layouts:
             return next(filter(None, map(self._gathered_twice, moves)), None)
         trail = sorted(back_from(held, self.is_disordered, _FURTHEST), key=lambda x: (x.rank != held.rank, x.order))
         if found := next(filter(None, map(self._gathered_twice, [*moves, *trail])), None):
+            return found
+        if found := self._peers.odd_cut(held):
             return found
         first = next((x for x in trail if x.sources and not any(map(self.is_disordered, x.sources))), None)
         if first is None or not any(moves_before(first)):
@@ -177,6 +206,21 @@ def _runs_backwards(held: Held) -> bool:
     for block in blocks:
         lines.setdefault(block.terms[0].factors, []).append(generic(block.terms[0].offset))
     return any(len(offsets) > 1 and offsets[0] != min(offsets) for offsets in lines.values())
+
+
+def _strides(held: Held) -> set[tuple[Factors, Vector, int]]:
+    """The step and the length of each run of elements along an axis."""
+    try:
+        tensor = coalesced(regrouped(held.tensor, shape_of(held.type))[0])
+    except (Undecidable, Unsupported):
+        return set()
+    return {
+        (term.factors, step, size)
+        for block in tensor.blocks[:16]
+        for term in block.terms
+        for step, size in zip(term.steps, generic(block.extent), strict=True)
+        if any(step)
+    }
 
 
 def _layout(held: Held) -> tuple[int, set[tuple[Factors, tuple[Vector, ...]]]]:

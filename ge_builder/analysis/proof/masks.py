@@ -14,6 +14,7 @@ from ge_builder.analysis.proof.mistakes import Finding, Mistake
 from ge_builder.analysis.proof.terms import generic
 from ge_builder.analysis.proof.trails import atoms_of, back_from, holds_gathered, onward
 from ge_builder.analysis.proof.values import Held
+from ge_builder.ir import DataType
 
 _COMPARISONS = {"Less", "LessEqual", "Greater", "GreaterEqual"}
 _NEAR = 64
@@ -38,6 +39,14 @@ class Masks:
             return masks[0], Mistake.WRONG_OFFSET, text
         return self._other_experts(held)
 
+    def after_indices(self, indices: Held, later: Sequence[Held]) -> Finding | None:
+        """A rank's own arithmetic on indices is no mistake by itself. The rows that it picks or masks tell."""
+        rows = [x for x in onward(indices, later, lambda _: True) if holds_gathered(x)]
+        if not rows or indices.type.dtype is not DataType.DT_BOOL:
+            return None
+        text = "does not give zeros for the indices that are other ranks'. Check the mask, and what it fills in."
+        return self.explain(rows[0], later) or (rows[0], Mistake.WRONG_OFFSET, text)
+
     def _wrong_step(self, near: Sequence[Held]) -> Finding | None:
         """The first shift or comparison of the indices that does not fit the rows that the rank holds."""
         gathers = [x for x in near if holds_gathered(x) and not any(map(holds_gathered, x.sources)) and x.call]
@@ -54,6 +63,8 @@ class Masks:
             if held.at.op_type in _COMPARISONS and (edges := set(ids[1:][np.diff(values) != 0]) - set(span)):
                 text = f"parts the indices below {min(edges)} from the others, and {rows}. Check the mask's bound."
                 return held, Mistake.WRONG_OFFSET, text
+            if held.at.op_type in ("LogicalAnd", "LogicalOr") and len(set(values)) == 1:
+                return held, Mistake.WRONG_OFFSET, f"is the same for all indices, and {rows}. Check the mask's logic."
         return None
 
     def _is_in_reference(self, held: Held) -> bool:

@@ -18,7 +18,7 @@ from ge_builder.analysis.proof.landmarks import Landmarks, corners, position
 from ge_builder.analysis.proof.mistakes import Finding, Mistake
 from ge_builder.analysis.proof.tensors import coalesced
 from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
-from ge_builder.analysis.proof.trails import back_from, drops_elements, has_kind, kinds_of
+from ge_builder.analysis.proof.trails import back_from, drops_elements, has_kind, kinds_of, moves_before
 from ge_builder.analysis.proof.values import Held
 
 _FURTHEST = 120
@@ -85,26 +85,38 @@ class Peers:
             cut, why = plain[0], "it is one range, and that one has a piece of each of several"
         else:
             return None
-        user = cut if cut.sources else min((x for x in (*counts, held) if cut in x.sources), key=lambda x: x.order)
+        user = _named_for(cut, [*counts, held])
         if user.at is held.at:
             return None
-        what = f"takes a part of {cut.sources[0].at.name}" if cut.sources else f"reads a part in {cut.at.label}"
-        text = f"{what} that does not go with the one that {held.at.label} pairs it with: {why}."
+        text = f"{_takes(cut)} that does not go with the one that {held.at.label} pairs it with: {why}."
         return user, Mistake.WRONG_OFFSET, f"{text} Give the rank the same range of each."
 
+    def odd_cut(self, joined: Held) -> Finding | None:
+        """For a value that the ranks' parts don't make up rightly: where they were cut, if that is the cause."""
+
+        def follows(x: Held) -> bool:
+            return x.rank == joined.rank and (any(moves_before(x)) or self._holdings.is_part(x))
+
+        trail = sorted(back_from(joined, follows, _FURTHEST), key=lambda x: x.order)
+        for cut in filter(self._is_cut, trail):
+            if any(oddity := self._oddity(cut)[:2]):
+                text = f"{_takes(cut)}, and {_WORDS[oddity.index(True)]}. Give each rank its own, in rank order."
+                return _named_for(cut, trail), Mistake.WRONG_OFFSET, text
+        return None
+
     def _is_cut(self, held: Held) -> bool:
-        """Whether a rank's share is chosen here: in a constant, or by a slice that the one-rank graph lacks."""
-        if held.at.is_input or not held.is_plain or (held.sources and not drops_elements(held)):
+        """Whether a rank's share is chosen here: in a constant, or by a step that the one-rank graph lacks."""
+        if held.at.is_input or held.group or not held.is_plain or held.tensor.foreign or not kinds_of(held) - {()}:
             return False
-        if held.tensor.foreign or not kinds_of(held) - {()}:
-            return False
+        if held.sources and not drops_elements(held):
+            return held.at.op_type == "OneHot" and self._holdings.is_part(held)
         if not held.sources:
             return self._holdings.is_part(held) or self._landmarks.located(held) is None
         own, theirs = (
             sum(drops_elements(x) and x.is_plain and kinds_of(x) == kinds_of(held) for x in values)
             for values in (self._attempt.ranks[held.rank].values.values(), self._landmarks.values)
         )
-        return own != theirs and (own < theirs or self._holdings.is_part(held))
+        return own < theirs or (self._holdings.is_part(held) and not any(map(self._holdings.is_part, held.sources)))
 
     @staticmethod
     def _runs(cut: Held) -> int:
@@ -115,7 +127,7 @@ class Peers:
         peers = [x for x in self.of(cut) if has_kind(x, factors)]
         starts = [min(generic(term.offset) for term, _ in _boxes([x], factors)) for x in peers]
         firsts = list(dict.fromkeys(map(tuple, starts)))
-        alike = [x for x in self._lines if (drops_elements(x) if cut.sources else not x.sources)]
+        alike = [x for x in self._lines if x.at.op_type == cut.at.op_type or not (x.sources or cut.sources)]
         ours = _boxes([cut, *(x for x in alike if has_kind(x, factors))], factors)
         theirs = _boxes([x.held for x in self._landmarks.having(factors)], factors)
         steps = {step for term, _ in theirs for step in term.steps}
@@ -125,6 +137,18 @@ class Peers:
             len(peers) > 1 and len(firsts) == 1,
             any(any(step) and step not in steps for term, _ in _boxes([cut], factors) for step in term.steps[-1:]),
         )
+
+
+def _named_for(cut: Held, later: Sequence[Held]) -> Held:
+    """For a constant, the node that reads it; for a cut by indices, the one that shifts them."""
+    if not cut.sources:
+        return min((x for x in later if cut in x.sources), key=lambda x: x.order, default=cut)
+    shifts = (x for x in cut.sources if x.at.op_type in ("Add", "Sub") and not drops_elements(cut))
+    return next(shifts, cut)
+
+
+def _takes(cut: Held) -> str:
+    return "chooses a part" if cut.sources else f"reads a part in {cut.at.label}"
 
 
 def _boxes(values: Sequence[Held], factors: Factors) -> list[tuple[Term, Vector]]:

@@ -97,7 +97,8 @@ class Totals:
                 if any(has_kind(x, gap.factors) for x in self._peers.of(held)):
                     return self._shared_out(held)
                 text = f"lacks {product_words(gap.factors)}, which the one-rank graph adds. Add it, once."
-                return last_step(held), Mistake.MISSING_TERM, text
+                made = [held, *(x.sources[0] for x in moves_before(held))][-1]
+                return last_step(made if made.sources else held), Mistake.MISSING_TERM, text
             if gap.got is None:
                 return padding_kept(last_step(held))
             joined = next((x for x in chain if not any(kinds_of(y) >= kinds_of(x) for y in x.sources)), held)
@@ -169,8 +170,9 @@ class Totals:
             (x, factor, factors) for x in sorted(near, key=lambda x: -x.order) for factor, factors in scalings_in(x)
         ]
         steps = [x for x in steps if not x[0].sums_ranks or _counts_twice(x[0], x[2])]
-        steps = [x for x in steps if x[2] == gap.factors] or steps
         exact = [x for x in steps if any(nearly(x[1] ** power, ratio) for power in (1, 2))]
+        exact.sort(key=lambda x: (self._is_also_in_reference(*x[1:]), x[2] != gap.factors))
+        steps = [x for x in steps if x[2] == gap.factors] or steps
         scaled = [x for x in steps if not x[0].sums_ranks]
         scaled = [x for x in scaled if not self._is_also_in_reference(*x[1:])] or scaled
         step, factor, factors = (exact or scaled or steps or [(consumer or held, 1.0, gap.factors)])[0]
