@@ -182,8 +182,8 @@ def grouped_attention(p):
     if p.one:
         k, v = (ge.GatherV2(heads_of(x @ p.w(name, H, 2 * D)), kv, 0) for name in "kv")
     else:
-        k, v = (heads_of(x @ p.w(name, H, 2 * D)[:, columns]) for name in "kv")
-    scores = ge.BatchMatMul(q, k, adj_x2=True)  # blame: kv
+        k, v = (heads_of(x @ p.w(name, H, 2 * D)[:, columns]) for name in "kv")  # blame: kv
+    scores = ge.BatchMatMul(q, k, adj_x2=True)
     y = ge.Reshape(ge.Transpose(ge.SoftmaxV2(scores * p.k(0.5), axes=[-1]) @ v, [1, 0, 2]), [T, -1])
     return p.sum(y @ p.w("o", HEADS * D, H)[own])
 

@@ -66,7 +66,7 @@ class Examiner:
         self._peers = Peers(attempt, self.landmarks, self.holdings)
         self._totals = Totals(attempt.problem.claim, self.landmarks, self.holdings, self._peers)
         self._layouts = Layouts(len(attempt.ranks), self.landmarks, self.holdings, self._peers)
-        self._masks = Masks(self.landmarks, attempt.laws.lookups)
+        self._masks = Masks(self.landmarks, attempt.laws.lookups, self._peers)
         self._positions: dict[int, dict[Node, int]] = {}
         self._fits: dict[Tensor, bool] = {}
         self._relevant: set[Atom] = set()
@@ -162,7 +162,9 @@ class Examiner:
         ):
             text = "gives rows for indices that are not this rank's, or the wrong rows for its own."
             return held, Mistake.WRONG_OFFSET, f"{text} Subtract the rank's first row, and mask the others' indices."
-        if any(not block.terms for x in held.sources for block in x.tensor.blocks) and has_padding(held):
+        if any(not block.terms for x in held.sources for block in x.tensor.blocks) and has_padding(
+            held, multiplied=True
+        ):
             return held, Mistake.PADDING, READS_PADDING
         like = call_like(held, self.landmarks)
         is_new = like is None and held.tensor.foreign
@@ -173,7 +175,7 @@ class Examiner:
             return self._layouts.cause(held) or (held, Mistake.OTHER, text)
         if held.call and held.call.reduced() and len(held.sources) == 1 and not held.tensor.foreign:
             text = "combines elements that the one-rank graph keeps apart. Check its axis, and any reshape before it."
-            return self._layouts.cause(held) or (held, Mistake.WRONG_AXIS, text)
+            return held, Mistake.WRONG_AXIS, text
         return self._layouts.in_operands(held)
 
     @staticmethod

@@ -5,23 +5,32 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.frames import same
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Landmarks, by_factors
-from ge_builder.analysis.proof.mistakes import READS_PADDING, Finding, Mistake, group_words
+from ge_builder.analysis.proof.mistakes import PAIRS_WRONGLY, READS_PADDING, Finding, Mistake, group_words
 from ge_builder.analysis.proof.peers import Peers
 from ge_builder.analysis.proof.tensors import Block, coalesced, count, regrouped
 from ge_builder.analysis.proof.terms import Factors, Unsupported, Vector, generic, stretched
-from ge_builder.analysis.proof.trails import back_from, drops_elements, has_padding, kinds_of, last_step, moves_before
+from ge_builder.analysis.proof.trails import (
+    back_from,
+    call_like,
+    drops_elements,
+    has_padding,
+    kinds_of,
+    last_step,
+    moves_before,
+)
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir.polynomial import Undecidable
 
 _FURTHEST = 400
 """How many values back the start of a wrong order or part is looked for."""
+_NEAR = 32
 
 
 class Layouts:
@@ -35,18 +44,30 @@ class Layouts:
         for operand in held.sources:
             if found := self._moved_wrongly(operand, f"{held.at.label} takes them"):
                 return found
-        text = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
-        return self.cause(held) or (held, Mistake.WRONG_OFFSET, text)
+        return self.cause(held) or (held, Mistake.WRONG_OFFSET, PAIRS_WRONGLY)
 
     def cause(self, held: Held) -> Finding | None:
         """For a node that is given the wrong elements: the earlier cut or reshape that chose them, if there is one."""
+        return self._peers.odd_one_out(held) or next(filter(None, self._earlier_causes(held)), None)
+
+    def _earlier_causes(self, held: Held) -> Iterator[Finding | None]:
         then = f"{held.at.label} takes them"
-        reshapes = (self._regrouped_wrongly(x, then) for x in held.sources)
-        return self._peers.odd_one_out(held) or next(filter(None, reshapes), None)
+        yield from (self._regrouped_wrongly(x, then) for x in held.sources)
+        yield self._peers.odd_cut(held)
+        like = call_like(held, self._landmarks)
+        if like and like.call and held.call and like.call.settings[0] == held.call.settings[0]:
+            for own, theirs in zip(held.sources, like.sources, strict=True):
+                if any(moves_before(own)) and _has_axes_swapped(own, theirs):
+                    yield _out_of_order(own, then)
+        # Steps that treat all rows alike carry a wrong order along, and a second collective may hide it.
+        for user in back_from(held, lambda x: x.rank == held.rank, _NEAR):
+            for x in user.sources if not (user.group or any(moves_before(user))) else ():
+                if any(y.group for y in moves_before(x)) and self.is_disordered(x):
+                    yield self._moved_wrongly(x, then)
 
     def kept_padding(self, reader: Held) -> Finding | None:
         """For a node that reads padding although a cut before it should have taken that off."""
-        for operand in filter(_holds_padding, reader.sources):
+        for operand in filter(_holds_padding, [reader] if drops_elements(reader) else reader.sources):
             for cut in (x for x in moves_before(operand) if drops_elements(x) and self._peers.agree(x)):
                 return self._regrouped_wrongly(cut, f"{reader.at.label} takes them") or padding_kept(cut)
         return None
@@ -208,19 +229,24 @@ def _runs_backwards(held: Held) -> bool:
     return any(len(offsets) > 1 and offsets[0] != min(offsets) for offsets in lines.values())
 
 
-def _strides(held: Held) -> set[tuple[Factors, Vector, int]]:
-    """The step and the length of each run of elements along an axis."""
+def _has_axes_swapped(held: Held, like: Held) -> bool:
+    own, theirs = (list(dict.fromkeys(x[:2] for x in _strides(y))) for y in (held, like))
+    return [x for x in own if x in theirs] != [x for x in theirs if x in own]
+
+
+def _strides(held: Held) -> list[tuple[Factors, Vector, int]]:
+    """The step and the length of each run of elements along an axis, in the order of the axes."""
     try:
         tensor = coalesced(regrouped(held.tensor, shape_of(held.type))[0])
     except (Undecidable, Unsupported):
-        return set()
-    return {
+        return []
+    return [
         (term.factors, step, size)
         for block in tensor.blocks[:16]
         for term in block.terms
         for step, size in zip(term.steps, generic(block.extent), strict=True)
         if any(step)
-    }
+    ]
 
 
 def _layout(held: Held) -> tuple[int, set[tuple[Factors, tuple[Vector, ...]]]]:

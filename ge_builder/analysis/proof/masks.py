@@ -11,6 +11,7 @@ from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.landmarks import Landmarks
 from ge_builder.analysis.proof.lookups import Lookups, is_lookup
 from ge_builder.analysis.proof.mistakes import Finding, Mistake
+from ge_builder.analysis.proof.peers import Peers
 from ge_builder.analysis.proof.terms import generic
 from ge_builder.analysis.proof.trails import atoms_of, back_from, holds_gathered, onward
 from ge_builder.analysis.proof.values import Held
@@ -22,8 +23,8 @@ _NEAR = 64
 
 
 class Masks:
-    def __init__(self, landmarks: Landmarks, lookups: Lookups) -> None:
-        self._landmarks, self._lookups = landmarks, lookups
+    def __init__(self, landmarks: Landmarks, lookups: Lookups, peers: Peers) -> None:
+        self._landmarks, self._lookups, self._peers = landmarks, lookups, peers
 
     def explain(self, held: Held, later: Sequence[Held]) -> Finding | None:
         """For a value that holds the wrong rows, and the wrong values that it may go into."""
@@ -52,6 +53,8 @@ class Masks:
         gathers = [x for x in near if holds_gathered(x) and not any(map(holds_gathered, x.sources)) and x.call]
         if len(gathers) != 1 or (span := self._rows_of(gathers[0])) is None:
             return None
+        if (table_cut := self._peers.odd_cut(gathers[0])) is not None:
+            return table_cut
         rows = f"this rank's rows are {span[0]}-{span[1] - 1}"
         for held in (x for x in near if x.call and len(x.tensor.blocks) == 1 and not self._is_in_reference(x)):
             if (table := self._lookups.table(held.tensor.blocks[0].terms)) is None or not table[0].range:

@@ -9,6 +9,7 @@ from ge_builder.analysis.proof.terms import Factors
 from ge_builder.analysis.proof.values import Held
 
 READS_PADDING = "reads padding as if it were data. Cut the padding off first, or mask it."
+PAIRS_WRONGLY = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
 TAKES_PARTIAL = "is not linear, and takes a partial sum. All-reduce the sum first."
 
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from ge_builder.analysis.proof.attempt import Attempt
 from ge_builder.analysis.proof.frames import same
 from ge_builder.analysis.proof.holdings import Holdings
-from ge_builder.analysis.proof.landmarks import Landmarks, corners, position
-from ge_builder.analysis.proof.mistakes import Finding, Mistake
+from ge_builder.analysis.proof.landmarks import Landmarks, by_factors, corners, position
+from ge_builder.analysis.proof.mistakes import PAIRS_WRONGLY, Finding, Mistake
 from ge_builder.analysis.proof.tensors import coalesced
 from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
-from ge_builder.analysis.proof.trails import back_from, drops_elements, has_kind, kinds_of, moves_before
+from ge_builder.analysis.proof.trails import back_from, drops_elements, has_kind, kinds_of
 from ge_builder.analysis.proof.values import Held
 
 _FURTHEST = 120
@@ -33,13 +33,14 @@ class _Oddity(NamedTuple):
     out_of_order: bool = False
     all_the_same: bool = False
     strided: bool = False
+    """Where most of the rank's parts are not."""
 
 
 _WORDS = (
     "the ranks' parts leave some of it out",
     "the ranks' parts are not in rank order",
     "every rank takes the same one",
-    "it is not one range",
+    "it is strided, and the rank's other parts are ranges",
 )
 
 
@@ -73,7 +74,7 @@ class Peers:
             list(back_from(x, lambda y: y.rank == held.rank and not y.group, _FURTHEST)) for x in set(held.sources)
         ]
         counts = Counter(x for trail in trails for x in trail)
-        cuts = [[x for x in trail if counts[x] == 1 and self._is_cut(x)] for trail in trails]
+        cuts = [[x for x in trail if counts[x] == 1 and self.is_cut(x)] for trail in trails]
         worst = [max(own, key=lambda x: (self._oddity(x), -x.order)) for own in cuts if own]
         if not worst:
             return None
@@ -87,24 +88,20 @@ class Peers:
             return None
         user = _named_for(cut, [*counts, held])
         if user.at is held.at:
-            return None
+            return held, Mistake.WRONG_OFFSET, PAIRS_WRONGLY
         text = f"{_takes(cut)} that does not go with the one that {held.at.label} pairs it with: {why}."
         return user, Mistake.WRONG_OFFSET, f"{text} Give the rank the same range of each."
 
-    def odd_cut(self, joined: Held) -> Finding | None:
-        """For a value that the ranks' parts don't make up rightly: where they were cut, if that is the cause."""
-
-        def follows(x: Held) -> bool:
-            return x.rank == joined.rank and (any(moves_before(x)) or self._holdings.is_part(x))
-
-        trail = sorted(back_from(joined, follows, _FURTHEST), key=lambda x: x.order)
-        for cut in filter(self._is_cut, trail):
+    def odd_cut(self, held: Held) -> Finding | None:
+        """The first cut before a value whose parts, over all ranks, don't make up their whole in rank order."""
+        trail = sorted(back_from(held, lambda x: x.rank == held.rank, _FURTHEST), key=lambda x: x.order)
+        for cut in filter(self.is_cut, trail):
             if any(oddity := self._oddity(cut)[:2]):
                 text = f"{_takes(cut)}, and {_WORDS[oddity.index(True)]}. Give each rank its own, in rank order."
                 return _named_for(cut, trail), Mistake.WRONG_OFFSET, text
         return None
 
-    def _is_cut(self, held: Held) -> bool:
+    def is_cut(self, held: Held) -> bool:
         """Whether a rank's share is chosen here: in a constant, or by a step that the one-rank graph lacks."""
         if held.at.is_input or held.group or not held.is_plain or held.tensor.foreign or not kinds_of(held) - {()}:
             return False
@@ -123,20 +120,28 @@ class Peers:
         return len(coalesced(cut.tensor).blocks)
 
     def _oddity_of(self, cut: Held) -> _Oddity:
-        factors = next(term.factors for term in cut.tensor.terms if term.factors)
+        worst = max(self._oddity_in(cut, factors) for factors in list(by_factors(tuple(cut.tensor.terms)))[:4])
+        if not self._is_strided(cut):
+            return worst
+        others = [x for x in self._lines if x.rank == cut.rank and not x.sources][:_FURTHEST]
+        return worst._replace(strided=2 * sum(map(self._is_strided, others)) < sum(map(self.is_cut, others)))
+
+    def _is_strided(self, cut: Held) -> bool:
+        return self._runs(cut) == 1 and self._holdings.is_scattered(cut)
+
+    def _oddity_in(self, cut: Held, factors: Factors) -> _Oddity:
+        if not factors:
+            return _Oddity()
         peers = [x for x in self.of(cut) if has_kind(x, factors)]
-        starts = [min(generic(term.offset) for term, _ in _boxes([x], factors)) for x in peers]
-        firsts = list(dict.fromkeys(map(tuple, starts)))
+        firsts = list(dict.fromkeys(min(tuple(generic(x.offset)) for x, _ in _boxes([y], factors)) for y in peers))
         alike = [x for x in self._lines if x.at.op_type == cut.at.op_type or not (x.sources or cut.sources)]
-        ours = _boxes([cut, *(x for x in alike if has_kind(x, factors))], factors)
-        theirs = _boxes([x.held for x in self._landmarks.having(factors)], factors)
-        steps = {step for term, _ in theirs for step in term.steps}
-        return _Oddity(
-            len(ours) <= _MOST_PIECES and _leaves_gaps(ours, theirs[:1]),
-            firsts != sorted(firsts),
-            len(peers) > 1 and len(firsts) == 1,
-            any(any(step) and step not in steps for term, _ in _boxes([cut], factors) for step in term.steps[-1:]),
+        parts = _boxes([cut, *(x for x in alike if has_kind(x, factors))], factors)
+        whole = _boxes([x.held for x in self._landmarks.having(factors)[:1]], factors)[:1]
+        gaps = len(parts) <= _MOST_PIECES and _leaves_gaps(parts, whole)
+        is_mesh = any(
+            len(members) < len(self._attempt.ranks) for members in self._attempt.problem.claim.groups.values()
         )
+        return _Oddity(gaps, firsts != sorted(firsts) and not is_mesh, len(peers) > 1 and len(firsts) == 1)
 
 
 def _named_for(cut: Held, later: Sequence[Held]) -> Held:

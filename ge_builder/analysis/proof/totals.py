@@ -141,12 +141,18 @@ class Totals:
                 own = sorted(back_from(operand, lambda x: has_kind(x, earlier[0])), key=lambda x: -x.order)
                 return self._partial(operand, own, [x for x in own if x.sums_ranks], chain[-1])
         for step in reversed(chain):
-            if step.group and step.at.op_type != "HcomReceive":
-                if cut := next(filter(drops_elements, moves_before(step)), None):
-                    text = "takes the rank's part of a partial sum, and leaves out the other ranks' terms of it."
-                    return cut, Mistake.MISSING_REDUCTION, f"{text} Use a reduce-scatter."
+            is_sent = step.group and step.at.op_type != "HcomReceive"
+            if cut := next(
+                (x for x in moves_before(step) if drops_elements(x) and (is_sent or self._peers.is_cut(x))), None
+            ):
+                text = "takes the rank's part of a partial sum, and leaves out the other ranks' terms of it."
+                return cut, Mistake.MISSING_REDUCTION, f"{text} Use a reduce-scatter."
+            if is_sent:
                 return step, Mistake.WRONG_REDUCTION, "moves partial sums, and nothing adds them up. Use a reduction."
             partial = [bool(self._holdings.partial_sum(x)) for x in step.sources if any(kinds_of(x))]
+            is_bias = any(not x.sources and not x.at.is_input for x in step.sources)
+            if is_bias and any(x.group and step in x.sources for x in chain):
+                continue  # a bias may join a partial sum, if the collective after it sums
             if is_linear(step) and any(partial) and not all(partial) and not step.group:
                 text = "adds a value that is complete to a partial sum, and no all-reduce completes that sum."
                 return step, Mistake.MISSING_REDUCTION, f"{text} All-reduce the partial sum first."

@@ -101,9 +101,12 @@ def drops_elements(held: Held) -> bool:
     return bool(held.call and held.call.found and Role.DROPPED in held.call.found.roles.values())
 
 
-def has_padding(held: Held) -> bool:
-    return any(x.call and x.call.name.startswith("Pad") for x in back_from(held, is_linear, 40)) or any(
-        len(x.tensor.blocks) > 1 and not all(block.terms for block in x.tensor.blocks) for x in moves_before(held)
+def has_padding(held: Held, *, multiplied: bool = False) -> bool:
+    """Whether zeros were put beside its elements; with `multiplied`, also before a product."""
+    near = list(back_from(held, lambda x: is_linear(x) or (multiplied and multiplies(x)), 40))
+    moves = [y for x in (near if multiplied else [held]) for y in moves_before(x)]
+    return any(x.call and x.call.name.startswith("Pad") for x in near) or any(
+        len(x.tensor.blocks) > 1 and not all(block.terms for block in x.tensor.blocks) for x in moves
     )
 
 
