@@ -158,9 +158,11 @@ def deep_residual_stream_split_by_tokens(p):
             y = ge.RmsNorm(y, p.w(f"gamma{layer}", H)).y  # blame: norm
         if m == "flat":
             y = p.scatter(y.reshape(-1, H)).reshape(2, -1, H)  # blame: flat
+        elif m == "sliced":
+            y = y[:, p.span(T)]  # blame: sliced
         else:
-            y = y[:, p.span(T)] if m == "sliced" else p.scatter(y.transpose(1, 0, 2)).transpose(1, 0, 2)
-        x = x + y  # blame: sliced
+            y = p.scatter(y.transpose(1, 0, 2)).transpose(1, 0, 2)
+        x = x + y
     return p.gather(x.transpose(1, 0, 2))
 
 
