@@ -193,8 +193,8 @@ def fused_attention(p):
     x, own, width = p.input(1, T, H), p.span(HEADS, D), HEADS * D
     w = p.w("qkv", H, 3 * width)
     mine = w[:, p.span(3 * width)] if p.m else np.concatenate([w[:, k * width :][:, own] for k in range(3)], 1)
-    q, k, v = ge.Split(2, x @ mine, 3)
-    y = ge.PromptFlashAttention(q, k, v, num_heads=HEADS // p.n, scale_value=0.5, input_layout="BSH")  # blame: cut
+    q, k, v = ge.Split(2, x @ mine, 3)  # blame: cut
+    y = ge.PromptFlashAttention(q, k, v, num_heads=HEADS // p.n, scale_value=0.5, input_layout="BSH")
     return p.sum(y @ p.w("o", width, H)[own])
 
 

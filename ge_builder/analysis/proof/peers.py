@@ -18,7 +18,7 @@ from ge_builder.analysis.proof.landmarks import Landmarks, by_factors, corners, 
 from ge_builder.analysis.proof.mistakes import PAIRS_WRONGLY, Finding, Mistake
 from ge_builder.analysis.proof.tensors import coalesced
 from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
-from ge_builder.analysis.proof.trails import back_from, drops_elements, has_kind, kinds_of
+from ge_builder.analysis.proof.trails import back_from, has_kind, is_linear, kinds_of, multiplies, selects
 from ge_builder.analysis.proof.values import Held
 
 _FURTHEST = 120
@@ -56,9 +56,9 @@ class Peers:
             seen: Counter[object] = Counter()
             for node in self._attempt.problem.live[walker.label]:
                 seen[line := (node.source, node.scope, node.op_type)] += 1
-                for slot, held in enumerate(map(walker.values.get, node.outputs)):
-                    if held is not None and held.is_plain:
-                        lines.setdefault((line, seen[line], slot), []).append(held)
+                used = (x for x in map(walker.values.get, node.outputs) if x is not None and x.is_plain)
+                for number, held in enumerate(used):  # of a Split, each rank may use another output
+                    lines.setdefault((line, seen[line], number), []).append(held)
         return {held: own for own in lines.values() for held in own}
 
     def of(self, held: Held) -> Sequence[Held]:
@@ -101,16 +101,26 @@ class Peers:
                 return _named_for(cut, trail), Mistake.WRONG_OFFSET, text
         return None
 
+    def fused_cut(self, held: Held) -> Finding | None:
+        """For a node that pairs pieces of one product: its weight, if that was cut as one range."""
+        trails = [set(back_from(x, lambda y: not y.group and not multiplies(y))) for x in set(held.sources)]
+        products = [{y for x in trail if selects(x) for y in _product_before(x)} for trail in trails]
+        for product in sorted(set.intersection(*products), key=lambda x: x.order) if len(products) > 1 else ():
+            for cut in (x for x in product.sources if not x.sources and self.is_cut(x) and self._runs(x) == 1):
+                text = f"reads one range of a fused weight in {cut.at.label}, so {held.at.label} pairs the wrong parts."
+                return product, Mistake.WRONG_OFFSET, f"{text} Give the rank its part of each of the fused weights."
+        return None
+
     def is_cut(self, held: Held) -> bool:
         """Whether a rank's share is chosen here: in a constant, or by a step that the one-rank graph lacks."""
         if held.at.is_input or held.group or not held.is_plain or held.tensor.foreign or not kinds_of(held) - {()}:
             return False
-        if held.sources and not drops_elements(held):
+        if held.sources and not selects(held):
             return held.at.op_type == "OneHot" and self._holdings.is_part(held)
         if not held.sources:
             return self._holdings.is_part(held) or self._landmarks.located(held) is None
         own, theirs = (
-            sum(drops_elements(x) and x.is_plain and kinds_of(x) == kinds_of(held) for x in values)
+            sum(selects(x) and x.is_plain and kinds_of(x) == kinds_of(held) for x in values)
             for values in (self._attempt.ranks[held.rank].values.values(), self._landmarks.values)
         )
         return own < theirs or (self._holdings.is_part(held) and not any(map(self._holdings.is_part, held.sources)))
@@ -144,11 +154,15 @@ class Peers:
         return _Oddity(gaps, firsts != sorted(firsts) and not is_mesh, len(peers) > 1 and len(firsts) == 1)
 
 
+def _product_before(held: Held) -> list[Held]:
+    return [y for x in back_from(held, is_linear) for y in x.sources if multiplies(y)]
+
+
 def _named_for(cut: Held, later: Sequence[Held]) -> Held:
     """For a constant, the node that reads it; for a cut by indices, the one that shifts them."""
     if not cut.sources:
         return min((x for x in later if cut in x.sources), key=lambda x: x.order, default=cut)
-    shifts = (x for x in cut.sources if x.at.op_type in ("Add", "Sub") and not drops_elements(cut))
+    shifts = (x for x in cut.sources if x.at.op_type in ("Add", "Sub") and not selects(cut))
     return next(shifts, cut)
 
 

@@ -24,7 +24,6 @@ from ge_builder.analysis.proof.trails import (
     atoms_within,
     back_from,
     call_like,
-    drops_elements,
     has_kind,
     has_padding,
     holds_gathered,
@@ -35,6 +34,7 @@ from ge_builder.analysis.proof.trails import (
     moves_before,
     of_both_signs,
     scalings_in,
+    selects,
 )
 from ge_builder.analysis.proof.values import Held
 
@@ -142,9 +142,7 @@ class Totals:
                 return self._partial(operand, own, [x for x in own if x.sums_ranks], chain[-1])
         for step in reversed(chain):
             is_sent = step.group and step.at.op_type != "HcomReceive"
-            if cut := next(
-                (x for x in moves_before(step) if drops_elements(x) and (is_sent or self._peers.is_cut(x))), None
-            ):
+            if cut := next((x for x in moves_before(step) if selects(x) and (is_sent or self._peers.is_cut(x))), None):
                 text = "takes the rank's part of a partial sum, and leaves out the other ranks' terms of it."
                 return cut, Mistake.MISSING_REDUCTION, f"{text} Use a reduce-scatter."
             if is_sent:

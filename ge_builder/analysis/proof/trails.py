@@ -101,6 +101,11 @@ def drops_elements(held: Held) -> bool:
     return bool(held.call and held.call.found and Role.DROPPED in held.call.found.roles.values())
 
 
+def selects(held: Held) -> bool:
+    """Whether it is some of its operand's elements, as a slice or one output of a split is."""
+    return drops_elements(held) or held.at.op_type in ("Split", "SplitV", "Unpack")
+
+
 def has_padding(held: Held, *, multiplied: bool = False) -> bool:
     """Whether zeros were put beside its elements; with `multiplied`, also before a product."""
     near = list(back_from(held, lambda x: is_linear(x) or (multiplied and multiplies(x)), 40))

@@ -22,7 +22,8 @@ def heads_spelt_out(p):
     v = x @ p.w("v", H, HEADS * D)[:, p.span(HEADS, D, p.r + (p.m == "values"))]  # blame: values
     q, v = (y.reshape(T, heads, D).transpose(1, 0, 2) for y in (q, v))
     if p.m == "factors":
-        k = k.reshape(T, D, heads).transpose(2, 1, 0)  # blame: factors
+        k = k.reshape(T, D, heads)  # blame: factors
+        k = k.transpose(2, 1, 0)
     else:
         k = k.reshape(T, heads, D).transpose(1, 2, 0)
     bias = x @ p.w("bias", H, T)
