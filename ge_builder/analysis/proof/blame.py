@@ -52,6 +52,8 @@ class Blame(NamedTuple):
     """What the node does wrong, as a sentence that goes on from its name, and the fix."""
     reached: int
     """How many values the ranks had made by the time that something was wrong: later is nearer to the truth."""
+    noticed: Held
+    """The value in which it showed."""
 
 
 class Examiner:
@@ -115,7 +117,7 @@ class Examiner:
         return not atoms or any(atom.foreign for atom in atoms) or not self.landmarks.fits(block)
 
     def _made(self, noticed: Held, held: Held, mistake: Mistake, text: str) -> Blame:
-        return Blame(held, mistake, text, self._when(noticed)[0])
+        return Blame(held, mistake, text, self._when(noticed)[0], noticed)
 
     def _when(self, held: Held) -> tuple[int, int]:
         """How far its rank had got. The ranks take turns, so the order in which values were made does not tell."""

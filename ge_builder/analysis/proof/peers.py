@@ -113,7 +113,8 @@ class Peers:
 
     def is_cut(self, held: Held) -> bool:
         """Whether a rank's share is chosen here: in a constant, or by a step that the one-rank graph lacks."""
-        if held.at.is_input or held.group or not held.is_plain or held.tensor.foreign or not kinds_of(held) - {()}:
+        is_given = held.at.is_input or held.at in self._attempt.problem.state
+        if is_given or held.group or not held.is_plain or held.tensor.foreign or not kinds_of(held) - {()}:
             return False
         if held.sources and not selects(held):
             return held.at.op_type == "OneHot" and self._holdings.is_part(held)

@@ -265,7 +265,8 @@ class _Prover:
     @staticmethod
     def _other_choices(failure: Failure, choices: Choices, with_arrays: bool) -> Iterator[tuple[object, int]]:
         assert failure.blame is not None
-        near = [site for site in suspects(failure.blame.held) if with_arrays or not isinstance(site, WeightSite)]
+        near = [*suspects(failure.blame.held), *suspects(failure.blame.noticed)]
+        near = [site for site in near if with_arrays or not isinstance(site, WeightSite)]
         outputs = [site for site in choices.sites if isinstance(site, tuple) and site[:1] == ("output",)]
         for site in dict.fromkeys([*near, *outputs]):
             for number in range(32) if site in choices.sites else ():
