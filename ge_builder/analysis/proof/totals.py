@@ -207,7 +207,7 @@ class Totals:
         return joined, Mistake.COUNTED_ON_EVERY_RANK, f"{text} Add it after the all-reduce."
 
     def _shares_its_line(self, constant: Held) -> bool:
-        """Whether a helper made it, as it did others, so that the line that uses it says more."""
+        """Whether one function made it and others, so that the line that uses it says more."""
         nodes = self._claim.ranks[constant.rank].nodes
         return sum(node.is_start and node.source == constant.at.source for node in nodes) > 1
 
