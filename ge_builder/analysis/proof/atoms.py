@@ -25,6 +25,8 @@ Relations: TypeAlias = tuple[tuple[tuple[int, Any], ...], ...]
 PICKS = "picks"
 """Begins the key of the atom that is 1 where an index picks a row."""
 _MOST_CANDIDATES = 512
+UNSPECIFIED = "unspecified"
+"""The kind of atom that a rooted collective gives the other ranks."""
 
 
 class Hull(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together, scaled_before_rounding
 from ge_builder.analysis.proof.algebra import Algebra, Depth
 from ge_builder.analysis.proof.atoms import Atom, Leaf
-from ge_builder.analysis.proof.calls import Operation, kind_of, shape_of, signature
+from ge_builder.analysis.proof.calls import STRUCTURE, Operation, kind_of, shape_of, signature
 from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.collectives import Collectives, Side
 from ge_builder.analysis.proof.frames import differences, same
@@ -25,7 +25,7 @@ from ge_builder.analysis.proof.unknowns import Unknowns
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue, Weights
 from ge_builder.error import GeError
-from ge_builder.ir import DataType, Graph, Node, TensorType
+from ge_builder.ir import Graph, Node, TensorType
 from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ir.sizes import number_of
@@ -35,8 +35,6 @@ from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.inference.attrs import refusal_of
 
-_STRUCTURE = (DataType.DT_INT32, DataType.DT_INT64, DataType.DT_BOOL)
-"""Constants of these dtypes are indices and masks, and are computed with rather than taken as unknown."""
 _WORK_PER_CALL = 24
 """The products that multiplying out may make for each call, on average."""
 _MOST_FOLDED = 1 << 22
@@ -176,7 +174,7 @@ class _Formulas(Walker[Held]):
             held = Held(rank, node, x, attempt.unknown(node) if rank == REFERENCE else self._part(node))
             held.site = attempt.problem.site_of(rank, node)
             return held
-        if x.value is not None and x.dtype in _STRUCTURE:
+        if x.value is not None and x.dtype in STRUCTURE:
             return self._constant(node, x, x.value, site)
         held = Held(rank, node, x, functools.partial(attempt.weights.of_node, node, self.graph.folder, site))
         held.site = site
@@ -271,7 +269,7 @@ class _Formulas(Walker[Held]):
     def _known(self, op: Op, operands: Sequence[Held | None], at: Node) -> list[Held] | None:
         """The results of a call on indices and masks alone, or on sizes."""
         types = [value.type for value in op.node.outputs]
-        if not all(x.dtype in _STRUCTURE for x in types) or op.aliases:
+        if not all(x.dtype in STRUCTURE for x in types) or op.aliases:
             return None
         if all(x.value is not None for x in types):
             arrays = [x.value for x in types]

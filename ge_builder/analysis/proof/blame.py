@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ge_builder.analysis.proof.algebra import MAX, MIN
-from ge_builder.analysis.proof.atoms import Atom
+from ge_builder.analysis.proof.atoms import UNSPECIFIED, Atom
 from ge_builder.analysis.proof.attempt import Attempt, Wrong
 from ge_builder.analysis.proof.calls import Operation
 from ge_builder.analysis.proof.frames import differences
@@ -147,7 +147,7 @@ class Examiner:
                 return padded, Mistake.PADDING, READS_PADDING
             text = f"takes the {held.group[0]} over {group_words(held)}, which the one-rank graph does not."
             return held, Mistake.WRONG_REDUCTION, f"{text} Check the reduction and the group."
-        if any(atom.key[0] == "unspecified" for atom in atoms_of(held)):
+        if any(atom.key[0] == UNSPECIFIED for atom in atoms_of(held)):
             text = "gives its result to the root alone, and this rank goes on to use it. Let all ranks have it."
             return held, Mistake.WRONG_REDUCTION, text
         if held.sums_ranks:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ge_builder.analysis.proof.atoms import Leaf
+from ge_builder.analysis.proof.atoms import UNSPECIFIED, Leaf
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.frames import same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, is_sum
@@ -22,7 +22,6 @@ from ge_builder.ir.sizes import number_of
 from ge_builder.ops.families.collective.base import Collective
 
 _REDUCING = {"all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v"}
-_UNSPECIFIED = "unspecified"
 
 
 class Side(NamedTuple):
@@ -183,7 +182,7 @@ class Collectives:
         if side.op.method not in ("reduce", "gather") or position == side.op.root_rank:
             return tensor
         leaf = Leaf(f"what {side.at.label} leaves unspecified", (size := count(tensor.digits),), True)
-        atom = self._laws.algebra.atoms.named((_UNSPECIFIED, side.rank, side.at), 1, leaf, foreign=True)
+        atom = self._laws.algebra.atoms.named((UNSPECIFIED, side.rank, side.at), 1, leaf, foreign=True)
         return whole([size], (Term(1.0, 0.0, ((atom, 1),), (0,), ((1,),)),))
 
     @staticmethod
@@ -195,7 +194,7 @@ class Collectives:
 
 
 def _is_unspecified(tensor: Tensor) -> bool:
-    return any(atom.key[0] == _UNSPECIFIED for term in itertools.islice(tensor.terms, 1) for atom, _ in term.factors)
+    return any(atom.key[0] == UNSPECIFIED for term in itertools.islice(tensor.terms, 1) for atom, _ in term.factors)
 
 
 def _require_equal(sizes: Sequence[Number]) -> None:

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ge_builder.analysis.lockstep import has_effect
+from ge_builder.analysis.proof.calls import STRUCTURE
 from ge_builder.analysis.proof.laws import keeps_numbers
-from ge_builder.ir import Array, DataType, Desc, Graph, Node, Origin, Proto, TensorData, Value
+from ge_builder.ir import Array, Desc, Graph, Node, Origin, Proto, TensorData, Value
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.inference.fold import MOST_ELEMENTS
 from ge_builder.ops.registry import op_for, operators
 
 _MOST_COMPARED = 1 << 16
 """Larger arrays with no origin count as equal only if they are one object."""
-_COMPUTED_WITH = (DataType.DT_INT32, DataType.DT_INT64, DataType.DT_BOOL)
 
 
 class Irregular(Exception):
@@ -85,7 +85,7 @@ class Numbers:
 
 def _is_known_by_origin(node: Node, data: TensorData) -> bool:
     """Whether the proof takes it as a part of unknown weights, and does not compute with its elements."""
-    if data.origin is None or (node.is_constant and data.array is not None and data.dtype in _COMPUTED_WITH):
+    if data.origin is None or (node.is_constant and data.array is not None and data.dtype in STRUCTURE):
         return False
     return all(keeps_numbers(piece.source.dtype, dtype) for piece in data.origin.pieces for dtype in piece.casts)
 

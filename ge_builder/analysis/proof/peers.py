@@ -149,9 +149,7 @@ class Peers:
         parts = _boxes([cut, *(x for x in alike if has_kind(x, factors))], factors)
         whole = _boxes([x.held for x in self._landmarks.having(factors)[:1]], factors)[:1]
         gaps = len(parts) <= _MOST_PIECES and _leaves_gaps(parts, whole)
-        is_mesh = any(
-            len(members) < len(self._attempt.ranks) for members in self._attempt.problem.claim.groups.values()
-        )
+        is_mesh = self._attempt.problem.claim.has_sub_groups
         return _Oddity(gaps, firsts != sorted(firsts) and not is_mesh, len(peers) > 1 and len(firsts) == 1)
 
 

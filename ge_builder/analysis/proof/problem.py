@@ -53,6 +53,10 @@ class Claim:
     stands_for: int = 0
     """With seams, the number of nodes in the claim that this one is short for."""
 
+    @property
+    def has_sub_groups(self) -> bool:
+        return any(len(members) < len(self.ranks) for members in self.groups.values())
+
     def has_outputs(self, rank: int) -> bool:
         return rank in self._with_outputs
 

@@ -54,7 +54,6 @@ class Totals:
     def __init__(self, claim: Claim, landmarks: Landmarks, holdings: Holdings, peers: Peers) -> None:
         self._claim, self._landmarks, self._holdings, self._peers = claim, landmarks, holdings, peers
         self._ranks = len(claim.ranks)
-        self._has_sub_groups = any(len(members) < self._ranks for members in claim.groups.values())
         self._read_whole = {x for held in landmarks.values if not is_linear(held) for x in held.sources}
         """The one-rank graph's values that a nonlinear operator or a product takes."""
 
@@ -219,7 +218,7 @@ class Totals:
         pads = (x for x in moves_before(held.sources[-1]) if x.call and x.call.name.startswith("Pad"))
         if (pad := next(pads, None)) is not None:
             return pad, Mistake.WRONG_OFFSET, "puts the rank's part where another rank's belongs. Check the paddings."
-        if any(map(self._holdings.partial_sum, held.sources)) and not self._has_sub_groups:
+        if any(map(self._holdings.partial_sum, held.sources)) and not self._claim.has_sub_groups:
             text = "sums terms of different elements: the ranks split both the summed axis and another one."
             return held, Mistake.WRONG_AXIS, f"{text} Gather that one before the product, or keep the weights whole."
         if any(map(self._holdings.partial_sum, held.sources)):
