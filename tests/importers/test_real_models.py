@@ -43,11 +43,12 @@ def test_bert_with_padding():
     assert check(model, batch(5, 4), batch(3, 11, 8), sizes)["PromptFlashAttention"] == 12
 
 
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-18"])
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])
 def test_image_classifiers(name):
     model = transformers.AutoModelForImageClassification.from_pretrained(folder_of(name))
     examples, inputs = ({"pixel_values": torch.randn(count, 3, 224, 224)} for count in (2, 1))
-    assert check(model, examples, inputs, {"pixel_values": {0: VARYING}})["Conv2D"] in (1, 20)
+    convolutions = sum(isinstance(module, torch.nn.Conv2d) for module in model.modules())
+    assert check(model, examples, inputs, {"pixel_values": {0: VARYING}})["Conv2D"] == convolutions
 
 
 def test_the_encoder_of_whisper():
