@@ -74,14 +74,16 @@ def test_the_first_wrong_line_is_named_without_scopes(mistake, last):
     function, kinds, *_ = shardings.SHARDINGS["mlp"]
     with pytest.raises(ShardingError, match=f"Mistake: {kinds[mistake]}") as caught:
         verify(builder_of(lambda p: last(function(p)), BF16, mistake), [X[:, :H].astype(BF16)], 3)
-    line = int(re.search(r"shardings.py:(\d+)", str(caught.value))[1])
-    assert mistake in Path(shardings.__file__).read_text().splitlines()[line - 1].partition("# blame:")[2].split()
+    line = int(re.search(r"layers.py:(\d+)", str(caught.value))[1])
+    assert (
+        mistake in Path(shardings.layers.__file__).read_text().splitlines()[line - 1].partition("# blame:")[2].split()
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_ranks_that_quantise_their_own_activations_pass(seed):
     x = np.random.default_rng(seed).standard_normal((T, F)).astype(np.float32)
-    assert verify(builder_of(shardings.own_activation_scales), [x], 2 + seed % 3) < 1e-12
+    assert verify(builder_of(shardings.layers.own_activation_scales), [x], 2 + seed % 3) < 1e-12
 
 
 @pytest.mark.slow

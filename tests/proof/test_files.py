@@ -69,7 +69,7 @@ def test_the_command_names_the_line_of_a_mistake():
     graph, ranks, _ = graphs("mlp", 2, "twice")
     save(graph, ranks)
     line = ge_builder.prove(graph, ranks).node.line
-    assert f"shardings.py:{line} sums a value" in cli("prove", "one.air", "ranks", status=1).stdout
+    assert f"layers.py:{line} sums a value" in cli("prove", "one.air", "ranks", status=1).stdout
     assert json.loads(prove("ranks", "--json", status=1))["kind"] == "surplus reduction"
 
 

@@ -79,7 +79,7 @@ def test_a_refutation_in_json():
     proof = ge_builder.prove(graph, ranks)
     found = json.loads(json.dumps(proof.to_dict()))
     assert (found["verdict"], found["ok"], found["kind"]) == ("refuted", False, "counted on every rank")
-    assert found["node"]["file"].endswith("shardings.py") and found["node"]["op_type"] == "Add"
+    assert found["node"]["file"].endswith("layers.py") and found["node"]["op_type"] == "Add"
     assert "partial sum" in found["node"]["operands"][0]["holds"]
     with pytest.raises(ShardingError, match="Add it after the all-reduce"):
         proof.raise_for_errors()

@@ -23,6 +23,7 @@ Tensor: TypeAlias = Any
 """An array or an `Operand`, to match the `Arithmetic` at hand."""
 
 INT4 = DataType.DT_INT4
+BLOCK_SCALE = DataType.DT_FLOAT8_E8M0
 RANGES = {
     INT4: (-8, 7),
     DataType.DT_FLOAT8_E4M3FN: (-448, 448),
@@ -235,3 +236,16 @@ def requantised(on: Any, scaled: Tensor, offset: Tensor | None) -> Tensor:
     """The int8 output stage of a board's matrix unit, which rounds both terms to 9-bit integers before adding them."""
     total = on.nine_bits(scaled)
     return on.quantised(total if offset is None else total + on.nine_bits(offset), d.INT8)
+
+
+def vector_axes(factor: str, **tensors: TensorType | None) -> dict[str, str]:
+    """The axes of tensors that hold one number, or a vector along `factor` between any axes of size 1."""
+    return {
+        name: " ".join("1" if size == 1 else factor for size in x.shape)
+        for name, x in tensors.items()
+        if x is not None and x.shape != (0,)
+    }
+
+
+def flat(on: Any, x: Tensor | None) -> Tensor | None:
+    return None if x is None else on.reshape(x, [-1])

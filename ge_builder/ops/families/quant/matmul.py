@@ -1,27 +1,28 @@
-"""Matrix products of quantised operands."""
+"""The matrix product of two quantised operands."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ge_builder.error import OperatorError, ShapeError, UnsupportedError
-from ge_builder.ir import Attr, DataType, Proto, Shape, TensorType, Value, sizes
+from ge_builder.error import ShapeError, UnsupportedError
+from ge_builder.ir import Attr, DataType, Proto, Shape, TensorType, Value
 from ge_builder.ir.dtypes import INTEGRAL
 from ge_builder.ops import declare as d
 from ge_builder.ops.compute.expansion import Expansion
 from ge_builder.ops.declare import Input, OptionalInput, Output
 from ge_builder.ops.families.quant import packing, steps
 from ge_builder.ops.families.quant.arithmetic import (
+    BLOCK_SCALE,
     INT4,
     WIDE_FLOATS,
     Formula,
     Tensor,
-    dequantised,
     dtype_of,
-    given,
+    flat,
     requantised,
     require_factor,
+    vector_axes,
 )
 from ge_builder.ops.families.quant.checks import (
     matrix_shape,
@@ -29,21 +30,17 @@ from ge_builder.ops.families.quant.checks import (
     require_inner,
     require_one_or,
 )
-from ge_builder.ops.families.quant.limits import LONGEST_AXIS, above, long_rows, unlisted_dtypes
+from ge_builder.ops.families.quant.limits import above, long_rows, unlisted_dtypes
 from ge_builder.ops.indexing.rule import IndexRule
-from ge_builder.ops.indexing.work import Load, Work, matrix_product
+from ge_builder.ops.indexing.work import Load, Work
 from ge_builder.ops.inference.rules import (
     broadcast_shapes,
     broadcasts_to,
     differ,
-    require_float,
-    require_rank,
-    require_shape,
 )
 from ge_builder.ops.lowering.emitter import Emitter, NoOnnxForm
 
 _FACTORS = d.FLOAT8S | d.dtypes("INT8 INT4 FLOAT4_E2M1")
-_BLOCK_SCALE = DataType.DT_FLOAT8_E8M0
 _QUANT_FORMS = (
     # x1, x2, scale, offset, bias, pertoken_scale, y
     "int8 int8 uint64|int64 - -|int32 - float16",
@@ -54,14 +51,6 @@ _QUANT_FORMS = (
     "int4 int4 uint64|int64 - -|int32 - float16",
     "int4 int4 float32|bfloat16 - -|int32|bfloat16|float32 float32 bfloat16",
     "int4 int4 float32 - -|int32|float16|float32 float32 float16",
-)
-_WEIGHT_FORMS = (
-    # x, weight, antiquant_scale, antiquant_offset, quant_scale, bias, y
-    "float16 int8|int4|int32 float16 -|float16 - -|float16 float16",
-    "bfloat16 int8|int4|int32 bfloat16 -|bfloat16 - -|float32 bfloat16",
-    "float16 int8|int4|int32 float16 -|float16 uint64|float32 -|float16 int8",
-    "bfloat16 int8|int4|int32 bfloat16 -|bfloat16 uint64|float32 -|float32 int8",
-    "float16 int8 uint64|int64 -|int32 - -|float16 float16",
 )
 
 
@@ -84,7 +73,7 @@ class QuantBatchMatmulV3(Formula):
             Input("scale", d.dtypes("UINT64 FLOAT INT64 BF16 FLOAT8_E8M0")),
             OptionalInput("offset", {d.FLOAT}),
             OptionalInput("bias", d.FLOATS | {d.INT32}),
-            OptionalInput("pertoken_scale", {d.FLOAT, _BLOCK_SCALE}),
+            OptionalInput("pertoken_scale", {d.FLOAT, BLOCK_SCALE}),
         ],
         [Output("y", d.FLOATS | {d.INT8, d.INT32})],
         [
@@ -143,7 +132,7 @@ class QuantBatchMatmulV3(Formula):
             rows, columns, inner = self._block
             _require_blocks("pertoken_scale", pertoken_scale, a, self.transpose_x1, rows, inner)
             _require_blocks("scale", scale, b, self.transpose_x2, inner, columns)
-        elif not self.group_size and scale.dtype is not _BLOCK_SCALE:
+        elif not self.group_size and scale.dtype is not BLOCK_SCALE:
             require_one_or("scale", scale, b[-1], "columns")
             require_one_or("offset", offset, b[-1], "columns")
             require_one_or("pertoken_scale", pertoken_scale, a[-2], "rows")
@@ -157,7 +146,7 @@ class QuantBatchMatmulV3(Formula):
         return tuple(self.group_size >> shift & 0xFFFF for shift in (32, 16, 0))
 
     def _has_blocks(self, x1: Tensor, x2: Tensor, scale: Tensor, pertoken_scale: Tensor | None) -> bool:
-        if pertoken_scale is None or dtype_of(x1) in INTEGRAL or dtype_of(scale) is _BLOCK_SCALE:
+        if pertoken_scale is None or dtype_of(x1) in INTEGRAL or dtype_of(scale) is BLOCK_SCALE:
             return False
         return (len(pertoken_scale.shape), len(scale.shape)) == (len(x1.shape), len(x2.shape))
 
@@ -168,13 +157,13 @@ class QuantBatchMatmulV3(Formula):
 
     def index_rule(self, x1: TensorType, x2: TensorType, *factors: Any) -> IndexRule | None:
         scale, offset, bias, pertoken_scale = factors
-        if self.group_size or scale.dtype is _BLOCK_SCALE or self._has_blocks(x1, x2, scale, pertoken_scale):
+        if self.group_size or scale.dtype is BLOCK_SCALE or self._has_blocks(x1, x2, scale, pertoken_scale):
             return None
         inputs = {
             "x1": "... k m" if self.transpose_x1 else "... m k",
             "x2": "... n k" if self.transpose_x2 else "... k n",
         }
-        inputs |= _vectors("n", scale=scale, offset=offset) | _vectors("m", pertoken_scale=pertoken_scale)
+        inputs |= vector_axes("n", scale=scale, offset=offset) | vector_axes("m", pertoken_scale=pertoken_scale)
         if bias is not None:
             inputs["bias"] = ("", "n", "... m n")[min(bias.rank, 2)]
         if self.dtype == d.INT8:
@@ -222,21 +211,8 @@ class QuantBatchMatmulV3(Formula):
         if bias is not None:
             y = y + on.real(bias)
         if self.dtype == d.INT8:
-            return requantised(on, y, _flat(on, on.offset(scale, offset)))
+            return requantised(on, y, flat(on, on.offset(scale, offset)))
         return y if offset is None else y + on.reshape(on.real(offset), [-1])
-
-
-def _vectors(factor: str, **tensors: TensorType | None) -> dict[str, str]:
-    """The axes of tensors that hold one number, or a vector along `factor` between any axes of size 1."""
-    return {
-        name: " ".join("1" if size == 1 else factor for size in x.shape)
-        for name, x in tensors.items()
-        if x is not None and x.shape != (0,)
-    }
-
-
-def _flat(on: Any, x: Tensor | None) -> Tensor | None:
-    return None if x is None else on.reshape(x, [-1])
 
 
 def _offsets_differ(scale: TensorType, offset: TensorType) -> bool:
@@ -256,162 +232,3 @@ def _require_blocks(name: str, scale: TensorType, matrix: Shape, transposed: boo
 
 def _spread(on: Any, scale: Tensor, matrix: Tensor, rows: int, columns: int) -> Tensor:
     return on.repeat(on.repeat(on.real(scale), rows, matrix), columns, matrix, -1)
-
-
-class WeightQuantBatchMatmulV2(Formula):
-    """y = x @ ((weight + antiquant_offset) * antiquant_scale) + bias, in the dtype of x unless `dtype` names another.
-
-    `antiquant_scale` and `antiquant_offset` hold one number or one per column. With `antiquant_group_size` g they are
-    [ceil(k / g), n], transposed along with the weight, with a row for each g rows of it. An int32 weight holds eight
-    4-bit numbers in each element of its last axis, lowest bits first. With `quant_scale` the result is the int8
-    round(y * quant_scale) + round(quant_offset). A 64-bit scale is packed as by `TransQuantParamV2`. An empty vector
-    stands for an absent input. `inner_precise` only trades a board's precision for speed.
-    """
-
-    proto = Proto(
-        [
-            Input("x", d.HALVES),
-            Input("weight", d.dtypes("INT8 INT4 INT32 FLOAT8_E4M3FN HIFLOAT8 FLOAT4_E2M1")),
-            Input("antiquant_scale", d.HALVES | {d.UINT64, d.INT64, _BLOCK_SCALE}),
-            OptionalInput("antiquant_offset", d.HALVES | {d.INT32}),
-            OptionalInput("quant_scale", {d.FLOAT, d.UINT64}),
-            OptionalInput("quant_offset", {d.FLOAT}),
-            OptionalInput("bias", d.FLOATS),
-        ],
-        [Output("y", d.HALVES | {d.INT8})],
-        [
-            Attr("transpose_x", d.Bool, False),
-            Attr("transpose_weight", d.Bool, False),
-            Attr("antiquant_group_size", d.Int, 0),
-            Attr("dtype", d.Int, -1),
-            Attr("inner_precise", d.Int, 0),
-        ],
-    )
-    moves = ("weight",)
-    notes = ("An A2 takes 2 axes, scales in the dtype of x, and groups of a multiple of 32 rows, fewer than k.",)
-
-    def check_attrs(self) -> None:
-        if self.dtype != -1:
-            output_dtype("dtype", self.dtype, WIDE_FLOATS | {d.INT8})
-        if self.antiquant_group_size < 0:
-            raise OperatorError(f"antiquant_group_size={self.antiquant_group_size} must not be negative")
-
-    def result_dtypes(self, *operands: Any) -> Sequence[DataType]:
-        x, quant_scale = operands[0], given(operands[4])
-        return [DataType(self.dtype) if self.dtype != -1 else x.dtype if quant_scale is None else d.INT8]
-
-    def limits(self, x: TensorType, weight: TensorType, scale: TensorType, *optional: Any) -> Iterator[str]:
-        offset, quant_scale, _, bias = map(given, optional)
-        (y,) = self.result_dtypes(x, weight, scale, *optional)
-        factors = {"antiquant_scale": scale, "antiquant_offset": offset, "quant_scale": quant_scale, "bias": bias}
-        yield from unlisted_dtypes(_WEIGHT_FORMS, x=x, weight=weight, **factors, y=y)
-        yield from long_rows(x=x, weight=weight)
-        yield from above("the number of axes of x", x.rank, 2)
-        m, k = matrix_shape("x", x, self.transpose_x)[-2:]
-        yield from above("the inner axis", k, LONGEST_AXIS)
-        if (size := self.antiquant_group_size) and (size % 32 or 0 <= k <= size):
-            yield f"antiquant_group_size={size} must be a multiple of 32, and below the inner axis"
-        if scale.dtype in packing.PACKED:
-            aligned = all(length < 0 or length % 64 == 0 for length in weight.shape)
-            if self.transpose_x or not self.transpose_weight or size or m > 96 or not aligned:
-                yield "a packed antiquant_scale needs a transposed weight in multiples of 64, no groups and m <= 96"
-
-    def infer(self, *operands: Any) -> TensorType:
-        x, weight, antiquant_scale = operands[:3]
-        antiquant_offset, quant_scale, quant_offset, bias = map(given, operands[3:])
-        require_float("x", x)
-        require_rank("weight", weight, 2)
-        if weight.dtype is d.INT32:
-            weight = TensorType(INT4, (weight.shape[0], sizes.times(weight.shape[1], packing.NIBBLES)))
-        a, (k, n) = matrix_shape("x", x, self.transpose_x), matrix_shape("weight", weight, self.transpose_weight)
-        require_inner(f"x {x}", f"weight {weight}", a[-1], k)
-        for name, factor in (("antiquant_scale", antiquant_scale), ("antiquant_offset", antiquant_offset)):
-            if factor is not None and (size := self.antiquant_group_size) and factor.shape != (-1,):
-                shape = (-1 if k < 0 else -(-k // size), n)
-                require_shape(name, factor, shape[::-1] if self.transpose_weight else shape, f"groups of {size}")
-            else:
-                require_one_or(name, factor, n, "columns")
-        for name, factor in (("quant_scale", quant_scale), ("quant_offset", quant_offset), ("bias", bias)):
-            require_one_or(name, factor, n, "columns")
-        (dtype,) = self.result_dtypes(*operands)
-        if (dtype is d.INT8) != (quant_scale is not None) or (quant_offset is not None and quant_scale is None):
-            raise OperatorError("quant_scale, any quant_offset and an int8 result go together; give all or none")
-        return TensorType(dtype, (*a[:-1], n))
-
-    def work(self, load: Load, x: TensorType, *_: object) -> Work:
-        return matrix_product(x, self.results[0].shape[-1])
-
-    def index_rule(self, x: TensorType, weight: TensorType, *factors: Any) -> IndexRule | None:
-        scale, offset, quant_scale, quant_offset, bias = map(given, factors)
-        size, k, flipped = self.antiquant_group_size, x.shape[-2 if self.transpose_x else -1], self.transpose_weight
-        if size and any(factor is not None and factor.rank != 2 for factor in (scale, offset)):
-            return None
-        has_blocks = size > 0 and k > 0 and k % size == 0
-        inner, columns, known = "(b k)" if has_blocks else "k", "n", {"k": size} if has_blocks else {}
-        stored = [columns, inner] if flipped else [inner, columns]
-        if weight.dtype is d.INT32:
-            if flipped and size and (not has_blocks or size % packing.NIBBLES):
-                return None
-            if flipped:
-                inner, known = f"({inner.strip('()')} p)", {"k": size // packing.NIBBLES} if has_blocks else {}
-            else:
-                columns = "(n p)"
-            known["p"] = packing.NIBBLES
-        inputs = {"x": f"... {inner} m" if self.transpose_x else f"... m {inner}", "weight": " ".join(stored)}
-        inputs |= _vectors(columns, quant_scale=quant_scale, quant_offset=quant_offset, bias=bias)
-        if size:
-            blocks = "b" if has_blocks else "_"
-            spelt = f"{columns} {blocks}" if flipped else f"{blocks} {columns}"
-            inputs |= {"antiquant_scale": spelt} | ({"antiquant_offset": spelt} if offset else {})
-        else:
-            inputs |= _vectors(columns, antiquant_scale=scale, antiquant_offset=offset)
-        outputs = {"y": f"... m {columns}"}
-        if quant_scale is not None:
-            return IndexRule(inputs, outputs, known, whole="p")
-        summed = {"b": "sum"} if size else {"k": "sum"}
-        return IndexRule(inputs, outputs, known, whole="p", reduced=summed, linear=["x"], added=["bias"])
-
-    def decompose(self, parts: Expansion, x: Value, weight: Value, *factors: Any) -> Value | None:
-        scale, offset, quant_scale, _, bias = (factor if factor and given(factor.type) else None for factor in factors)
-        size, shape, flipped = self.antiquant_group_size, weight.type.shape, self.transpose_weight
-        if quant_scale or not scale or scale.type.dtype not in WIDE_FLOATS:
-            return None
-        if weight.type.dtype is d.INT32:
-            if min(shape) < 1:
-                return None
-            shape = (shape[0], shape[1] * packing.NIBBLES)
-            weight = parts.call("Reshape", parts.call("Bitcast", weight, type=INT4), list(shape))
-        if size and (min(shape) < 1 or shape[flipped] % size):
-            return None
-        laid: Shape
-        if not size:
-            w, laid = steps.cast(parts, weight), (-1, 1) if flipped else (-1,)
-        elif flipped:
-            w, laid = steps.shaped(parts, weight, shape[0], -1, size), (shape[0], -1, 1)
-        else:
-            w, laid = steps.shaped(parts, weight, -1, size, shape[1]), (-1, 1, shape[1])
-        w = steps.apply(parts, "Add", w, offset and steps.shaped(parts, offset, *laid))
-        w = steps.apply(parts, "Mul", w, steps.shaped(parts, scale, *laid))
-        operands = steps.cast(parts, x), steps.shaped(parts, w, *shape) if size else w
-        y = parts.call("BatchMatMulV2", *operands, adj_x1=self.transpose_x, adj_x2=flipped)
-        y = steps.apply(parts, "Add", y, bias and steps.shaped(parts, bias, -1))
-        return steps.cast(parts, y, x.type.dtype if self.dtype == -1 else DataType(self.dtype))
-
-    def compute(self, on: Any, *operands: Tensor) -> Tensor:
-        x, weight, antiquant_scale = operands[:3]
-        antiquant_offset, quant_scale, quant_offset, bias = map(given, operands[3:])
-        weight = on.transposed(on.nibbles(weight) if dtype_of(weight) is d.INT32 else weight, self.transpose_weight)
-
-        def spread(factor: Tensor) -> Tensor:
-            if not self.antiquant_group_size:
-                return on.reshape(factor, [-1])
-            return on.repeat(on.transposed(factor, self.transpose_weight), self.antiquant_group_size, weight)
-
-        weight = dequantised(on, weight, antiquant_scale, antiquant_offset, spread)
-        y = on.product(on.transposed(x, self.transpose_x), weight)
-        if bias is not None:
-            y = y + on.reshape(on.real(bias), [-1])
-        if quant_scale is None:
-            return y
-        y = y * on.reshape(on.scale(quant_scale), [-1])
-        return requantised(on, y, _flat(on, on.offset(quant_scale, quant_offset)))

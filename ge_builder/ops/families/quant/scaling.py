@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ge_builder.error import OperatorError, ShapeError, UnsupportedError
-from ge_builder.ir import Attr, DataType, Proto, Shape, TensorType, Value
+from ge_builder.ir import Attr, DataType, Proto, TensorType, Value
 from ge_builder.ir.dtypes import COMPUTABLE, FLOATING
 from ge_builder.ops import declare as d
 from ge_builder.ops.base import Op
@@ -25,9 +25,9 @@ from ge_builder.ops.families.quant.arithmetic import (
 )
 from ge_builder.ops.families.quant.checks import output_dtype
 from ge_builder.ops.families.quant.limits import odd_int4, quantised_output, unlisted_output
-from ge_builder.ops.indexing.rule import IndexRule, axes, elementwise
+from ge_builder.ops.families.quant.per_axis import laid_along, laid_in_parts, require_along, rule_along
+from ge_builder.ops.indexing.rule import IndexRule, elementwise
 from ge_builder.ops.inference.rules import (
-    axis_of,
     broadcasts_to,
     differ,
     dtype_attr,
@@ -143,55 +143,19 @@ class AscendQuantV2(_Quant):
     spelling = staticmethod(str.lower)
 
     def infer(self, x: TensorType, scale: TensorType, offset: TensorType | None) -> TensorType:
-        _require_along(x, self.axis, scale=scale, offset=offset)
+        require_along(x, self.axis, scale=scale, offset=offset)
         return self.typed(x)
 
     def index_rule(self, *operands: Any) -> IndexRule:
-        return _rule_along(self, self.axis, *operands)
+        return rule_along(self, self.axis, *operands)
 
     def decompose(self, parts: Expansion, x: Value, scale: Value, offset: Value | None) -> Any:
-        return self.decompose_scaled(parts, x, *(_laid(parts, factor, x, self.axis) for factor in (scale, offset)))
+        return self.decompose_scaled(
+            parts, x, *(laid_in_parts(parts, factor, x, self.axis) for factor in (scale, offset))
+        )
 
     def compute(self, on: Any, x: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
-        return self.scaled(on, x, *(_along(on, factor, x, self.axis) for factor in (scale, offset)))
-
-
-def _aligned(shape: Shape, rank: int, axis: int) -> Shape:
-    """The shape in which a vector of factors lies along `axis` of a tensor of `rank` axes."""
-    if len(shape) != 1:
-        return shape
-    if shape[0] == 1 or not rank:
-        return () if shape[0] in (1, -1) else shape
-    return (*shape, *(1,) * (rank - 1 - axis_of(axis, rank)))
-
-
-def _along(on: Any, factor: Tensor | None, x: Tensor, axis: int) -> Tensor:
-    if factor is None:
-        return None
-    real = on.real(factor)
-    return on.reshape(real, _aligned(factor.shape, len(x.shape), axis)) if len(factor.shape) == 1 else real
-
-
-def _laid(parts: Expansion, factor: Value | None, x: Value, axis: int) -> Any:
-    """`_along` in a decomposition."""
-    if factor is None or factor.type.rank != 1:
-        return factor
-    return steps.shaped(parts, factor, *map(int, _aligned(factor.type.shape, x.type.rank, axis)))
-
-
-def _rule_along(op: Op, axis: int, x: TensorType, *factors: TensorType | None) -> IndexRule:
-    inputs = {"x": axes(x.rank)}
-    for port, factor in zip(op.proto.inputs[1:], factors, strict=True):
-        if factor is not None and factor.size != 1 and x.rank:
-            along = [axis % x.rank] if factor.rank == 1 else range(x.rank - factor.rank, x.rank)
-            inputs[port.name] = " ".join(f"a{k}" for k in along)
-    return IndexRule(inputs, {"y": axes(x.rank)})
-
-
-def _require_along(x: TensorType, axis: int, **factors: TensorType | None) -> None:
-    for name, factor in factors.items():
-        if factor is not None and not broadcasts_to(_aligned(factor.shape, x.rank, axis), x.shape):
-            raise ShapeError(f"{name} {factor} must hold one number, or one for each along axis {axis} of x {x}")
+        return self.scaled(on, x, *(laid_along(on, factor, x, self.axis) for factor in (scale, offset)))
 
 
 class Quantize(Formula):
@@ -229,18 +193,18 @@ class Quantize(Formula):
 
     def infer(self, x: TensorType, scales: TensorType, zero_points: TensorType | None) -> TensorType:
         require_float("x", x)
-        _require_along(x, self._axis(x), scales=scales, zero_points=zero_points)
+        require_along(x, self._axis(x), scales=scales, zero_points=zero_points)
         return TensorType(_TORCH_DTYPES[self.dtype], x.shape)
 
     def index_rule(self, x: TensorType, *factors: Any) -> IndexRule:
-        return _rule_along(self, self._axis(x), x, *factors)
+        return rule_along(self, self._axis(x), x, *factors)
 
     def decompose(self, parts: Expansion, x: Value, scales: Value, zero_points: Value | None) -> Value | None:
         if (dtype := _TORCH_DTYPES[self.dtype]) not in QUANTISED:
             return None
-        t = steps.apply(parts, "RealDiv", steps.cast(parts, x), _laid(parts, scales, x, self._axis(x.type)))
+        t = steps.apply(parts, "RealDiv", steps.cast(parts, x), laid_in_parts(parts, scales, x, self._axis(x.type)))
         return steps.quantised(
-            parts, steps.apply(parts, "Add", t, _laid(parts, zero_points, x, self._axis(x.type))), dtype
+            parts, steps.apply(parts, "Add", t, laid_in_parts(parts, zero_points, x, self._axis(x.type))), dtype
         )
 
     def kernel(self, *operands: Any) -> Any:
@@ -252,9 +216,9 @@ class Quantize(Formula):
         return emit_converted(onnx, onnx.Round(y), d.INT32) if self.results[0].dtype is d.INT32 else y
 
     def compute(self, on: Any, x: Tensor, scales: Tensor, zero_points: Tensor | None) -> Tensor:
-        t = on.real(x) / _along(on, scales, x, self._axis(x))
+        t = on.real(x) / laid_along(on, scales, x, self._axis(x))
         if zero_points is not None:
-            t = t + _along(on, zero_points, x, self._axis(x))
+            t = t + laid_along(on, zero_points, x, self._axis(x))
         return on.quantised(t, self.results[0].dtype)
 
 
@@ -331,7 +295,7 @@ class AscendAntiQuantV2(Formula):
         return -2 if lies_across and differ(scale.shape[0], x.shape[-1]) else -1
 
     def infer(self, x: TensorType, scale: TensorType, offset: TensorType | None) -> TensorType:
-        _require_along(x, self._axis(x, scale), scale=scale, offset=offset)
+        require_along(x, self._axis(x, scale), scale=scale, offset=offset)
         return TensorType(DataType(self.dst_type), x.shape)
 
     def _is_axis_known(self, x: Tensor, scale: Tensor) -> bool:
@@ -340,7 +304,7 @@ class AscendAntiQuantV2(Formula):
     def index_rule(self, x: TensorType, scale: TensorType, offset: TensorType | None) -> IndexRule | None:
         if not self._is_axis_known(x, scale):
             return None
-        rule = _rule_along(self, self._axis(x, scale), x, scale, offset)
+        rule = rule_along(self, self._axis(x, scale), x, scale, offset)
         if self._axis(x, scale) == -2:  # a square part would take the vector along its last axis
             rule.whole = f"a{x.rank - 2} a{x.rank - 1}"
         return rule
@@ -349,7 +313,7 @@ class AscendAntiQuantV2(Formula):
         if not self._is_axis_known(x.type, scale.type):
             return None
         axis = self._axis(x.type, scale.type)
-        return _dequantised(self, parts, x, _laid(parts, scale, x, axis), _laid(parts, offset, x, axis))
+        return _dequantised(self, parts, x, laid_in_parts(parts, scale, x, axis), laid_in_parts(parts, offset, x, axis))
 
     def lower(self, onnx: Emitter, *operands: Any) -> Any:
         if not self._is_axis_known(*operands[:2]):
@@ -357,7 +321,7 @@ class AscendAntiQuantV2(Formula):
         return super().lower(onnx, *operands)
 
     def compute(self, on: Any, x: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
-        scale, offset = (_along(on, factor, x, self._axis(x, scale)) for factor in (scale, offset))
+        scale, offset = (laid_along(on, factor, x, self._axis(x, scale)) for factor in (scale, offset))
         y = (on.real(x) if offset is None else on.real(x) + offset) * scale
         return y * scale if self.sqrt_mode else y
 

@@ -1,79 +1,10 @@
-"""Hand-written shardings, right and wrong, in plain ES calls.
-
-Each is a function of a `Rank`, which is the one-rank graph when its size is 1. `m` names the mistake to make. The line
-that a refutation must name carries the comment `# blame: NAME`.
-"""
-
-import zlib
+"""Shardings of products, attention, tables and norms, and of the sequence, the batch and the layers."""
 
 import numpy as np
 
-from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.graph import DataType
-
-WORLD = "hccl_world_group"
-T, H, F, V, HEADS, D = 12, 24, 48, 50, 12, 4
-SHARDINGS = {}
-
-
-class Rank:
-    def __init__(self, rank, size, m="", dtype=np.float32):
-        self.r, self.n, self.m, self.dtype = rank, size, m if size > 1 else "", dtype
-        self.b = GraphBuilder(f"rank{rank}")
-        self.one = size == 1
-        self._inputs = 0
-
-    def input(self, *shape, dtype=None):
-        self._inputs += 1
-        return self.b.create_input(self._inputs - 1, data_type=dtype or self.dtype, shape=list(shape))
-
-    def w(self, name, *shape):
-        rng = np.random.default_rng(zlib.crc32(name.encode()))
-        return (rng.standard_normal(shape) / np.sqrt(shape[0] if len(shape) > 1 else 1)).astype(self.dtype)
-
-    def k(self, number):
-        return self.dtype(number)
-
-    def span(self, size, unit=1, rank=None):
-        edges = [size // self.n * k + min(k, size % self.n) for k in range(self.n + 1)]
-        rank = self.r if rank is None else rank % self.n
-        return slice(edges[rank] * unit, edges[rank + 1] * unit)
-
-    def sum(self, x, reduction="sum", group=WORLD):
-        return x if self.one else ge.HcomAllReduce(x, reduction=reduction, group=group)
-
-    def gather(self, x):
-        return x if self.one else ge.HcomAllGather(x, rank_size=self.n, group=WORLD)
-
-    def scatter(self, x):
-        return x if self.one else ge.HcomReduceScatter(x, reduction="sum", rank_size=self.n, group=WORLD)
-
-
-def sharding(*mistakes, sizes=(2, 3, 4), **options):
-    """`mistakes` are "name: kind". `options` go to `prove`; a function of the size stands for its value."""
-
-    def register(function):
-        SHARDINGS[function.__name__] = function, dict(x.split(": ") for x in mistakes), sizes, options
-        return function
-
-    return register
-
-
-def graphs(name, size, mistake="", dtype=np.float32):
-    """The one-rank graph, the ranks' graphs and the options."""
-    function, _, _, options = SHARDINGS[name]
-
-    def build(rank, size):
-        p = Rank(rank, size, mistake, dtype)
-        outputs = function(p)
-        return p.b.build_and_reset(outputs if isinstance(outputs, list) else [outputs])
-
-    return (
-        build(0, 1),
-        [build(r, size) for r in range(size)],
-        {k: x(size) if callable(x) else x for k, x in options.items()},
-    )
+from tests.support.shardings.ranks import GRID, HEADS, WORLD, D, F, H, T, V, int8, sharding
 
 
 def norm(p, x):
@@ -312,35 +243,11 @@ def two_sums_at_once(p):
     return ge.Sigmoid(a) * b
 
 
-@sharding("shared: counted on every rank")
-def experts_by_all_reduce(p):
-    x, experts = p.input(T, H), 12
-    gates = ge.SoftmaxV2(x @ p.w("router", H, experts), axes=[-1])
-    up, down, own = p.w("up", experts, H, 8), p.w("down", experts, 8, H), p.span(experts)
-    shared = ge.Relu(x @ p.w("shared", H, H))
-    if p.one:
-        return sum((ge.Relu(x @ up[e]) @ down[e] * gates[:, e : e + 1] for e in range(experts)), shared)
-    y = ge.ReduceSum(ge.Relu(x[None] @ up[own]) @ down[own] * ge.Transpose(gates[:, own], [1, 0])[..., None], [0])
-    return p.sum(y + shared) if p.m else p.sum(y) + shared  # blame: shared
-
-
 @sharding()
 def gate_on_a_partial_sum(p):
     x, own = p.input(T, H), p.span(F)
     y = ge.Relu(x @ p.w("up", H, F)[:, own]) @ p.w("down", F, H)[own]
     return p.sum(y * ge.Sigmoid(x @ p.w("gate", H, 1)) @ p.w("after", H, H))
-
-
-@sharding(sharded={0: 0})
-def experts_by_all_to_all(p):
-    """Token t goes to expert t % 12, so the counts are fixed."""
-    x, w, local = p.input(24 * 12 // p.n, H), p.w("experts", 12, H, H), 12 // p.n
-    sent = ge.Transpose(ge.Reshape(x, [-1, 12, H]), [1, 0, 2])
-    if p.one:
-        return ge.Reshape(ge.Transpose(ge.Tanh(sent @ w), [1, 0, 2]), [-1, H])
-    got = ge.Reshape(ge.HcomAllToAll(sent, group=WORLD), [p.n, local, -1, H])
-    back = ge.HcomAllToAll(ge.Tanh(got @ w[p.span(12)]), group=WORLD)
-    return ge.Reshape(ge.Transpose(ge.Reshape(back, [12, -1, H]), [1, 0, 2]), [-1, H])
 
 
 @sharding()
@@ -352,10 +259,6 @@ def fused_collectives(p):
     h = ge.Relu(ge.AllGatherMatmul(x, up, group=WORLD, rank_size=p.n).y)
     y = ge.MatmulReduceScatter(h, down, group=WORLD, rank_size=p.n)
     return ge.MatmulAllReduce(ge.Relu(ge.AllGatherMatmul(y, up, group=WORLD).y), last, group=WORLD)
-
-
-def int8(name, *shape):
-    return np.random.default_rng(zlib.crc32(name.encode())).integers(-127, 128, shape, np.int8)
 
 
 @sharding("scales: wrong offset")
@@ -392,9 +295,6 @@ def pipeline(p):
     return []
 
 
-GRID = {"tp0": [0, 1], "tp1": [2, 3], "dp0": [0, 2], "dp1": [1, 3]}
-
-
 @sharding("data: wrong group", sizes=(4,), groups=GRID, sharded={0: 0})
 def sub_groups(p):
     own = slice(0, F) if p.one else slice(p.r % 2 * F // 2, (p.r % 2 + 1) * F // 2)
@@ -421,83 +321,3 @@ def cache(p):
         q, [k], [v], actual_seq_lengths=start + 1, num_heads=heads, num_key_value_heads=heads, input_layout="BNSD"
     )
     return p.sum(ge.Reshape(y, [1, -1]) @ p.w("o", HEADS * D, H)[own])
-
-
-EXPERTS = 12
-
-
-def routed(p, x):
-    gates, ids, *_ = ge.MoeGatingTopKSoftmax(x @ p.w("router", H, EXPERTS), k=2)
-    return gates, ids
-
-
-def grouped(p, rows, counts, own=slice(None)):
-    def product(x, weight):
-        options = {"split_item": 3, "group_type": 0, "group_list_type": 1}
-        return ge.GroupedMatmul([x], [weight[own]], [], [], [], [], [], counts, None, y_num=1, **options)[0]
-
-    return product(ge.SwiGlu(product(rows, p.w("up", EXPERTS, H, 16))), p.w("down", EXPERTS, 8, H))
-
-
-def sorted_rows(x, ids, experts=EXPERTS):
-    rows, back, counts, _ = ge.MoeInitRoutingV2(x, ids, expert_num=experts, expert_tokens_count_or_cumsum_flag=2)
-    return rows, back, ge.Cast(counts, dst_type=DataType.DT_INT64)
-
-
-def finalized(rows, back, gates):
-    return ge.MoeFinalizeRoutingV2(rows, back, scales=gates, drop_pad_mode=2)  # blame: experts unreduced
-
-
-def exchange(rows, sent, received):
-    vectors = [x for counts in (sent * H, received * H) for x in (counts, ge.Cumsum(counts, 0, exclusive=True))]
-    return ge.Reshape(ge.HcomAllToAllV(rows, *vectors, group=WORLD), [-1, H])
-
-
-@sharding("experts: wrong offset", sharded={0: 0})
-def routed_by_all_to_all(p):
-    x = p.input(T // p.n, H)
-    gates, ids = routed(p, x)
-    rows, back, counts = sorted_rows(x, ids)
-    if p.one:
-        return finalized(grouped(p, rows, counts), back, gates)
-    counts = ge.Reshape(counts, [p.n, -1])
-    arriving = ge.HcomAllToAll(counts, group=WORLD)
-    sent, received = ge.ReduceSum(counts, [1]), ge.ReduceSum(arriving, [1])
-    rows, _, _, counts = ge.MoeReRouting(exchange(rows, sent, received), arriving)
-    rows = grouped(p, rows, counts, p.span(EXPERTS, rank=0 if p.m else None))
-    rows = ge.MoeReRouting(rows, ge.Transpose(arriving, [1, 0]))[0]
-    return finalized(exchange(rows, received, sent), back, gates)
-
-
-@sharding("unreduced: missing reduction")
-def routed_to_a_range_of_experts(p):
-    x, own = p.input(T, H), p.span(EXPERTS)
-    gates, ids = routed(p, x)
-    options = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "expert_num": EXPERTS}
-    rows, back, counts, _ = ge.MoeInitRoutingV3(x, ids, active_expert_range=[own.start, own.stop], **options)
-    y = finalized(grouped(p, rows, counts, own), back, gates)
-    return y if p.m else p.sum(y)
-
-
-@sharding()
-def routed_with_masked_gates(p):
-    x, own = p.input(T, H), p.span(EXPERTS)
-    gates, ids = routed(p, x)
-    if not p.one:
-        local = ge.ClipByValue(ids - np.int32(own.start), np.int32(0), np.int32(EXPERTS // p.n - 1))
-        gates, ids = gates * ge.Cast(ge.Equal(local, ids - np.int32(own.start)), dst_type=gates.dtype), local
-    rows, back, counts = sorted_rows(x, ids, EXPERTS // p.n)
-    return p.sum(finalized(grouped(p, rows, counts, own), back, gates))
-
-
-@sharding(sharded={0: 0})
-def routed_by_dispatch_and_combine(p):
-    x = p.input(T // p.n, H)
-    gates, ids = routed(p, x)
-    if p.one:
-        rows, back, counts = sorted_rows(x, ids)
-        return finalized(grouped(p, rows, counts), back, gates)
-    layout = {"group_ep": WORLD, "ep_world_size": p.n, "ep_rank_id": p.r, "moe_expert_num": EXPERTS}
-    rows, _, index, counts, ends, *_ = ge.MoeDistributeDispatchV2(x, ids, **layout)
-    rows = grouped(p, rows, counts, p.span(EXPERTS))
-    return ge.MoeDistributeCombineV2(rows, ids, index, ends, ge.Cast(gates, dst_type=DataType.DT_FLOAT), **layout)
