@@ -27,7 +27,7 @@ from ge_builder.analysis.proof.terms import (
 )
 from ge_builder.ir import Array
 
-SUM, MAX, MIN, EXP, INDICES = ("sum",), ("max",), ("min",), ("Exp",), ("indices",)
+SUM, MAX, MIN, EXP, LOG, INDICES = ("sum",), ("max",), ("min",), ("Exp",), ("Log",), ("indices",)
 _MOST_FACTORS = 10
 _MOST_EXPANDED = 48
 """The most kinds of product that multiplying out may give. Past it, a sum stays one factor."""
@@ -162,6 +162,12 @@ class Algebra:
             return self.function(EXP, [self.sealed(terms, digits)], digits)
         result = constant(1.0, digits)
         for family in families(terms):
+            first = family.terms[0]
+            is_log = [(atom.key, power) for atom, power in first.factors] == [(LOG, 1)] and len(family.terms) == 1
+            if is_log and not first.sums and abs(first.coefficient) == 1:
+                (inner,) = unfolded(first)
+                result = self.times(result, self.power(inner, first.coefficient, digits))
+                continue
             sign = math.copysign(1, family.weights[0].coefficient)
             (term,) = self.function(EXP, [tuple(x.scaled(sign) for x in family.terms)], digits)
             result = self.times(result, (term._replace(factors=((term.factors[0][0], sign),)),))
@@ -177,7 +183,7 @@ class Algebra:
                 (argument,) = unfolded(term.with_factors([k]))
                 exponents += [x.scaled(term.factors[k][1]) for x in argument]
             terms = (term.with_factors([k for k in range(len(term.factors)) if k not in powers]),)
-        return self.add([*exponents, *(() if number_in(terms) == 1 else self.function(("Log",), [terms], digits))])
+        return self.add([*exponents, *(() if number_in(terms) == 1 else self.function(LOG, [terms], digits))])
 
     def member(self, kind: Hashable, terms: Terms, digits: int) -> Terms:
         """A value as the members of a set of which the maximum or the minimum is taken."""
