@@ -40,8 +40,11 @@ from ge_builder.analysis.proof.trails import (
 )
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir import Node
+from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ops.indexing.factors import Role
 from ge_builder.ops.registry import op_for
+
+_VAGUE = (Mistake.OTHER, Mistake.WRONG_OFFSET, Mistake.WRONG_AXIS)
 
 
 class Blame(NamedTuple):
@@ -54,6 +57,11 @@ class Blame(NamedTuple):
     """How many values the ranks had made by the time that something was wrong: later is nearer to the truth."""
     noticed: Held
     """The value in which it showed."""
+
+    @property
+    def may_cancel(self) -> bool:
+        """Whether it showed in a rank's own maximum, which a more thorough attempt may see drop out again."""
+        return self.noticed.is_plain and _is_own_extreme(self.noticed)
 
 
 class Examiner:
@@ -97,6 +105,8 @@ class Examiner:
     def _in_the_light_of(self, bad: Sequence[Held], first: Held, found: Finding) -> Finding:
         """Some nodes are wrong only by what comes, or fails to come, after them."""
         held, mistake, _ = found
+        if mistake in _VAGUE and (scaled_back := _after_own_quantisation(first, bad)):
+            return scaled_back
         if mistake is Mistake.PADDING:
             return self._layouts.kept_padding(held) or padding_let_in(held, bad, self._is_junk) or found
         if mistake in (Mistake.NONLINEAR_ON_PARTIAL, Mistake.MISSING_REDUCTION) and first.tensor.foreign:
@@ -108,7 +118,7 @@ class Examiner:
                 return held, Mistake.MISSING_REDUCTION, text
         if mistake is Mistake.WRONG_OFFSET and (in_indices := self._masks.explain(held, bad)):
             return in_indices
-        if mistake in (Mistake.OTHER, Mistake.WRONG_OFFSET, Mistake.WRONG_AXIS):
+        if mistake in _VAGUE:
             return self._after_local_extreme(first, bad) or found
         return found
 
@@ -183,11 +193,14 @@ class Examiner:
     @staticmethod
     def _after_local_extreme(first: Held, bad: Sequence[Held]) -> Finding | None:
         """The maximum of a rank's part is right so far; what is done with it is wrong."""
-        kinds = {atom.key for atom in atoms_of(first) if atom.foreign}
-        if first.group or len(first.sources) != 1 or not kinds or not kinds <= {MAX, MIN}:
+        if not _is_own_extreme(first):
             return None
+        kinds = {atom.key for atom in atoms_of(first) if atom.foreign}
         users = (x for x in bad if x.order > first.order and x.rank == first.rank and not any(moves_before(x)))
         user, (kind,) = min(users, key=lambda x: x.order, default=first), kinds.pop()
+        if user.at is first.at and not first.at.op_type.startswith("Reduce"):
+            text = "takes its statistics over other elements than the one-rank graph does."
+            return first, Mistake.WRONG_AXIS, f"{text} Check its axis, and that the rank has all of it."
         if user.group and user.group[0] != kind:
             return user, Mistake.WRONG_REDUCTION, f'takes the {user.group[0]} of the ranks\' own {kind}. Use "{kind}".'
         if user.group:
@@ -224,6 +237,29 @@ class Examiner:
         text = f"makes {wrong.what} {wrong.held.type}, and on one rank it is {wrong.reference.type}."
         fix = "Gather it along the right axis, or say with sharded= that the ranks hold parts of it."
         return last_step(wrong.held), Mistake.WRONG_AXIS, f"{text} {fix}"
+
+
+def _is_own_extreme(held: Held) -> bool:
+    kinds = {atom.key for atom in atoms_of(held) if atom.foreign}
+    return not held.group and len(held.sources) == 1 and bool(kinds) and kinds <= {MAX, MIN}
+
+
+def _after_own_quantisation(first: Held, bad: Sequence[Held]) -> Finding | None:
+    """A rank may quantise its part with a scale of its own. What fails to scale that back is wrong."""
+    if not (first.at.op_type.startswith("DynamicQuant") and first.tensor.foreign and first.call):
+        return None
+    later = [x for x in onward(first, bad, lambda _: True) if x.at is not first.at]
+    if (product := next(filter(multiplies, later), None)) is None:
+        return None
+    if first.call.name == first.at.op_type:  # only its steps show whether the scale drops out
+        return first, Mistake.OTHER, "quantises other values than the one-rank graph does."
+    is_scaled = product.at.outputs[0].type.dtype in FLOATING
+    shared = next((x for x in later if x.group and (x.order < product.order or not is_scaled)), None)
+    if shared is not None:
+        text = f"combines what the ranks made at {first.at.label} with scales of their own. Scale it back first."
+        return shared, Mistake.WRONG_REDUCTION, text
+    text = f"takes what {first.at.label} quantised, and the result is not scaled back by that node's scale."
+    return product, Mistake.WRONG_SCALE, f"{text} Check the per-token scale."
 
 
 def _reads_padding(held: Held) -> bool:

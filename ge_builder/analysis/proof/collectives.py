@@ -7,14 +7,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ge_builder.analysis.proof.atoms import UNSPECIFIED, Leaf
+from ge_builder.analysis.proof.algebra import SUM, Depth
+from ge_builder.analysis.proof.atoms import UNSPECIFIED, Leaf, unfolded
 from ge_builder.analysis.proof.calls import shape_of
-from ge_builder.analysis.proof.frames import same, total, zeros
+from ge_builder.analysis.proof.frames import mapped, same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, is_sum
 from ge_builder.analysis.proof.routed_collectives import exchanged, reduced
 from ge_builder.analysis.proof.segments import Rows
 from ge_builder.analysis.proof.tensors import Tensor, count, divided, joined, narrowed, whole
-from ge_builder.analysis.proof.terms import Term, Unsupported
+from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, product, simplified
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir import Node, TensorType
 from ge_builder.ir.polynomial import Number, Undecidable, exact_quotient
@@ -89,7 +90,7 @@ class Collectives:
         if op.method == "all_reduce":
             combine = total if op.reduction == "sum" else functools.partial(self._laws.reduce, op.reduction)
             results = [reduced(sent, combine)] * len(sides)
-        elif op.method == "all_to_all_v":
+        elif op.method in ("all_to_all_v", "all_to_all_vc"):
             results = [exchanged(sent, [side.operands[1:] for side in sides], k) for k in range(len(sides))]
         else:
             raise Unsupported("it is no all-reduce or all-to-all, and takes rows that are sorted by expert")
@@ -147,6 +148,8 @@ class Collectives:
         plain = total([x.tensor for x in data])
         if not plain.foreign:
             return plain, list(data)
+        if self._laws.algebra.depth is Depth.MULTIPLIED_OUT and not (opened := mapped(plain, _opened)).foreign:
+            return opened, list(data)
         addends: list[Held] = []
         alike: dict[object, list[Held]] = {}
         pending = list(reversed(data))
@@ -191,6 +194,19 @@ class Collectives:
         held = Held(side.rank, side.at, y, tensor, parts, slot=slot)
         held.group = "", side.op.group, len(sides)
         return held
+
+
+def _opened(terms: Terms) -> Terms:
+    """With each factor that stands for a rank's own sum multiplied out, so that the ranks' sums join."""
+    found: list[Term] = []
+    for term in terms:
+        own = [k for k, (atom, power) in enumerate(term.factors) if atom.foreign and (atom.key, power) == (SUM, 1)]
+        if len(own) != 1 or term.sums or term.factors[own[0]][0].hull is None:
+            found.append(term)
+        else:
+            rest = term.with_factors([k for k in range(len(term.factors)) if k not in own])
+            found += [product(rest, x) for x in unfolded(term.with_factors(own))[0]]
+    return simplified(found)
 
 
 def _is_unspecified(tensor: Tensor) -> bool:

@@ -149,7 +149,7 @@ class _Search:
         self._dtype, self._array = array.dtype, _comparable(array)
         self._entries = list(entries)
         exact = rounding(array.dtype) == 0
-        self._least = 1 if 0 < rounding(array.dtype) < 1e-6 else min(8 if exact else 3, array.size)
+        self._least = 1 if 0 < rounding(array.dtype) < 1e-6 else min(8 if exact else 3, np.count_nonzero(self._array))
         """The fewest elements whose equality is no coincidence."""
 
     def largest(self, start: tuple[int, ...], extent: tuple[int, ...]) -> list[Box]:
@@ -220,24 +220,29 @@ class _Search:
             reaches = [_line_lengths(elements, address, scale, line, strides, equal) for line in lines]
             # Along a line of equal elements several strides fit, and only the whole box tells them apart.
             tied = [[x for x, n in zip(strides, reach, strict=True) if n == max(reach)] for reach in reaches]
-            best: Box | None = None
-            for steps in itertools.islice(
-                itertools.product(*(x if max(y) > 1 else [0] for x, y in zip(tied, reaches, strict=True))), 16
-            ):
+            tried = itertools.product(*(x if max(y) > 1 else [0] for x, y in zip(tied, reaches, strict=True)))
+            boxes: list[Box] = []
+            # A symmetric table also fits transposed, which is less likely meant.
+            for steps in sorted(itertools.islice(tried, 16), key=_is_transposed):
                 extent = [max(reach) for reach in reaches]
                 while address + np.dot(np.subtract(extent, 1), steps) >= elements.size:
                     extent[int(np.argmax(np.multiply(np.subtract(extent, 1), steps)))] -= 1
                 view = as_strided(elements[address:], extent, [x * elements.itemsize for x in steps], writeable=False)
-                found = _leading(np.asarray(equal(view * scale if scaled else view, region[tuple(map(slice, extent))])))
-                if best is None or math.prod(found) > best.size:
-                    own = tuple(step * (size > 1) for step, size in zip(steps, found, strict=True))
-                    best = Box(start, found, entry, int(address), own, float(scale), error * scaled)
-                    if scaled:
-                        box = tuple(map(slice, found))
-                        best = _with_fitted_scale(best, region[box], view[box], narrowest, least)
-                if found == tuple(extent):
+                found = _leading(np.asarray(equal(view * scale if scaled else view, region[_slices(extent)])))
+                own = tuple(step * (size > 1) for step, size in zip(steps, found, strict=True))
+                box, inside = Box(start, found, entry, int(address), own, float(scale), error * scaled), _slices(found)
+                boxes.append(_with_fitted_scale(box, region[inside], view[inside], narrowest, least) if scaled else box)
+                if sum(x.extent == tuple(extent) for x in boxes) == 2:
                     break
-            yield from filter(None, [best])
+            yield from [box for box in dict.fromkeys(boxes) if box.size == max(x.size for x in boxes)][:2]
+
+
+def _slices(extent: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(map(slice, extent))
+
+
+def _is_transposed(strides: Sequence[int]) -> bool:
+    return any(a <= b for a, b in itertools.pairwise(filter(None, strides)))
 
 
 def _with_fitted_scale(box: Box, own: Array, whole: Array, error: float, least: float) -> Box:

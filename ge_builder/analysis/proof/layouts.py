@@ -135,11 +135,12 @@ class Layouts:
         twin = next((b for a, b in pairs if a.type == b.type and same(a.tensor, b.tensor)), None)
         if twin is None:
             return None
-        if held.group[2] < self._ranks:
+        if held.group[2] < self._ranks and not self._peers.agree(twin):
             text = f"gathers over {group_words(held)}, whose ranks hold the same part."
             return held, Mistake.WRONG_GROUP, f"{text} Use the group of the ranks that hold the others."
         text = f"takes the same part on several ranks, so {held.at.label} gathers it more than once."
-        return self._first_cut(twin) or held, Mistake.WRONG_OFFSET, f"{text} Give each rank its own."
+        sent = twin.sources[0] if twin.at.op_type == "HcomReceive" else twin
+        return self._first_cut(sent) or held, Mistake.WRONG_OFFSET, f"{text} Give each rank its own."
 
     def _first_cut(self, held: Held) -> Held | None:
         """The node at which a value's operands first are a part of the one-rank graph's. A weight's is its user."""

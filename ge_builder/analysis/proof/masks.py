@@ -51,9 +51,10 @@ class Masks:
     def _wrong_step(self, near: Sequence[Held]) -> Finding | None:
         """The first shift or comparison of the indices that does not fit the rows that the rank holds."""
         gathers = [x for x in near if holds_gathered(x) and not any(map(holds_gathered, x.sources)) and x.call]
-        if len(gathers) != 1 or (span := self._rows_of(gathers[0])) is None:
+        span = self._rows_of(gathers[0]) if len(gathers) == 1 else self._experts_of(near)
+        if span is None:
             return None
-        if (table_cut := self._peers.odd_cut(gathers[0])) is not None:
+        if len(gathers) == 1 and (table_cut := self._peers.odd_cut(gathers[0])) is not None:
             return table_cut
         rows = f"this rank's rows are {span[0]}-{span[1] - 1}"
         for held in (x for x in near if x.call and len(x.tensor.blocks) == 1 and not self._is_in_reference(x)):
@@ -84,6 +85,13 @@ class Masks:
         indexed = gather.call and gather.call.found and gather.call.found.indexed
         lengths = [size for name, size in gather.call.shape(0) if name in indexed] if gather.call and indexed else []
         return cut[0] if len(cut) == 1 and lengths == [cut[0][1] - cut[0][0]] else None
+
+    def _experts_of(self, near: Sequence[Held]) -> tuple[int, int] | None:
+        """The range of experts whose weights the routed rows meet, if each rank has its own."""
+        stacks = [y for x in near if x.sorted is not None for y in x.sources[1:] if y.at.is_start and y.type.rank == 3]
+        found = [self._landmarks.located(x) for x in stacks if not self._peers.agree(x)]
+        spans = {x and x[1][0] for x in found}
+        return spans.pop() if len(spans) == 1 and len(found) == len(stacks) else None
 
     def _has_right_rows(self, held: Held) -> bool:
         blocks = held.tensor.blocks[:1]

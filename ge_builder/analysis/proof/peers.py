@@ -18,7 +18,7 @@ from ge_builder.analysis.proof.landmarks import Landmarks, by_factors, corners, 
 from ge_builder.analysis.proof.mistakes import PAIRS_WRONGLY, Finding, Mistake
 from ge_builder.analysis.proof.tensors import coalesced
 from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
-from ge_builder.analysis.proof.trails import back_from, has_kind, is_linear, kinds_of, multiplies, selects
+from ge_builder.analysis.proof.trails import back_from, has_kind, is_linear, kinds_of, moves_before, multiplies, selects
 from ge_builder.analysis.proof.values import Held
 
 _FURTHEST = 120
@@ -65,6 +65,9 @@ class Peers:
         """What the same line makes on each rank, this one too."""
         return self._lines.get(held, [held])
 
+    def values_of(self, rank: int) -> list[Held]:
+        return [held for held in self._lines if held.rank == rank]
+
     def agree(self, held: Held) -> bool:
         return all(x.type == held.type and same(x.tensor, held.tensor) for x in self.of(held))
 
@@ -75,6 +78,7 @@ class Peers:
         ]
         counts = Counter(x for trail in trails for x in trail)
         cuts = [[x for x in trail if counts[x] == 1 and self.is_cut(x)] for trail in trails]
+        cuts = [[x for x in own if not (self.agree(x) and _is_cut_again(x, own))] for own in cuts]
         worst = [max(own, key=lambda x: (self._oddity(x), -x.order)) for own in cuts if own]
         if not worst:
             return None
@@ -105,11 +109,20 @@ class Peers:
         """For a node that pairs pieces of one product: its weight, if that was cut as one range."""
         trails = [set(back_from(x, lambda y: not y.group and not multiplies(y))) for x in set(held.sources)]
         products = [{y for x in trail if selects(x) for y in _product_before(x)} for trail in trails]
-        for product in sorted(set.intersection(*products), key=lambda x: x.order) if len(products) > 1 else ():
+        shared = set.intersection(*products) if len(products) > 1 else set()
+        for product in sorted(shared or filter(self._lacks_a_piece, set().union(*products)), key=lambda x: x.order):
             for cut in (x for x in product.sources if not x.sources and self.is_cut(x) and self._runs(x) == 1):
                 text = f"reads one range of a fused weight in {cut.at.label}, so {held.at.label} pairs the wrong parts."
                 return product, Mistake.WRONG_OFFSET, f"{text} Give the rank its part of each of the fused weights."
         return None
+
+    def _lacks_a_piece(self, product: Held) -> bool:
+        """Whether the one-rank graph cuts this product in pieces, and the first rank has not the start of each."""
+        first = self.of(product)[0]
+        factors = next((x for x in by_factors(tuple(first.tensor.terms)) if x), ())
+        pieces = _boxes([x.held for x in self._landmarks.having(factors) if selects(x.held)], factors)
+        own = _boxes([first], factors)
+        return any(all(position(x.offset, [term], extent) is None for term, extent in own) for x, _ in pieces)
 
     def is_cut(self, held: Held) -> bool:
         """Whether a rank's share is chosen here: in a constant, or by a step that the one-rank graph lacks."""
@@ -120,6 +133,8 @@ class Peers:
             return held.at.op_type == "OneHot" and self._holdings.is_part(held)
         if not held.sources:
             return self._holdings.is_part(held) or self._landmarks.located(held) is None
+        if not self.agree(held) and all(map(self.agree, held.sources)) and len(self.of(held.sources[0])) > 1:
+            return True
         own, theirs = (
             sum(selects(x) and x.is_plain and kinds_of(x) == kinds_of(held) for x in values)
             for values in (self._attempt.ranks[held.rank].values.values(), self._landmarks.values)
@@ -151,6 +166,11 @@ class Peers:
         gaps = len(parts) <= _MOST_PIECES and _leaves_gaps(parts, whole)
         is_mesh = self._attempt.problem.claim.has_sub_groups
         return _Oddity(gaps, firsts != sorted(firsts) and not is_mesh, len(peers) > 1 and len(firsts) == 1)
+
+
+def _is_cut_again(cut: Held, cuts: Sequence[Held]) -> bool:
+    """Whether a rank's share is chosen later, from what this cut gives."""
+    return any(cut in move.sources for other in cuts for move in moves_before(other))
 
 
 def _product_before(held: Held) -> list[Held]:

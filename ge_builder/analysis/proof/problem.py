@@ -223,10 +223,10 @@ class Problem:
 
     @cached_property
     def used_differently(self) -> set[str]:
-        """The fused operators that a rank calls more or less often than the one-rank graph."""
+        """The fused operators that a rank calls more or less often than the one-rank graph, or along other axes."""
         fused = {name for name, kind in operators().items() if kind.decompose is not None}
-        whole, *own = (Counter(x.op_type for x in nodes if x.op_type in fused) for nodes in self.live.values())
-        return {name for counts in own for name in (counts - whole) + (whole - counts)}
+        whole, *own = (Counter(_use(x) for x in nodes if x.op_type in fused) for nodes in self.live.values())
+        return {name for counts in own for name, _ in (counts - whole) + (whole - counts)}
 
 
 def require_settled(a: Sequence[Number], b: Sequence[Number]) -> None:
@@ -234,6 +234,10 @@ def require_settled(a: Sequence[Number], b: Sequence[Number]) -> None:
     for x, y in zip(a, b, strict=True) if len(a) == len(b) else ():
         if x != y and not (isinstance(x, int) and isinstance(y, int)):
             raise Undecidable(x, y)
+
+
+def _use(node: Node) -> tuple[str, str]:
+    return node.op_type, str([node.attrs.get(name) for name in ("axes", "dim", "begin_norm_axis")])
 
 
 def _numbers_read(nodes: Sequence[Node]) -> Counter[float]:

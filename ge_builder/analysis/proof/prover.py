@@ -207,7 +207,8 @@ class _Prover:
                 return cases
             best = failure if best is None or _tells_more(failure, best) else best
             fuses_differently = way.depth is Depth.FUSED and problem.used_differently and self._nodes <= _SMALL
-            if _is_clear(best) and not fuses_differently and witness(best):
+            may_cancel = best.blame is not None and best.blame.may_cancel and self._nodes <= _SMALL
+            if _is_clear(best) and not (fuses_differently or may_cancel) and witness(best):
                 break
         assert best is not None
         ends_at_a_size = best.attempt.stuck and isinstance(best.attempt.stuck.error, Undecidable)

@@ -20,15 +20,15 @@ from ge_builder.analysis.proof.terms import Unsupported
 from ge_builder.analysis.proof.values import Held
 
 
-def exchanged(sent: Sequence[Rows], vectors: Sequence[Sequence[Held]], receiver: int) -> Rows:
-    """What an all-to-all gives a rank. `vectors` has each rank's send and receive counts and displacements."""
+def exchanged(sent: Sequence[Rows], operands: Sequence[Sequence[Held]], receiver: int) -> Rows:
+    """What an all-to-all gives a rank. `operands` has each rank's counts and displacements, or its matrix of counts."""
     width = sent[0].width
     segments: list[Segment] = []
-    counts, starts = (_lengths_of(x.tensor) for x in vectors[receiver][2:])
+    counts, starts = _vectors(operands[receiver], receiver, len(sent))[2:]
     if starts and starts != running(counts)[:-1]:
         raise Unsupported("the ranks' counts of routed rows leave gaps")
     for sender, rows in enumerate(sent):
-        length, start = (_lengths_of(x.tensor) for x in vectors[sender][:2])
+        length, start = _vectors(operands[sender], sender, len(sent))[:2]
         first = (start or running(length))[receiver]
         (block,) = cut(rows, [first, combination((1, first), (1, length[receiver]))], width)
         if rows.width != width or counts[sender] != length[receiver]:
@@ -45,6 +45,12 @@ def reduced(parts: Sequence[Rows], combine: Callable[[Sequence[Tensor]], Tensor]
     columns = zip(*(rows.segments for rows in parts), strict=True)
     segments = tuple(own[0]._replace(data=combine([x.data for x in own])) for own in columns)
     return Rows(segments, parts[0].width, all(rows.zeros_follow for rows in parts))
+
+
+def _vectors(operands: Sequence[Held], rank: int, size: int) -> list[list[Length]]:
+    """A rank's send counts and displacements, then those that it receives by. Packed blocks have no displacements."""
+    given = [_lengths_of(x.tensor) for x in operands]
+    return given if len(given) > 1 else [given[0][rank * size : (rank + 1) * size], [], given[0][rank::size], []]
 
 
 @functools.lru_cache(maxsize=512)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from ge_builder.analysis.proof.atoms import Leaf
-from ge_builder.analysis.proof.calls import Operation, shape_of, signature
+from ge_builder.analysis.proof.calls import Operation, shape_of
 from ge_builder.analysis.proof.frames import same, total, zeros
 from ge_builder.analysis.proof.laws import Laws, number_held
 from ge_builder.analysis.proof.lookups import taken
+from ge_builder.analysis.proof.routed_calls import Operands, RoutedCalls, rows_of
 from ge_builder.analysis.proof.segments import (
     MOST_SEGMENTS,
     Key,
@@ -34,27 +33,26 @@ from ge_builder.analysis.proof.segments import (
 from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count, joined, narrowed, whole
 from ge_builder.analysis.proof.terms import Term, Terms, Unsupported, constant
 from ge_builder.analysis.proof.values import Held
-from ge_builder.ir import Graph, Node, TensorType, Value, sizes
+from ge_builder.ir import DataType, Graph, Node, TensorType
+from ge_builder.ir.graph import with_ancestors
 from ge_builder.ir.polynomial import Number
 from ge_builder.ops.base import Op
-from ge_builder.ops.indexing.factors import Role
-from ge_builder.ops.indexing.rule import IndexRule
-from ge_builder.ops.inference.infer import infer_call
-from ge_builder.ops.registry import op_for
 
 Result: TypeAlias = Tensor | Sorted | None
 """None for an output that the laws say nothing of."""
-Operands: TypeAlias = Sequence[Any]
 SORTS = {"MoeInitRouting", "MoeInitRoutingV2", "MoeInitRoutingV3", "MoeTokenPermute"}
 _VIEWS = {"Reshape", "Unsqueeze", "Squeeze", "ExpandDims", "Identity", "Flatten"}
+_TAKE_COUNTS = {"GroupedMatmul", "GroupedMatmulSwigluQuantV2", "FFN"}
+_EXACT = {DataType.DT_INT32, DataType.DT_INT64, DataType.DT_FLOAT}
+"""The dtypes that count rows without rounding."""
 _COUNTS, _ENDS = 1, 0
 
 
 class Routes:
     def __init__(self, laws: Laws, calls: dict[Hashable, Operation]) -> None:
-        self._laws, self._algebra, self._calls = laws, laws.algebra, calls
+        self._laws, self._algebra, self._calls = laws, laws.algebra, RoutedCalls(laws, calls)
         self._routings: list[Routing] = []
-        self._done: dict[Hashable, Tensor] = {}
+        self._steering = functools.cache(_steering)
 
     def results(self, op: Op, operands: Sequence[Held | None], graph: Graph) -> Sequence[Result] | None:
         """The results of a call that sorts rows, takes sorted ones or adds up their counts. None for any other."""
@@ -64,12 +62,15 @@ class Routes:
         if name == "Cumsum" and operands[0] and operands[0].type.rank == 1 and _are_counts(operands[0]):
             sums = running(lengths_in(operands[0].tensor))
             return None if op.reverse else [tensor_of(sums[:-1] if op.exclusive else sums[1:])]
+        if name == "ReduceSum" and (ids := _counted(op, operands[0])) and op.node in self._steering(graph):
+            return [self._histogram(ids, op.node.outputs[0].type.size)]
         if name == "Shape" or not any(x is not None and x.sorted is not None for x in operands):
             return None
         law: Callable[[Op, Operands], Sequence[Result]] = {
             "MoeComputeExpertTokens": self._count,
             "MoeReRouting": self._regroup,
-            "GroupedMatmul": self._grouped_product,
+            "GroupedMatmul": self._calls.grouped_product,
+            "FFN": self._calls.networks,
             "MoeFinalizeRouting": self._finalize,
             "MoeFinalizeRoutingV2": self._finalize,
             "MoeTokenUnpermute": self._finalize,
@@ -85,7 +86,7 @@ class Routes:
         experts = max(getattr(op, "expert_num", 0), 0) or _experts_after(op.node, graph)
         active = range(*(getattr(op, "active_expert_range", None) or (0, experts)))
         if ids.sorted is not None:
-            rows, back, chosen = self._sort_again(op, _rows(x), _rows(ids))
+            rows, back, chosen = self._sort_again(op, rows_of(x), rows_of(ids))
         else:
             routing = self._routing(ids, experts)
             rows, back, chosen = self._sort_tokens(op, x, routing, active, operands)
@@ -139,79 +140,34 @@ class Routes:
 
     @staticmethod
     def _count(op: Op, operands: Operands) -> Sequence[Result]:
-        ids = _rows(operands[0])
+        ids = rows_of(operands[0])
         numbers = [number_held(segment.data) for segment in ids.segments]
         if None in numbers or numbers != sorted(numbers):  # type: ignore[type-var]
             raise Unsupported("its ids are not those of the sorted rows")
         upto = ([key for key, n in zip(ids.keys, numbers, strict=True) if (n or 0) <= e] for e in range(op.num_experts))
         return [tensor_of([total_length(keys) for keys in upto])]
 
+    def _histogram(self, ids: Held, experts: int) -> Tensor:
+        if ids.sorted is None:
+            atom = self._routing(ids, experts).counts
+            return tensor_of([{(atom, expert): 1} for expert in range(experts)])
+        rows = rows_of(ids)
+        routing = rows.segments[0].routing
+        is_all = rows.keys == tuple((routing.counts, expert) for expert in range(experts)) and rows.width == 1
+        if not is_all or [number_held(segment.data) for segment in rows.segments] != list(range(experts)):
+            raise Unsupported("its ids are not those of the sorted rows")
+        return tensor_of([{key: 1} for key in rows.keys])
+
     @staticmethod
     def _regroup(op: Op, operands: Operands) -> Sequence[Result]:
-        rows, (outer, inner), lengths = _rows(operands[0]), operands[1].type.shape, lengths_in(operands[1].tensor)
+        rows, (outer, inner), lengths = rows_of(operands[0]), operands[1].type.shape, lengths_in(operands[1].tensor)
         places = [place_of(rows, end) for end in running(lengths)]
         cells = [a * inner + b for b in range(inner) for a in range(outer)]
         order = Reordering(rows.keys[: places[-1]], tuple(k for x in cells for k in range(places[x], places[x + 1])))
-        moved = [x and order.applied(_first(_rows(x), places[-1])) for x in (operands[0], operands[2])]
+        moved = [x and order.applied(_first(rows_of(x), places[-1])) for x in (operands[0], operands[2])]
         totals = [combination(*((1, length) for length in lengths[b::inner])) for b in range(inner)]
         listed = tensor_of(totals if op.expert_token_num_type else running(totals)[1:])
         return *moved, order.inverse if op.idx_type else order, listed
-
-    def _grouped_product(self, op: Op, operands: Operands) -> Sequence[Result]:
-        """Each group as a call of its own, with one group of all the copies."""
-        ports = [port.name for port, _ in op.node.input_ports()]
-        if (op.group_type, op.transpose_x, ports.count("x"), len(op.node.outputs)) != (0, False, 1, 1):
-            raise Unsupported("its groups are not ranges of the rows of one x")
-        if op.group_list_type > 1 or (listed := operands[ports.index("group_list")]) is None:
-            raise Unsupported("its group_list is not one of counts")
-        rows, lengths = _rows(operands[0]), lengths_in(listed.tensor)
-        groups = cut(rows, running(lengths) if op.group_list_type else [{}, *lengths])
-        found = []
-        for g, (first, segments) in enumerate(zip(_starts(groups), groups, strict=True)):
-            for k, segment in enumerate(segments, first):
-                own = [self._of_group(op, ports, slot, x, g, len(groups), rows, k) for slot, x in enumerate(operands)]
-                found.append(segment._replace(data=self._applied(op.node, own, 0)))
-        return [Rows(tuple(found), shape_of(op.node.outputs[0].type)[-1], zeros_follow=True)]
-
-    def _of_group(
-        self, op: Op, ports: Sequence[str], slot: int, x: Held | None, g: int, groups: int, rows: Rows, k: int
-    ) -> tuple[TensorType, Tensor] | None:
-        if x is None:
-            return None
-        if x.sorted is not None:
-            return _as_copies(x, k, rows)
-        if ports[slot] == "group_list":
-            return TensorType(x.type.dtype, (1,)), zeros(1)
-        if ports.count(ports[slot]) > 1 or (x.type.size and (x.type.rank < 2 or x.type.shape[0] != groups)):
-            raise Unsupported(f"its {ports[slot]} is not stacked by expert")
-        if not x.type.size:
-            return x.type, EMPTY
-        key = x.tensor, g
-        self._done[key] = self._done.get(key) or narrowed(x.tensor, shape_of(x.type), 0, g, 1)
-        return TensorType(x.type.dtype, (1, *x.type.shape[1:])), self._done[key]
-
-    def _call(self, node: Node, types: Sequence[TensorType | None]) -> Operation:
-        """The node's call on operands of other types."""
-        twin = node.copy()
-        twin.inputs = [x and Value(node, 0) for x in types]
-        for value, x in zip(twin.inputs, types, strict=True):
-            if value is not None and x is not None:
-                value.type = x
-        op = op_for(twin)
-        for value, x in zip(twin.outputs, infer_call(op, types), strict=True):
-            value.type = x
-        key = signature(twin)
-        if node.op_type == "GroupedMatmul":
-            key, op.index_rule = (*key, "one group"), functools.partial(_with_passing_rows, op.index_rule)  # type: ignore[misc]
-        return self._calls.get(key) or self._calls.setdefault(key, Operation(op, key))
-
-    def _applied(self, node: Node, operands: Sequence[Held | tuple[TensorType, Tensor] | None], slot: int) -> Tensor:
-        helds = [Held(0, node, *x) if isinstance(x, tuple) else x for x in operands]
-        key = node, slot, *[x and (x.formula, x.type.shape) for x in helds]
-        if key not in self._done:
-            call = self._call(node, [x and x.type for x in helds])
-            self._done[key] = self._laws.apply_to(call, helds, slot)
-        return self._done[key]
 
     def _finalize(self, op: Op, operands: Operands) -> Sequence[Result]:
         named = {
@@ -219,7 +175,7 @@ class Routes:
         }
         if 0 in op.node.outputs[0].type.shape:  # a rank with no share of the tokens
             return [EMPTY]
-        back, rows = named.get("expanded_row_idx") or named["sorted_indices"], _rows(operands[0])
+        back, rows = named.get("expanded_row_idx") or named["sorted_indices"], rows_of(operands[0])
         scales, skips = named.get("scales") or named.get("probs"), [named[x] for x in ("x1", "x2") if x in named]
         if isinstance(back.sorted, Reordering) and not (scales or skips or "bias" in named):
             return [back.sorted.applied(_first(rows, len(back.sorted.keys)))]
@@ -290,9 +246,9 @@ class Routes:
             return [None, first.sorted.inverse]
         if name in ("Gather", "GatherV2") and (name == "Gather" or number_held(operands[2].tensor) == 0):
             if isinstance(index := operands[1].sorted, Reordering):
-                return [index.applied(_first(_rows(first), len(index.keys)))]
+                return [index.applied(_first(rows_of(first), len(index.keys)))]
             if isinstance(index, Unsorting) and index.by_token and len(index.experts) == index.routing.experts:
-                return [self._unsorted(_rows(first), index)]
+                return [self._unsorted(rows_of(first), index)]
         if name == "Slice" and isinstance(first.sorted, Unsorting) and number_held(operands[1].tensor) == 0:
             return [first.sorted if shape_of(y) == (first.sorted.routing.tokens * first.sorted.routing.k,) else None]
         if name == "Slice" and isinstance(first.sorted, Rows) and _are_counts(operands[2]):
@@ -300,68 +256,39 @@ class Routes:
                 raise Unsupported("it cuts routed rows along two axes at once")
             start, length = (lengths_in(narrowed(x.tensor, [first.type.rank], 0, 0, 1))[0] for x in operands[1:])
             return [Rows(cut(first.sorted, [start, combination((1, start), (1, length))])[0], first.sorted.width)]
-        return self._on_each_row(op, operands)
-
-    def _on_each_row(self, op: Op, operands: Operands) -> Sequence[Result]:
-        rows = next(_rows(x) for x in operands if x is not None and x.sorted is not None)
-        routed = [slot for slot, x in enumerate(operands) if x is not None and x.sorted is not None]
-
-        def of_segment(k: int) -> list[Any]:
-            return [_as_copies(x, k, rows) if slot in routed else x for slot, x in enumerate(operands)]
-
-        own = of_segment(0)
-        call = self._call(op.node, [x[0] if isinstance(x, tuple) else x and x.type for x in own])
-        leading = {_leading(call.operands[slot]) for slot in routed} | {_leading(axes) for axes in call.outputs}
-        factor = leading.pop()
-        elsewhere = (name for slot, axes in enumerate(call.operands) if slot not in routed for name in _factors(axes))
-        if leading or (factor and (call.role(factor) is not Role.PASSES or factor in elsewhere)) or call.found is None:
-            raise Unsupported(f"its {op.proto.name} does not work on each routed row alone")
-        return [
-            Rows(
-                tuple(
-                    x._replace(data=self._applied(op.node, of_segment(k), slot)) for k, x in enumerate(rows.segments)
-                ),
-                count(shape_of(y)[1:]),
-                rows.zeros_follow and op.proto.name == "Cast",
-            )
-            for slot, y in enumerate(call.results)
-        ]
-
-
-def _with_passing_rows(rule_of: Any, *operands: Any) -> IndexRule | None:
-    """GroupedMatmul's index rule for a call of one group, in which each row is computed alone."""
-    rule: IndexRule | None = rule_of(*operands)
-    if rule and len(rule.linear) == 2 and set(rule.inputs) <= {"x", "weight", "bias"} and operands[-1] is None:
-        rule = replace(rule, product=True, added=[name for name in rule.added if name in rule.inputs])  # as a MatMul
-    return rule and replace(rule, inputs={**rule.inputs, "per_token_scale": "m"}, outputs={"y": "m n"})
-
-
-def _rows(x: Held) -> Rows:
-    if not isinstance(x.sorted, Rows):
-        raise Unsupported("it takes routed rows and indices in a way that the proof has no rule for")
-    return x.sorted
+        return self._calls.on_each_row(op, operands)
 
 
 def _first(rows: Rows, segments: int) -> Rows:
     return rows if segments == len(rows.segments) else Rows(rows.segments[:segments], rows.width)
 
 
-def _as_copies(x: Held, k: int, like: Rows) -> tuple[TensorType, Tensor]:
-    """One segment of an operand, as a tensor with a row for each copy."""
-    rows = _rows(x)
-    is_alike = k < len(rows.segments) and rows.segments[k].key == like.segments[k].key
-    if not is_alike or count(shape_of(x.type)[1:]) != rows.width:
-        raise Unsupported("its operands' rows are not routed alike")
-    routing, _, data = rows.segments[k]
-    return TensorType(x.type.dtype, (sizes.size_of(routing.tokens * routing.k), *x.type.shape[1:])), data
-
-
 def _filled(segment: Segment, number: int) -> Tensor:
     return whole([segment.routing.tokens * segment.routing.k], constant(number, 1))
 
 
-def _starts(groups: Sequence[Sequence[Segment]]) -> list[int]:
-    return list(itertools.accumulate(map(len, groups[:-1]), initial=0))
+def _counted(op: Op, x: Held | None) -> Held | None:
+    """For a sum of one-hot rows over all but their last axis, the ids whose histogram it is."""
+    while x is not None and x.at.op_type == "Cast" and x.type.dtype in _EXACT:
+        x = x.operands[0] if x.operands else None
+    if x is None or x.at.op_type != "OneHot" or len(x.operands) != 4 or x.type.dtype not in _EXACT:
+        return None
+    ids, _, on, off = x.operands
+    axes = op.node.inputs[1] and op.node.inputs[1].type.ints
+    if ids is None or on is None or off is None or not ids.type.rank or not axes or None in axes:
+        return None
+    is_last = x.at.attrs.get("axis", -1) in (-1, ids.type.rank) and x.type.shape[-1] > 0
+    sums_the_others = {axis % x.type.rank for axis in axes} == set(range(ids.type.rank))  # type: ignore[operator]
+    if not (is_last and sums_the_others and (number_held(on.tensor), number_held(off.tensor)) == (1, 0)):
+        return None
+    while ids.sorted is None and ids.type.rank == 1 and ids.at.op_type in _VIEWS and ids.operands and ids.operands[0]:
+        ids = ids.operands[0]
+    return ids
+
+
+def _steering(graph: Graph) -> Container[Node]:
+    """The nodes that go into a call on routed rows. Other histograms, such as a statistic, keep their formulas."""
+    return with_ancestors([node for node in graph.nodes if node.op_type in _TAKE_COUNTS])
 
 
 def _are_counts(x: Held) -> bool:
@@ -377,21 +304,19 @@ def _pads_the_end(paddings: TensorType) -> bool:
     return all(amount == 0 for k, amount in enumerate(amounts) if k != 1)
 
 
-def _leading(axes: Any) -> str:
-    """The one factor of the first axis; "" if the axis has none, and "?" if it has several."""
-    names = [name for piece in axes[0] for name, size in piece if size != 1] if axes else ["?"]
-    return "?" if len(names) > 1 else "".join(names)
-
-
-def _factors(axes: Any) -> list[str]:
-    return [name for axis in axes or () for piece in axis for name, _ in piece]
-
-
 def _experts_after(node: Node, graph: Graph) -> int:
-    """The number of experts, from the next call that counts their rows or multiplies by their weights."""
+    """The number of experts, from a call that counts their rows, or else the next that multiplies by their weights."""
+    ids = {node.inputs[2], node.outputs[2]} if node.op_type == "MoeInitRouting" else {node.inputs[1]}
+    for other in graph.nodes:
+        if other.inputs and other.inputs[0] in ids and other.op_type in _VIEWS:
+            ids.add(other.outputs[0])
+        is_histogram = other.op_type == "OneHot" and other.inputs[0] in ids and other.attrs.get("axis", -1) == -1
+        if is_histogram and (depth := other.outputs[0].type.shape[-1]) > 0:
+            return depth
     for later in graph.nodes[graph.nodes.index(node) if node in graph.nodes else 0 :]:
         if later.op_type == "MoeComputeExpertTokens":
             return int(later.attrs["num_experts"])
-        if later.op_type == "GroupedMatmul" and (weight := later.inputs[1]) is not None and weight.type.rank == 3:
+        weight = later.inputs[1] if later.op_type in ("GroupedMatmul", "FFN") else None
+        if weight is not None and weight.type.rank == 3:
             return weight.type.shape[0]
     raise Unsupported("nothing says how many experts there are; give it expert_num")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ge_builder.analysis.proof.frames import same
 from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Amount, Landmark, Landmarks, amounts, by_factors, nearly
 from ge_builder.analysis.proof.layouts import padding_kept
@@ -33,6 +35,7 @@ from ge_builder.analysis.proof.trails import (
     last_step,
     moves_before,
     of_both_signs,
+    onward,
     scalings_in,
     selects,
 )
@@ -60,7 +63,9 @@ class Totals:
     def in_operands(self, consumer: Held) -> Finding | None:
         for operand in consumer.sources:
             for block in operand.tensor.blocks[:16]:
-                gap = gap_between(block.terms, self._counterpart(block.terms, consumer))
+                gap = gap_between(block.terms, wanted := self._counterpart(block.terms, consumer))
+                if gap and _passes_through(operand, block.terms, wanted, consumer):
+                    continue
                 if gap and (found := self.explain(operand, gap, consumer)):
                     return found
         return None
@@ -144,6 +149,8 @@ class Totals:
             if cut := next((x for x in moves_before(step) if selects(x) and (is_sent or self._peers.is_cut(x))), None):
                 text = "takes the rank's part of a partial sum, and leaves out the other ranks' terms of it."
                 return cut, Mistake.MISSING_REDUCTION, f"{text} Use a reduce-scatter."
+            if is_sent and consumer and consumer.call and consumer.call.name in ("ReduceMax", "ReduceMin"):
+                return consumer, Mistake.WRONG_REDUCTION, "takes an extreme of the ranks' partial sums. Add them up."
             if is_sent:
                 return step, Mistake.WRONG_REDUCTION, "moves partial sums, and nothing adds them up. Use a reduction."
             partial = [bool(self._holdings.partial_sum(x)) for x in step.sources if any(kinds_of(x))]
@@ -178,7 +185,14 @@ class Totals:
         steps = [x for x in steps if x[2] == gap.factors] or steps
         scaled = [x for x in steps if not x[0].sums_ranks]
         scaled = [x for x in scaled if not self._is_also_in_reference(*x[1:])] or scaled
-        step, factor, factors = (exact or scaled or steps or [(consumer or held, 1.0, gap.factors)])[0]
+        joins = self._first_join(held, gap.factors)
+        step, factor, factors = (exact or scaled or steps or [(joins or consumer or held, 1.0, gap.factors)])[0]
+        if joins and not step.sources and self._is_folded_in(factor, step.rank):
+            text = f"adds a term that lacks the factor {factor:.4g}, which is folded into {step.at.label}."
+            return joins, Mistake.WRONG_SCALE, f"{text} Scale all the terms."
+        if step.at.op_type == "ReduceMean" and (total := _sum_of_means(step, near, ratio)):
+            text = f"adds up the ranks' own means from {step.at.label}, which gives {ratio:.4g} times the whole one."
+            return total, Mistake.WRONG_SCALE, f"{text} Divide the sum by the number of ranks."
         if not step.sources and self._shares_its_line(step):
             step = min((x for x in (*near, consumer) if x and step in x.sources), key=lambda x: x.order, default=step)
         if not (step.sums_ranks and step.group and exact):
@@ -191,6 +205,9 @@ class Totals:
             k for own in held_by for k in own if any(set(other.get(k, own[k])) != set(own[k]) for other in held_by)
         }
         parts |= {k for own in held_by for k in own if k != factors and not all(k in other for other in held_by)}
+        if not parts and (user := _taken_in_by(step, [*near, *filter(None, [consumer])])):
+            text = f"takes a value that other ranks add too, so the all-reduce at {where} counts it {times}."
+            return user, Mistake.COUNTED_ON_EVERY_RANK, f"{text} Add it on one rank, or after the all-reduce."
         if not parts and not self._holdings.partial_sum(step.sources[0]):
             text = f"sums a value that the ranks of {group_words(step)} all hold, which counts it {times}. Remove it."
             return step, Mistake.SURPLUS_REDUCTION, text
@@ -204,6 +221,22 @@ class Totals:
             f"adds to a partial sum a value that other ranks add too, so the all-reduce at {where} counts it {times}."
         )
         return joined, Mistake.COUNTED_ON_EVERY_RANK, f"{text} Add it after the all-reduce."
+
+    @staticmethod
+    def _first_join(held: Held, factors: Factors) -> Held | None:
+        """The first sum, on the way to a value, of this kind of product and another."""
+        chain = back_from(held, lambda x: has_kind(x, factors))
+        sums = (x for x in chain if x.sources and any(len(by_factors(y.terms)) > 1 for y in x.tensor.blocks))
+        return min(sums, key=lambda x: x.order, default=None)
+
+    def _is_folded_in(self, factor: float, rank: int) -> bool:
+        """Whether the one-rank graph has a step that multiplies by this number, and the rank has none."""
+
+        def has_step(values: Iterable[Held]) -> bool:
+            scalings = (x for x in values if x.is_plain and x.at.op_type in ("Mul", "Muls", "Div", "RealDiv"))
+            return any(nearly(own, factor) for x in scalings for own, _ in scalings_in(x))
+
+        return has_step(self._landmarks.values) and not has_step(self._peers.values_of(rank))
 
     def _shares_its_line(self, constant: Held) -> bool:
         """Whether one function made it and others, so that the line that uses it says more."""
@@ -226,6 +259,33 @@ class Totals:
             return held, Mistake.WRONG_GROUP, f"{text} Use the group of the ranks that share one sum."
         text = "adds up different parts of a value, which are no partial sums. Join them with an all-gather."
         return held, Mistake.WRONG_REDUCTION, text
+
+
+def _passes_through(operand: Held, got: Terms, wanted: Terms, consumer: Held) -> bool:
+    """Whether an operand of a product is off by one factor, which then is only a factor of the result."""
+    found = consumer.call and consumer.call.found
+    slots = [*found.added, *(k for own in found.linear for k in own)] if found and found.rule.product else []
+    own, theirs = amounts(got), amounts(wanted)
+    if not any(consumer.operands[k] is operand for k in slots) or own.keys() != theirs.keys():
+        return False
+    ratios = [x.coefficient / (theirs[k].coefficient or math.inf) for k, x in own.items()]
+    return all(x.products == theirs[k].products for k, x in own.items()) and all(nearly(x, ratios[0]) for x in ratios)
+
+
+def _taken_in_by(total: Held, later: Sequence[Held]) -> Held | None:
+    """For a sum over ranks that the laws moved before a call: that call, if the ranks give it different terms."""
+    users = (x for x in later if total in x.sources and total.type is not total.at.outputs[0].type)
+    return next((x for x in users if any(y.sums_ranks and _addends_differ(y) for y in x.sources)), None)
+
+
+def _sum_of_means(mean: Held, near: Sequence[Held], ratio: float) -> Held | None:
+    """The mean of a rank's part is right so far, if a sum over equal parts takes it."""
+    later = onward(mean, near, is_linear)
+    return next((x for x in later if x.sums_ranks and x.group and nearly(x.group[2], ratio)), None)
+
+
+def _addends_differ(total: Held) -> bool:
+    return not all(same(x.tensor, total.sources[0].tensor) for x in total.sources)
 
 
 def _counts_twice(total: Held, factors: Factors) -> bool:

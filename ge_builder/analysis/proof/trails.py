@@ -103,13 +103,21 @@ def drops_elements(held: Held) -> bool:
 
 def selects(held: Held) -> bool:
     """Whether it is some of its operand's elements, as a slice or one output of a split is."""
+    if _gathers_by_constants(held):
+        return 0 <= held.type.size < held.sources[0].type.size
     return drops_elements(held) or held.at.op_type in ("Split", "SplitV", "Unpack")
+
+
+def _gathers_by_constants(held: Held) -> bool:
+    indices = held.operands[1] if held.call and held.call.name == "GatherV2" and held.sources else None
+    return indices is not None and indices.array is not None
 
 
 def has_padding(held: Held, *, multiplied: bool = False) -> bool:
     """Whether zeros were put beside its elements; with `multiplied`, also before a product."""
     near = list(back_from(held, lambda x: is_linear(x) or (multiplied and multiplies(x)), 40))
     moves = [y for x in (near if multiplied else [held]) for y in moves_before(x)]
+    moves += [y for x in near if multiplied for y in x.sources if y.at.is_start]
     return any(x.call and x.call.name.startswith("Pad") for x in near) or any(
         len(x.tensor.blocks) > 1 and not all(block.terms for block in x.tensor.blocks) for x in moves
     )
@@ -127,6 +135,7 @@ def moves_before(held: Held) -> Iterator[Held]:
     while held.sources and (
         (held.group and not held.group[0])
         or (held.call and held.call.found and (held.call.found.rule.copies or held.call.found.rule.reshapes))
+        or _gathers_by_constants(held)
     ):
         yield held
         held = next((x for x in held.sources if x.rank == held.rank), held.sources[0])

@@ -4,7 +4,7 @@ Each is a function of a `Rank`, which is the one-rank graph when its size is 1. 
 that a refutation must name carries the comment `# blame: NAME`.
 """
 
-from tests.support.shardings import experts, layers  # noqa: F401
+from tests.support.shardings import detours, experts, layers  # noqa: F401
 from tests.support.shardings.ranks import GRID, HEADS, SHARDINGS, WORLD, D, F, H, Rank, T, V, graphs, int8
 
 __all__ = ["GRID", "HEADS", "SHARDINGS", "WORLD", "D", "F", "H", "Rank", "T", "V", "graphs", "int8"]

@@ -76,6 +76,48 @@ def routed_by_all_to_all(p):
     return finalized(exchange(rows, received, sent), back, gates)
 
 
+@sharding(sizes=(2,), sharded={0: 0})
+def routed_with_a_histogram_and_a_matrix_of_counts(p):
+    x = p.input(T // p.n, H)
+    gates, ids = routed(p, x)
+    counts = ge.ReduceSum(ge.OneHot(ids, EXPERTS, 1, 0), [0, 1])
+    rows, back, *_ = ge.MoeInitRoutingV2(x, ids)
+    if p.one:
+        return finalized(grouped(p, rows, counts), back, gates)
+    counts = p.gather(counts).reshape(p.n, p.n, -1)
+    matrix, arriving = ge.ReduceSum(counts, [2]) * H, counts[:, p.r]
+    rows = ge.HcomAllToAllVC(rows, matrix, rank=p.r, group=WORLD).reshape(-1, H)
+    rows, _, _, counts = ge.MoeReRouting(rows, arriving)
+    rows = ge.MoeReRouting(grouped(p, rows, counts, p.span(EXPERTS)), arriving.T)[0]
+    return finalized(ge.HcomAllToAllVC(rows, matrix.T, rank=p.r, group=WORLD).reshape(-1, H), back, gates)
+
+
+@sharding("bound: wrong offset", sizes=(2,))
+def routed_to_fused_networks(p):
+    x, own = p.input(T, H), p.span(EXPERTS)
+    gates, ids = routed(p, x)
+    if not p.one:
+        inside = ge.LogicalAnd(ids >= own.start, ids < own.stop + bool(p.m))  # blame: bound
+        gates = gates * inside.astype(gates.dtype)
+        ids = ge.ClipByValue(ids - np.int32(own.start), np.int32(0), np.int32(EXPERTS // p.n - 1))
+    rows, back, counts = sorted_rows(x, ids, EXPERTS // p.n)
+    rows = ge.FFN(rows, p.w("up", EXPERTS, H, 8)[own], p.w("down", EXPERTS, 8, H)[own], counts, activation="silu")
+    return p.sum(finalized(rows, back, gates))
+
+
+@sharding("residual: counted on every rank", sizes=(2,))
+def every_expert_split_with_a_residual(p):
+    x, own = p.input(T, H), p.span(8)
+    gates, ids = routed(p, x)
+    rows, back, counts = sorted_rows(x, ids)
+    rows = ge.FFN(
+        rows, p.w("up", EXPERTS, H, 8)[..., own], p.w("down", EXPERTS, 8, H)[:, own], counts, activation="relu"
+    )
+    skip = x if p.r == 0 or p.m else ge.ZerosLike(x)
+    y = ge.MoeFinalizeRoutingV2(rows, back, skip, scales=gates, drop_pad_mode=2)  # blame: residual
+    return p.sum(y)
+
+
 @sharding("unreduced: missing reduction")
 def routed_to_a_range_of_experts(p):
     x, own = p.input(T, H), p.span(EXPERTS)

@@ -173,9 +173,13 @@ class QuantBatchMatmulV3(Formula):
     def decompose(self, parts: Expansion, x1: Value, x2: Value, *factors: Any) -> Value | None:
         scale, offset, bias, pertoken_scale = factors
         is_plain = x1.type.dtype in INTEGRAL and scale.type.dtype in WIDE_FLOATS and not self.group_size
+        transposes = {"adj_x1": self.transpose_x1, "adj_x2": self.transpose_x2}
+        is_exact = x1.type.dtype is x2.type.dtype is d.INT8 and (bias is None or bias.type.dtype is d.INT32)
+        if self.dtype == d.INT32 and is_exact and not self.group_size:
+            exact: Value = parts.call("BatchMatMulV2", x1, x2, **transposes)
+            return exact if bias is None else parts.call("Add", exact, bias)
         if not is_plain or self.dtype not in WIDE_FLOATS:
             return None
-        transposes = {"adj_x1": self.transpose_x1, "adj_x2": self.transpose_x2}
         early, late = (bias, None) if bias and bias.type.dtype in INTEGRAL else (None, bias)
         y = parts.call("BatchMatMulV2", steps.cast(parts, x1), steps.cast(parts, x2), **transposes)
         y = steps.apply(parts, "Mul", steps.apply(parts, "Add", y, early), steps.shaped(parts, scale, -1))
