@@ -10,7 +10,7 @@ from ge_builder.es import all as ge
 from ge_builder.graph import DataType
 from ge_builder.parallel import Weight
 from tests.support import shardings, styles
-from tests.support.shardings import GRID, F, H, Rank, T
+from tests.support.shardings import GRID, WORLD, F, H, Rank, T
 from tests.support.weightless import GPT2, LLAMA, sample_graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
@@ -34,6 +34,20 @@ def norm(p, x):
     return ge.RmsNorm(x, p.w("gamma", H)).y
 
 
+def row_product(p, x, product, bias, **options):
+    const = p.b.create_const
+    return product(
+        ge.Relu(x @ const(UP[:, p.span(F)])), const(DOWN[p.span(F)]), None if bias is None else const(bias), **options
+    )
+
+
+def masked_lookup(p):
+    own = p.span(F)
+    local = p.input(T, dtype=np.int64) - own.start
+    clamped = ge.ClipByValue(local, 0, own.stop - own.start - 1)
+    return ge.Gather(p.b.create_const(DOWN[own]), clamped) * ge.Equal(local, clamped).astype(np.float32)[:, None]
+
+
 def plain_layers(p, x, last):
     x = x + p.sum(partial(p, norm(p, x), plain=True))
     return norm(p, x + last(partial(p, norm(p, x), plain=True)))
@@ -49,10 +63,15 @@ WRONG = {
     "an activation": (lambda p, x: p.sum(ge.Gelu(partial(p, x))), "is not linear"),
     "a bias": (lambda p, x: p.sum(partial(p, x) + p.b.create_const(BIAS)), "every rank holds"),
     "a residual": (lambda p, x: p.sum(partial(p, y := p.sum(x)) + y), "every rank holds"),
+    "a product's bias": (lambda p, x: p.sum(row_product(p, x, ge.MatMul, BIAS)), "every rank holds"),
+    "a fused bias": (lambda p, x: row_product(p, x, ge.MatmulAllReduce, BIAS, group=WORLD), "every rank holds"),
+    "a lookup times a mask": (lambda p, x: norm(p, masked_lookup(p)), "is not linear"),
     "plain arrays": (functools.partial(plain_layers, last=lambda y: y), "it reaches RmsNorm"),
 }
 RIGHT = {
     "inputs may differ": lambda p, x: p.sum(norm(p, x) @ p.w("w", H, H)),
+    "a fused bias on one rank": lambda p, x: row_product(p, x, ge.MatmulAllReduce, None if p.r else BIAS, group=WORLD),
+    "a summed lookup": lambda p, x: norm(p, p.sum(masked_lookup(p))),
     "a mean": lambda p, x: p.sum(p.sum(x)) / p.k(p.n),
     "a mean by a factor": lambda p, x: ge.Muls(p.sum(p.sum(x)), value=1 / p.n),
     "a share": lambda p, x: p.sum(p.sum(x) * p.k(1 / p.n)),

@@ -8,7 +8,7 @@ from collections.abc import Generator, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ge_builder.analysis.lockstep import ranks_with_outputs
-from ge_builder.ir import Graph, Node, TensorData, Value
+from ge_builder.ir import DataType, Graph, Node, TensorData, Value
 from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.origin import Origin, WeightSource
 from ge_builder.ops.base import Op
@@ -23,6 +23,7 @@ _NONLINEAR_FAMILIES = {"norm", "activation", "attention"}
 _NONLINEAR = {"Exp", "Log", "Sqrt", "Rsqrt", "Square", "Pow", "Erf", "Sin", "Cos", "Reciprocal", "ArgMaxV2", "TopKV2"}
 """Not those that quantise a tensor, as a partial sum may be before it is sent."""
 _MASKINGS = {"MaskedFill", "Select", "SelectV2"}
+_KEEP_NUMBERS = {"Cast", "Reshape", "ExpandDims", "Unsqueeze", "StridedSlice", "BroadcastTo"}
 
 
 class Ground(enum.Enum):
@@ -105,7 +106,8 @@ class PartialSums:
                 if origin is None and Role.SUM in roles and found.rule.product and len(axes) == 2:
                     return Partial(node, slot, Ground.PLAIN_ARRAY)
                 if origin is not None and roles & {Role.SUM, Role.INDEXED} and self._is_shared(graph, origin, axis):
-                    return Partial(node, slot, Ground.PART_OF_A_WEIGHT if Role.SUM in roles else Ground.LOOKUP)
+                    ground = Ground.PART_OF_A_WEIGHT if Role.SUM in roles else Ground.LOOKUP
+                    return Partial(node, slot, ground, _joint(node, {}, found.added))
         return None
 
     def _is_shared(self, graph: Graph, origin: Origin, axis: int) -> bool:
@@ -124,7 +126,7 @@ class PartialSums:
         own = {slot: partials[x] for slot, x in enumerate(node.inputs) if x in partials}
         slot, first = min(own.items(), key=lambda x: (x[1].ground is Ground.PLAIN_ARRAY, x[1].joint is not None))
         if first.ground is Ground.LOOKUP:
-            if node.op_type in _MASKINGS:
+            if node.op_type in _MASKINGS or (node.op_type == "Mul" and _is_mask(node.inputs[1 - slot])):
                 return first._replace(ground=Ground.MASKED_LOOKUP)
             return first if found is not None and (found.rule.copies or found.rule.reshapes) else None
         if isinstance(op, Collective):
@@ -148,6 +150,13 @@ class PartialSums:
 def _joint(node: Node, partials: dict[int, Partial], terms: Sequence[int]) -> tuple[Node, Value] | None:
     others = (node.inputs[slot] for slot in terms if slot not in partials or partials[slot].ground is Ground.LOOKUP)
     return next(((node, x) for x in others if x is not None), None)
+
+
+def _is_mask(value: Value | None) -> bool:
+    """Whether it is a tensor of bools as numbers."""
+    while value is not None and value.node.op_type in _KEEP_NUMBERS:
+        value = value.node.inputs[0]
+    return value is not None and value.type.dtype is DataType.DT_BOOL
 
 
 def _number(value: Value) -> Hashable:

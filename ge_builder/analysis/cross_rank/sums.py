@@ -21,12 +21,13 @@ from ge_builder.ops.registry import op_for
 _PRODUCTS, _QUOTIENTS = ("Mul", "Muls"), ("Div", "RealDiv", "FloorDiv")
 _LARGEST_BLOCK = 200
 _MOVES = ("Cast", "Identity", "Reshape")
+_ADD_BEFORE_THE_SUM = ("MatmulAllReduce", "MatmulAllReduceAddRmsNorm", "MatmulReduceScatter")
 
 
 def check_sums(graphs: Sequence[Graph], sites: Sequence[Sites], groups: Members, findings: Findings) -> None:
     search = _Search(graphs, sites, groups)
     first: dict[Hashable, str] = {}
-    for rank, nodes, text, group in (*search.surplus(), *search.missing()):
+    for rank, nodes, text, group in (*search.surplus(), *search.fused_terms(), *search.missing()):
         lines = tuple(node.source or node.name for node in nodes)  # all layers make the same mistake; one is shown
         findings.add_on(rank, "sum", first.setdefault(lines, text), group)
 
@@ -60,6 +61,23 @@ class _Search:
                         f"multiplies it by {len(members)}; remove the reduction, or divide by {len(members)} for a mean"
                     )
                     yield from ((member, [op.node], text, None) for member in members)
+
+    def fused_terms(self) -> Iterator[_Found]:
+        """A fused product adds its bias on every rank, before it reduces."""
+        for rank, own in enumerate(self._replicas.calls):
+            for op in (op for op in own.values() if op.proto.name in _ADD_BEFORE_THE_SUM):
+                node, members = op.node, self._groups.get(op.group, ())
+                others = [k for k in members if k != rank]
+                for slot, ((port, _), x) in enumerate(zip(node.input_ports(), node.inputs, strict=False)):
+                    if port.name not in ("bias", "x3") or x is None or not others or not _cannot_be_a_share(x):
+                        continue
+                    is_shared = all(self._sameness(rank, k, node, slot) is Sameness.CERTAIN for k in others)
+                    if is_shared and not self._is_mean(rank, node, len(members)):
+                        text = (
+                            f"{node.label} adds its {port.name}, which every rank holds, before the sum, and so counts "
+                            f"it {len(members)} times; give it to one rank, or add it afterwards"
+                        )
+                        yield rank, [node], text, None
 
     def missing(self) -> Iterator[_Found]:
         sums = PartialSums(self._graphs)
