@@ -148,8 +148,8 @@ class _Search:
     def __init__(self, array: Array, entries: Sequence[Entry]) -> None:
         self._dtype, self._array = array.dtype, _comparable(array)
         self._entries = list(entries)
-        exact = rounding(array.dtype) == 0
-        self._least = 1 if 0 < rounding(array.dtype) < 1e-6 else min(8 if exact else 3, np.count_nonzero(self._array))
+        exact, filled = rounding(array.dtype) == 0, int(np.count_nonzero(self._array))
+        self._least = 1 if 0 < rounding(array.dtype) < 1e-6 else min(8 if exact else 3, filled)
         """The fewest elements whose equality is no coincidence."""
 
     def largest(self, start: tuple[int, ...], extent: tuple[int, ...]) -> list[Box]:
