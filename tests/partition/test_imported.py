@@ -58,7 +58,7 @@ def test_other_architectures_on_1_and_4_ranks(architecture, settings):
     for ids in (text, text.flip(1)):  # the second text finds the first one's state
         with torch.no_grad():
             assert_same(generator.logits(ids), model(ids, use_cache=False).logits)
-    results, per_layer = assert_generates(model, graphs, 4), 4 if architecture == "olmo2" else 2
+    results, per_layer = assert_generates(model, graphs, 4), 3 if architecture == "olmo2" else 2
     assert_proved(graphs, results)
     assert share(graphs.prefill, results[0]) <= 1 / 3
     assert max(collectives(ranks[0]).total() for ranks in results) <= 2 * per_layer + 3

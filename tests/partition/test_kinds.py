@@ -5,7 +5,8 @@ import pytest
 
 import ge_builder
 from ge_builder import partition
-from tests.support.partitioned import assert_like_one_rank, collectives, decoder, ids, share, variables
+from ge_builder.es import all as ge
+from tests.support.partitioned import Builder, assert_like_one_rank, collectives, decoder, ids, share, variables
 from tests.support.processes import cli, script
 
 pytestmark = pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWarning")
@@ -36,6 +37,19 @@ def test_data_splits_the_batch_and_gathers_only_the_output(batch):
     ranks = partition(graph, 2, data=2)
     assert_like_one_rank(graph, ranks, [ids(3)], *[[ids(1)]] * (batch == "batch"))
     assert collectives(ranks[1]) == {"AllGatherV": 1}
+
+
+def test_data_splits_a_state_that_is_shifted_and_assigned():
+    b = Builder("window")
+    x, window = b.create_input(0, data_type=np.float32, shape=[4, 1, 8]), b.weight("window", 4, 3, 8)
+    graph = b.build_and_reset([ge.ReduceSum(ge.Assign(window, ge.ConcatV2([window[:, 1:], x], 1)), [1])])
+    ranks = partition(graph, 2, data=2)
+    assert_like_one_rank(graph, ranks, *([x] for x in b.rng.random((3, 4, 1, 8), np.float32)))
+    assert variables(ranks[0])["window"] == (2, 3, 8)
+
+
+def test_stages_agree_on_a_size_that_was_shared_out_and_gathered():
+    assert not ge_builder.check(partition(decoder(), 6, pipeline=2, sequence=True)).warnings
 
 
 @pytest.mark.parametrize("tokens", [7, "tokens"])

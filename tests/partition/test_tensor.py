@@ -38,7 +38,7 @@ def start():
         (4, {"heads": 8, "kv_heads": 1, "fused": True}, 2),
         (4, {"heads": 2, "kv_heads": 2}, 2),
         (4, {"side_by_side": True, "bias": True}, 1),
-        (4, {"norm_across": True}, 4),
+        (4, {"norm_across": True}, 3),
         (4, {"experts": 4}, 2),
     ],
     ids=str,
@@ -103,6 +103,29 @@ def test_terms_that_are_joined_count_as_one_collective():
     assert (collectives(ranks[0]), share(graph, ranks)) == ({"AllReduce": 1}, 1 / 4)
 
 
+@pytest.mark.parametrize("options", [{}, {"pipeline": 2}], ids=str)
+def test_sums_that_dont_wait_for_each_other_share_an_all_reduce(options):
+    b, x = start()
+    for k in range(2):
+        first, second = (b.linear(f"down{k}{j}", ge.Relu(b.linear(f"up{k}{j}", x, 2 + 62 * j)), 32) for j in range(2))
+        x = ge.Tanh(first) * ge.Sigmoid(second)
+    graph, count = b.build_and_reset([x]), 3 * options.get("pipeline", 1)
+    ranks = partition(graph, count, pins={"up*": 0}, **options)
+    assert_like_one_rank(graph, ranks, [X])
+    assert sum(collectives(rank)["AllReduce"] for rank in ranks) == 2 * 3
+    assert ge_builder.prove(graph, ranks).verdict == "proved"
+
+
+def test_a_write_is_not_moved_past_a_read_to_share_an_all_reduce():
+    b, x = start()
+    first, total = b.linear("down", ge.Relu(b.linear("up", x, 64)), 32), b.weight("total", 32)
+    ge.AssignAdd(total, ge.ReduceSum(ge.Tanh(first), [0]))
+    graph = b.build_and_reset([b.linear("down2", ge.Relu(b.linear("up2", x + total, 64)), 32)])
+    ranks = partition(graph, 2)
+    assert_like_one_rank(graph, ranks, [X], [X])
+    assert collectives(ranks[0]) == {"AllReduce": 2}
+
+
 @pytest.mark.parametrize(("positions", "found"), [(8, {"AllReduce": 1}), (64, {"AllReduce": 1, "AllGather": 1})])
 def test_a_table_of_positions_is_split_only_if_it_is_large(positions, found):
     b, x = start()
@@ -161,6 +184,11 @@ def test_pins_fix_an_axis_or_keep_a_weight_whole():
     shapes = variables(ranks[0])
     assert (shapes["embedding"], shapes["head"], shapes["layers.0.gate_up"]) == ((53, 16), (53, 32), (140, 16))
     assert "pinned" in str(ranks)
+
+
+def test_a_pin_passes_over_a_bias_that_lacks_its_axis():
+    shapes = variables(partition(decoder(layers=1, bias=True), 2, pins={"*.down*": 1})[0])
+    assert (shapes["layers.0.down"], shapes["layers.0.down_bias"]) == ((32, 35), (32,))
 
 
 def test_the_plan_folds_layers_and_says_what_stayed_whole():

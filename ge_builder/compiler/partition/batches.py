@@ -16,12 +16,19 @@ from ge_builder.ir import Graph, Value, sizes
 def split_batch(model: Model, ranks: int) -> Ways:
     """The steps that run on a share of the batch, which is axis 0 of the first input that has enough rows."""
     ways: Ways = {}
+    stateful = set(model.state)
+    for reader in model.steps:
+        stateful.update(() if stateful.isdisjoint(reader.operands) else reader.node.outputs)
+
+    def admits(step: Step, _: Found) -> bool:
+        return step.nature is not Nature.FIXED or not stateful.isdisjoint(step.operands)
+
     for number, graph in enumerate(model.graphs):
         batch = _batch(graph, ranks)
         size = batch.type.shape[0]
         ends = [batch, *(y for y in graph.outputs if y.type.rank and sizes.same(size, y.type.shape[0]))]
         seeds = [Seed(model.value(x), 0, Stripe(0, 1)) for x in ends]
-        reached = flood(model, seeds, sizes.number_of(size), lambda step, _: step.nature is not Nature.FIXED, False)
+        reached = flood(model, seeds, sizes.number_of(size), admits, False)
         assert isinstance(reached, dict)
         own = {step: factors for step, factors in reached.items() if step.graph == number}
         if not (found := ways_of(own, (sizes.number_of(size),))):

@@ -57,10 +57,6 @@ def _rows(editor: RankEditor, x: Value) -> Value:
     return x if x.type.rank == 2 else editor.reshaped(x, [sizes.product(x.type.shape[:-1]), x.type.shape[-1]])
 
 
-def _shaped(editor: RankEditor, x: Value, like: Value) -> Value:
-    return x if sizes.same_shape(x.type.shape, like.type.shape) else editor.reshaped(x, like.type.shape)
-
-
 def _fuse_sum(editor: RankEditor, node: Node) -> None:
     old, term = [node], node.inputs[0]
     while term and len(editor.uses(term)) == 1:
@@ -77,7 +73,7 @@ def _fuse_sum(editor: RankEditor, node: Node) -> None:
             y = editor.call("MatmulAllReduce", x if x.type.rank == 3 else _rows(editor, x), weight, **attrs)
         else:
             y = editor.call("MatmulReduceScatter", _rows(editor, x), weight, rank_size=node.attrs["rank_size"], **attrs)
-        y = _shaped(editor, y, node.outputs[0])
+        y = editor.shaped(y, node.outputs[0].type.shape)
     editor.replace(old, [(node.outputs[0], y)], added)
 
 
@@ -95,7 +91,8 @@ def _fuse_gather(editor: RankEditor, node: Node) -> None:
                 attrs |= {name: node.attrs[name] for name in ("group", "rank_size", REASON) if name in node.attrs}
                 with editor.before(node) as added:
                     y, whole = editor.call("AllGatherMatmul", _rows(editor, own), weight, **attrs)
-                    y, whole = _shaped(editor, y, reader.outputs[0]), _shaped(editor, whole, node.outputs[0])
+                    y = editor.shaped(y, reader.outputs[0].type.shape)
+                    whole = editor.shaped(whole, node.outputs[0].type.shape)
                     y = editor.call("Add", y, bias) if bias else y  # the boards take only a bias of zeros
                 editor.replace([node, reader], [(node.outputs[0], whole), (reader.outputs[0], y)], added)
                 return

@@ -16,6 +16,7 @@ from ge_builder.compiler.partition.emit import Plan
 from ge_builder.compiler.partition.experts import fold_mixtures
 from ge_builder.compiler.partition.fusing import fuse_matmuls
 from ge_builder.compiler.partition.layouts import Place, places
+from ge_builder.compiler.partition.merging import merge_all_reduces
 from ge_builder.compiler.partition.model import Model
 from ge_builder.compiler.partition.moves import RankEditor
 from ge_builder.compiler.partition.prepare import allow_norms, open_norms, working_copy
@@ -213,6 +214,7 @@ class Job:
         emitter.graph()
         if self.options.fused:
             fuse_matmuls(emitter.editor)
+        merge_all_reduces(emitter.editor)
         return emitter.editor
 
     def stage(self, all_stages: Graph, rank: int) -> Graph:
@@ -239,7 +241,7 @@ def _alike_places(plan: Plan | None, size: int, values: Mapping[str, int], ends_
 
 
 def pinned(model: Model, pins: Mapping[str, int | None]) -> dict[Value, int | None]:
-    """The weights that the patterns name. The first pattern that matches one counts."""
+    """The weights that the patterns name. The first pattern that matches one counts, if the weight has its axis."""
     if not pins:
         return {}
     starts = (node for graph in model.graphs for node in graph.nodes if node.is_start and not node.is_input)
@@ -256,10 +258,12 @@ def pinned(model: Model, pins: Mapping[str, int | None]) -> dict[Value, int | No
                 f'the pin "{pattern}" matches no weight; a pattern covers the whole name, with * for any text'
                 + (f", and the graph has {', '.join(close)}" if close else "")
             )
-        for x in (x for x in matching if x not in found):
-            if axis is not None and not (x.type.static and -x.type.rank <= axis < x.type.rank):
-                raise ShardingError(f'the pin "{pattern}" names axis {axis}, but "{x.node.name}" is {x.type}')
-            found[x] = None if axis is None else axis % x.type.rank
+        fitting = [x for x in matching if axis is None or (x.type.static and -x.type.rank <= axis < x.type.rank)]
+        if not fitting:
+            x = matching[0]
+            raise ShardingError(f'the pin "{pattern}" names axis {axis}, but "{x.node.name}" is {x.type}')
+        for x in fitting:
+            found.setdefault(x, None if axis is None else axis % x.type.rank)
     return found
 
 

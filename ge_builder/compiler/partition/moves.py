@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -37,11 +38,19 @@ class RankEditor(Editor):
     def _name_for(self, op_type: str) -> str:
         return super()._name_for(f"{op_type}_{self._word}")
 
+    def before(self, node: Node) -> AbstractContextManager[list[Node]]:
+        self.sizer.forget()  # a size that it made may stand after the node, or have been removed
+        return super().before(node)
+
     def reshaped(self, x: Value, shape: Sequence[int]) -> Value:
         node = self.node("Reshape", x, self.sizer.vector(shape))
         if min(shape, default=1) < 1:
             node.attrs["allowzero"] = 1
         return typed(node.outputs[0], tuple(shape))
+
+    def shaped(self, x: Value, shape: Shape) -> Value:
+        """`reshaped`, unless `x` has that shape."""
+        return x if sizes.same_shape(x.type.shape, shape) else self.reshaped(x, shape)
 
 
 def typed(x: Value, shape: Shape) -> Value:
@@ -162,7 +171,9 @@ class Mover:
             x = self.gather(x, _spliced(shape, axis, view, fixed(cut.units)), ((inner, plain),))
         else:
             x = typed(self.collectives.all_gather(x, inner, self.counts(units)), _spliced(shape, axis, view, units))
-        return self.editor.reshaped(x, shape) if len(view) > 1 else x
+        # Inference can't tell that the shares of a size that varies add up to it, so the reshape says so.
+        is_stated = len(view) > 1 or (units < 0 and all(map(sizes.is_expressed, shape)))
+        return self.editor.reshaped(x, shape) if is_stated else x
 
 
 def _view(repeats: int, units: int, width: int) -> list[int | None]:

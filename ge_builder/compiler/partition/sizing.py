@@ -30,6 +30,10 @@ class Sizer:
             if type(size) is sizes.Size and (x.node.is_input or not sizes.is_expressed(size)):
                 self._axes.setdefault(size.polynomial, (x, axis))
 
+    def forget(self) -> None:
+        """Make sizes anew from now on."""
+        self._made.clear()
+
     def vector(self, items: Sequence[int], dtype: DataType = _INT64) -> Value:
         if not any(type(item) is sizes.Size for item in items):
             return self._editor.const(np.array(items, to_numpy(dtype)))
