@@ -19,6 +19,7 @@ from ge_builder.analysis.proof.terms import (
     moved,
 )
 from ge_builder.ir import Array
+from ge_builder.ir.polynomial import Undecidable
 
 Relations: TypeAlias = tuple[tuple[tuple[int, Any], ...], ...]
 """For each row of coordinates, the rows that it is a linear combination of, with their weights."""
@@ -172,8 +173,9 @@ def _relations(steps: tuple[Vector, ...], rows: int) -> tuple[tuple[int, ...], R
     basis: list[tuple[int, list[Fraction], dict[int, Fraction]]] = []
     free, relations = [], []
     for row in range(rows):
-        if not all(isinstance(step[row], int | Fraction) for step in steps):
-            raise Unsupported("its elements are spaced by a size that varies")
+        for step in steps:
+            if not isinstance(step[row], int | Fraction):  # the elements are spaced by a size that varies
+                raise Undecidable(step[row], 0)
         rest: list[Any] = [Fraction(step[row]) for step in steps]  # type: ignore[arg-type]
         made_of: dict[int, Fraction] = {}
         for lead, vector, combination in basis:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together, scaled_before_rounding
 from ge_builder.analysis.proof.algebra import Algebra, Depth
 from ge_builder.analysis.proof.atoms import Atom, Leaf
@@ -14,7 +16,7 @@ from ge_builder.analysis.proof.calls import STRUCTURE, Operation, kind_of, shape
 from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.collectives import Collectives, Side
 from ge_builder.analysis.proof.frames import differences, same
-from ge_builder.analysis.proof.laws import ALWAYS_DECOMPOSED, Laws
+from ge_builder.analysis.proof.laws import ALWAYS_DECOMPOSED, Laws, number_held
 from ge_builder.analysis.proof.lookups import OutOfRange
 from ge_builder.analysis.proof.placement import Part, covers, part_of
 from ge_builder.analysis.proof.problem import REFERENCE, Problem, require_settled
@@ -26,7 +28,7 @@ from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue, Weights
 from ge_builder.error import GeError
 from ge_builder.ir import Graph, Node, TensorType
-from ge_builder.ir.dtypes import FLOATING
+from ge_builder.ir.dtypes import FLOATING, to_numpy
 from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ir.sizes import number_of
 from ge_builder.ops.base import Op
@@ -38,6 +40,7 @@ from ge_builder.ops.inference.attrs import refusal_of
 _WORK_PER_CALL = 24
 """The products that multiplying out may make for each call, on average."""
 _MOST_FOLDED = 1 << 22
+_LARGEST_TRIANGLE = 1 << 16
 
 
 class Stuck(NamedTuple):
@@ -239,6 +242,8 @@ class _Formulas(Walker[Held]):
             return [Held.routed(self.label, at, x.type, y, operands) for x, y in zip(node.outputs, routed, strict=True)]
         if (known := self._known(op, operands, at)) is not None:
             return known
+        if (mask := self._triangle(op, operands, at)) is not None:
+            return [mask]
         quantises = node in self._divisors or (node is not at and at.outputs[0].type.dtype in QUANTISED)
         if quantises and _replaces_zero(node):
             return [operands[2]]  # type: ignore[list-item]  # a row whose scale is 0 is all zeros, whatever divides it
@@ -281,6 +286,18 @@ class _Formulas(Walker[Held]):
             return None
         sites = [(self.label, value.name) for value in op.node.outputs]
         return [self._constant(at, *together) for together in zip(types, arrays, sites, strict=True)]
+
+    def _triangle(self, op: Op, operands: Sequence[Held | None], at: Node) -> Held | None:
+        """A triangle of one float is a mask, and a rank's rows of it are found as those of a constant are."""
+        if op.proto.name not in ("Tril", "Triu") or (y := op.node.outputs[0]).type.dtype not in FLOATING:
+            return None
+        is_small = y.type.static and y.type.size <= _LARGEST_TRIANGLE
+        if not is_small or (number := number_held(operands[0] and operands[0].tensor)) is None:
+            return None
+        (array,) = evaluate(op, [np.full(y.type.shape, number, to_numpy(y.type.dtype))])
+        held = self._constant(at, y.type, array, (self.label, y.name))
+        held.array = None
+        return held
 
     def _sizes(self, x: TensorType) -> Tensor:
         counting = self._attempt.algebra.counting

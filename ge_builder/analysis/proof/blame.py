@@ -110,7 +110,11 @@ class Examiner:
         if mistake is Mistake.PADDING:
             return self._layouts.kept_padding(held) or padding_let_in(held, bad, self._is_junk) or found
         if mistake in (Mistake.NONLINEAR_ON_PARTIAL, Mistake.MISSING_REDUCTION) and first.tensor.foreign:
-            sums = [x for x in onward(first, bad, lambda x: x.at is first.at or not multiplies(x)) if x.sums_ranks]
+            later = onward(first, bad, lambda x: x.at is first.at or not multiplies(x))
+            sums = [x for x in later if x.sums_ranks]
+            other = next((x for x in onward(first, bad, lambda x: bool(x.group) or is_linear(x)) if x.group), None)
+            if other and other.group and other.group[0] not in ("", "sum") and mistake is Mistake.MISSING_REDUCTION:
+                return _not_a_sum(other)
             if any(y and y.type.size == held.type.size for x in sums for y in x.at.inputs[:1]):
                 return first, Mistake.NONLINEAR_ON_PARTIAL, TAKES_PARTIAL
             if not sums and mistake is Mistake.NONLINEAR_ON_PARTIAL and op_for(held.at).family != "activation":
@@ -151,7 +155,7 @@ class Examiner:
         if not held.sources:
             return held, Mistake.OTHER, "is no part of any of the one-rank graph's constants."
         if held.group and held.group[0] not in ("", "sum") and self.holdings.partial_sum(held.sources[0]):
-            return held, Mistake.WRONG_REDUCTION, f'takes the {held.group[0]} of partial sums. Use reduction="sum".'
+            return _not_a_sum(held)
         if held.group and held.group[0] not in ("", "sum"):
             if padded := next(filter(_reads_padding, held.sources), None):
                 return padded, Mistake.PADDING, READS_PADDING
@@ -237,6 +241,11 @@ class Examiner:
         text = f"makes {wrong.what} {wrong.held.type}, and on one rank it is {wrong.reference.type}."
         fix = "Gather it along the right axis, or say with sharded= that the ranks hold parts of it."
         return last_step(wrong.held), Mistake.WRONG_AXIS, f"{text} {fix}"
+
+
+def _not_a_sum(held: Held) -> Finding:
+    assert held.group is not None
+    return held, Mistake.WRONG_REDUCTION, f'takes the {held.group[0]} of partial sums. Use reduction="sum".'
 
 
 def _is_own_extreme(held: Held) -> bool:

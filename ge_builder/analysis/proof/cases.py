@@ -46,6 +46,9 @@ class Case:
             return None
         for symbol in reversed([symbol for symbol in found if symbol.function is not None]):
             first, second, *_ = symbol.arguments
+            if symbol.function is polynomial.floor_quotient and not polynomial.is_whole(first):
+                a, b = first, second  # an equal share of a size, which the sharing must divide
+                break
             if symbol.function is polynomial.floor_quotient:
                 return None if opaque else self._by_remainder(first, second)
             if symbol.function is not polynomial.broadcast_size:

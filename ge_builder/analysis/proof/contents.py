@@ -21,6 +21,7 @@ _PROBE = 8
 """How many elements along each axis are compared before a place is looked at closely."""
 _CONVINCING = 64
 """A box of this many elements is not found by chance, so the search ends with the array that holds it."""
+_MOST_PROBED = 1 << 14
 _MOST_SCANNED_FOR_SCALE = 1 << 24
 
 
@@ -160,6 +161,8 @@ class _Search:
         may_be_scaled = region.size > 1 and first != 0 and np.isfinite(first)
         if may_be_scaled and max((box.size for box in boxes), default=0) < min(_PROBE, region.size):
             boxes += self._in_entries(start, region, scaled=True)
+        if first == 0 and not any(box.size == region.size for box in boxes):
+            boxes += filter(None, (self._as_multiple(start, region, entry) for entry in self._entries))
         if any(box.size == region.size for box in boxes):
             return [box for box in boxes if box.size == region.size][:_MOST_PLACES]
         if first == first and (first in (0, 1) or np.isinf(first) or not rounding(self._dtype)):
@@ -167,6 +170,20 @@ class _Search:
             boxes.insert(0, even)
         most = max((box.size for box in boxes), default=0)
         return [box for box in boxes if box.size == most][:_MOST_PLACES]
+
+    def _as_multiple(self, start: tuple[int, ...], region: Array, entry: Entry) -> Box | None:
+        """All of an entry times a number, which a first element of 0 does not show."""
+        if entry.shape != region.shape or entry.elements.size != region.size or not rounding(self._dtype):
+            return None
+        whole = entry.elements.reshape(entry.shape)
+        if not rounding(entry.dtype) or np.count_nonzero(region) < 3 or not np.array_equal(whole == 0, region == 0):
+            return None
+        error, peak = max(rounding(self._dtype), rounding(entry.dtype)), np.abs(whole).argmax()
+        scale = float(region.flat[peak]) / float(whole.flat[peak])
+        if not (math.isfinite(scale) and np.allclose(whole * scale, region, rtol=4 * error, atol=0)):
+            return None
+        steps = tuple(x // whole.itemsize * (size > 1) for x, size in zip(whole.strides, whole.shape, strict=True))
+        return _with_fitted_scale(Box(start, region.shape, entry, 0, steps, scale, 4 * error), region, whole, error, 0)
 
     def _in_entries(self, start: tuple[int, ...], region: Array, *, scaled: bool) -> list[Box]:
         boxes: list[Box] = []
@@ -206,6 +223,12 @@ class _Search:
         addresses = np.flatnonzero(np.isfinite(elements) & (elements != 0) if scaled else equal(elements, first))
         if not addresses.size:
             return
+        if len(addresses) > 1 and not error:
+            yield from (blocks := _blocks(start, region, entry))
+            if blocks and len(addresses) > _MOST_PROBED:
+                return
+        if entry.dtype.kind == "b":  # half of a mask's elements are equal to any one
+            addresses = addresses[:_MOST_PROBED]
         scales = first / elements[addresses].astype(np.float64) if scaled else np.ones(len(addresses), elements.dtype)
         strides = _strides(entry.shape, region.shape, few=scaled)
         lines = [region[(0,) * axis + (slice(None),) + (0,) * (region.ndim - axis - 1)] for axis in range(region.ndim)]
@@ -235,6 +258,26 @@ class _Search:
                 if sum(x.extent == tuple(extent) for x in boxes) == 2:
                     break
             yield from [box for box in dict.fromkeys(boxes) if box.size == max(x.size for x in boxes)][:2]
+
+
+def _blocks(start: tuple[int, ...], region: Array, entry: Entry) -> list[Box]:
+    """A region as a block of an entry's rows or columns, at multiples of its length first.
+
+    A few probes can't place a part of a table with many equal elements, such as a mask.
+    """
+    cut = [axis for axis, (a, b) in enumerate(zip(region.shape, entry.shape, strict=False)) if a != b]
+    if region.ndim != len(entry.shape) or len(cut) != 1 or region.shape[cut[0]] > entry.shape[cut[0]]:
+        return []
+    whole = entry.elements.reshape(entry.shape)
+    strides = [x // whole.itemsize for x in whole.strides]
+    own, lines = np.moveaxis(region, cut[0], 0), np.moveaxis(whole, cut[0], 0)
+    firsts = lines[_slices([len(lines) - len(own) + 1, *[1] * (own.ndim - 1)])].ravel()
+    offsets = sorted(np.flatnonzero(firsts == own.flat[0]).tolist(), key=lambda at: at % len(own) > 0)
+    found = (at for at in offsets if np.array_equal(lines[at], own[0]) and np.array_equal(lines[at:][: len(own)], own))
+    steps = tuple(x * (size > 1) for x, size in zip(strides, region.shape, strict=True))
+    return [
+        Box(start, region.shape, entry, at * strides[cut[0]], steps) for at in itertools.islice(found, _MOST_PLACES)
+    ]
 
 
 def _slices(extent: Sequence[int]) -> tuple[slice, ...]:

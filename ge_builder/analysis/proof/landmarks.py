@@ -84,7 +84,9 @@ class Landmarks:
 
     def fits(self, block: Block) -> bool:
         """Whether the one-rank graph combines these atoms at these coordinates, in whatever amounts."""
-        own = {factors: terms for factors, terms in by_factors(block.terms).items() if factors}
+        own = {
+            factors: terms for factors, terms in by_factors(block.terms).items() if factors and not _is_a_size(terms)
+        }
         if not all(self.having(factors) or self.is_part_of_a_product(factors) for factors in own):
             return False
         own = {factors: terms for factors, terms in own.items() if self.having(factors)}
@@ -139,6 +141,11 @@ class Landmarks:
             if ends[0] is not None and ends[1] is not None:
                 return value, [(a, b + 1) for a, b in zip(ends[0], ends[1], strict=True)]
         return None
+
+
+def _is_a_size(terms: Sequence[Term]) -> bool:
+    """Whether they are one number that the sizes decide. A rank's own is as right as any."""
+    return all([atom.key for atom, _ in x.factors] == [("count",)] and not any(map(any, x.steps)) for x in terms)
 
 
 def _sums_alike(term: Term, theirs: Sequence[tuple[Term, Vector]]) -> bool:

@@ -23,7 +23,7 @@ from ge_builder.analysis.proof.terms import Terms, constant, number_in
 from ge_builder.analysis.proof.values import Held
 from ge_builder.ir import Array, DataType
 from ge_builder.ir.dtypes import FLOATING, INTEGRAL, to_numpy
-from ge_builder.ir.polynomial import Number
+from ge_builder.ir.polynomial import Number, is_whole
 from ge_builder.ops.indexing.factors import Role
 
 Operands: TypeAlias = Sequence[Any]
@@ -162,12 +162,25 @@ class Laws:
         return self.algebra.seal(tensor)
 
     def _multiply(self, operands: Sequence[Terms], digits: int) -> Terms:
-        a, *others = operands
+        a, *others = map(self._in_lowest_terms, operands)
         for b in others:
             masked = self.lookups.masked(a, b)
             masked = self.lookups.masked(b, a) if masked is None else masked
             a = self.algebra.multiply(a, b, digits) if masked is None else masked
         return a
+
+    def _reciprocal(self, terms: Terms, digits: int) -> Terms:
+        return self.algebra.power(self._in_lowest_terms(terms), -1, digits)
+
+    def _in_lowest_terms(self, terms: Terms) -> Terms:
+        """A size such as 4 * tokens as 4 times the size tokens, so that a rank's count and the whole one compare."""
+        if len(terms) != 1 or terms[0].factors != ((self.algebra.count, 1),) or terms[0].sums:
+            return terms
+        (size,), (term,) = terms[0].offset, terms
+        if isinstance(size, int) or any(map(any, term.steps)) or not is_whole(size):
+            return terms
+        common = math.gcd(*map(int, size.terms.values()))
+        return (term.scaled(common)._replace(offset=(size // common,)),)
 
     def _multiply_floats(self, operands: Sequence[Terms], digits: int) -> Terms:
         """A select drops what is not finite, but a product with 0, or with a mask that may be 0, makes NaN of it."""
@@ -204,7 +217,7 @@ class Laws:
         if name in ("Div", "RealDiv"):
             a, b = operands
             return self._each(
-                call, [self._as_factor(a, [b]), b], lambda x, n: self._multiply([x[0], algebra.power(x[1], -1, n)], n)
+                call, [self._as_factor(a, [b]), b], lambda x, n: self._multiply([x[0], self._reciprocal(x[1], n)], n)
             )
         exponent = number_held(operands[1]) if name == "Pow" else _POWERS.get(name)
         if exponent:

@@ -55,6 +55,7 @@ class Layouts:
         yield from (self._regrouped_wrongly(x, then) for x in held.sources)
         yield self._peers.odd_cut(held)
         yield self._peers.fused_cut(held)
+        yield self._peers.mixed_pieces(held)
         like = call_like(held, self._landmarks)
         if like and like.call and held.call and like.call.settings[0] == held.call.settings[0]:
             for own, theirs in zip(held.sources, like.sources, strict=True):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ge_builder.analysis.proof.attempt import Attempt
 from ge_builder.analysis.proof.frames import same
 from ge_builder.analysis.proof.holdings import Holdings
-from ge_builder.analysis.proof.landmarks import Landmarks, by_factors, corners, position
+from ge_builder.analysis.proof.landmarks import Landmarks, by_factors, corners, lies_within, position
 from ge_builder.analysis.proof.mistakes import PAIRS_WRONGLY, Finding, Mistake
 from ge_builder.analysis.proof.tensors import coalesced
 from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
@@ -110,18 +110,38 @@ class Peers:
         trails = [set(back_from(x, lambda y: not y.group and not multiplies(y))) for x in set(held.sources)]
         products = [{y for x in trail if selects(x) for y in _product_before(x)} for trail in trails]
         shared = set.intersection(*products) if len(products) > 1 else set()
-        for product in sorted(shared or filter(self._lacks_a_piece, set().union(*products)), key=lambda x: x.order):
+        for product in sorted(set().union(*products), key=lambda x: x.order):
+            pieces = self._pieces_of(product)
+            if not (self._lacks_one_of(pieces, product) if pieces else product in shared):
+                continue
             for cut in (x for x in product.sources if not x.sources and self.is_cut(x) and self._runs(x) == 1):
                 text = f"reads one range of a fused weight in {cut.at.label}, so {held.at.label} pairs the wrong parts."
                 return product, Mistake.WRONG_OFFSET, f"{text} Give the rank its part of each of the fused weights."
         return None
 
-    def _lacks_a_piece(self, product: Held) -> bool:
-        """Whether the one-rank graph cuts this product in pieces, and the first rank has not the start of each."""
-        first = self.of(product)[0]
-        factors = next((x for x in by_factors(tuple(first.tensor.terms)) if x), ())
-        pieces = _boxes([x.held for x in self._landmarks.having(factors) if selects(x.held)], factors)
-        own = _boxes([first], factors)
+    def mixed_pieces(self, held: Held) -> Finding | None:
+        """For a node that takes what should be one piece of a fused product: the step that took some of several."""
+        for operand in held.sources:
+            moves = list(moves_before(operand))
+            for k, cut in enumerate(moves):
+                pieces = self._pieces_of(cut) if selects(cut) else []
+                boxes = _boxes([cut], pieces[0][0].factors) if pieces else []
+                if boxes and not any(all(lies_within(*box, *piece) for box in boxes) for piece in pieces):
+                    reshapes = (x for x in moves[k:] if x.call and x.call.found and x.call.found.rule.reshapes)
+                    text = f"takes a fused product apart in another order than it has, so {held.at.label} gets a mix."
+                    return next(reshapes, cut), Mistake.WRONG_ORDER, f"{text} Check the order of its parts and heads."
+        return None
+
+    def _pieces_of(self, held: Held) -> list[tuple[Term, Vector]]:
+        """The pieces that the one-rank graph cuts this kind of product in, if they are several."""
+        factors = next((x for x in by_factors(tuple(held.tensor.terms)) if x), ())
+        cuts = [x.held for x in self._landmarks.having(factors) if selects(x.held)]
+        pieces = _boxes([x for x in cuts if not any(y in cuts for y in list(moves_before(x))[1:])], factors)
+        return pieces if len(pieces) > 1 and not self._holdings.partial_sum(held) else []
+
+    def _lacks_one_of(self, pieces: Sequence[tuple[Term, Vector]], product: Held) -> bool:
+        """Whether the first rank has not the start of each piece."""
+        own = _boxes(self.of(product)[:1], pieces[0][0].factors)
         return any(all(position(x.offset, [term], extent) is None for term, extent in own) for x, _ in pieces)
 
     def is_cut(self, held: Held) -> bool:
@@ -155,14 +175,20 @@ class Peers:
     def _is_strided(self, cut: Held) -> bool:
         return self._runs(cut) == 1 and self._holdings.is_scattered(cut)
 
+    def _cuts_alike(self, held: Held, cut: Held) -> bool:
+        if held.at.op_type == cut.at.op_type or not (held.sources or cut.sources):
+            return True
+        return bool(cut.sources) and selects(held) and self.is_cut(held) and not self.agree(held)
+
     def _oddity_in(self, cut: Held, factors: Factors) -> _Oddity:
         if not factors:
             return _Oddity()
         peers = [x for x in self.of(cut) if has_kind(x, factors)]
         firsts = list(dict.fromkeys(min(tuple(generic(x.offset)) for x, _ in _boxes([y], factors)) for y in peers))
-        alike = [x for x in self._lines if x.at.op_type == cut.at.op_type or not (x.sources or cut.sources)]
-        parts = _boxes([cut, *(x for x in alike if has_kind(x, factors))], factors)
-        whole = _boxes([x.held for x in self._landmarks.having(factors)[:1]], factors)[:1]
+        parts = _boxes([cut, *(x for x in self._lines if has_kind(x, factors) and self._cuts_alike(x, cut))], factors)
+        values = [x.held for x in self._landmarks.having(factors)]
+        is_a_table = bool(values) and values[0].at.is_start and not values[0].at.is_input  # it may be used in part
+        whole = _boxes(list(filter(selects, values)) * is_a_table, factors) or _boxes(values[:1], factors)[:1]
         gaps = len(parts) <= _MOST_PIECES and _leaves_gaps(parts, whole)
         is_mesh = self._attempt.problem.claim.has_sub_groups
         return _Oddity(gaps, firsts != sorted(firsts) and not is_mesh, len(peers) > 1 and len(firsts) == 1)

@@ -32,7 +32,7 @@ REFERENCE = -1
 
 
 class NeverRuns(Exception):
-    """The one-rank graph fails for every size of a case."""
+    """For every size of a case, the one-rank graph fails or an input can't be split in equal parts."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,8 @@ class Problem:
             shape = [full if own < 0 else own for own, full in zip(x.shape, whole.shape, strict=False)]
             axis = None if twin is None else self.claim.split_inputs.get(input_index(twin))
             if axis is not None and x.rank == whole.rank and x.shape[axis] < 0:
+                if self.case.values and shape[axis] >= 0 and shape[axis] % len(self.claim.ranks):
+                    raise NeverRuns
                 shape[axis] = sizes.quotient(shape[axis], len(self.claim.ranks))
             feeds.append(TensorType(x.dtype, tuple(shape)) if x.rank == whole.rank else x)
         return _typed(graph, feeds, self.claim.groups)

@@ -51,6 +51,7 @@ class Gap(NamedTuple):
     factors: Factors
     got: Amount | None
     wanted: Amount | None
+    others_are_right: bool
 
 
 class Totals:
@@ -186,7 +187,8 @@ class Totals:
         scaled = [x for x in steps if not x[0].sums_ranks]
         scaled = [x for x in scaled if not self._is_also_in_reference(*x[1:])] or scaled
         joins = self._first_join(held, gap.factors)
-        step, factor, factors = (exact or scaled or steps or [(joins or consumer or held, 1.0, gap.factors)])[0]
+        unscaled = (joins if gap.others_are_right else None) or consumer or held
+        step, factor, factors = (exact or scaled or steps or [(unscaled, 1.0, gap.factors)])[0]
         if joins and not step.sources and self._is_folded_in(factor, step.rank):
             text = f"adds a term that lacks the factor {factor:.4g}, which is folded into {step.at.label}."
             return joins, Mistake.WRONG_SCALE, f"{text} Scale all the terms."
@@ -214,6 +216,8 @@ class Totals:
         own = next(x for x in step.sources if has_kind(x, factors))
         chain = sorted(back_from(own, lambda x: has_kind(x, factors)), key=lambda x: x.order)
         joined = next((x for x in chain if kinds_of(x) & parts), step)
+        if joined is step and own.at.outputs[0] not in step.at.inputs:  # the laws took the rank's sum apart
+            joined = next((x for x in self._peers.values_of(own.rank) if own in x.sources and is_linear(x)), step)
         if joined is step or factors in parts:
             text = f"sums terms that several ranks of {group_words(step)} hold, which counts them {times}."
             return step, Mistake.WRONG_GROUP, f"{text} Sum over ranks with different parts."
@@ -313,11 +317,8 @@ def gap_between(got: Terms, wanted: Terms) -> Gap | None:
         if factors in own and _equal(own[factors], theirs[factors]) and len(terms) == 1:
             extreme = max((x.coefficient for x in got if x.factors == factors), key=abs)
             own[factors] = own[factors]._replace(coefficient=extreme)
-    gaps = [
-        Gap(k, own.get(k), theirs.get(k))
-        for k in own | theirs
-        if not (k in own and k in theirs and _equal(own[k], theirs[k]))
-    ]
+    right = {k for k in own.keys() & theirs.keys() if _equal(own[k], theirs[k])}
+    gaps = [Gap(k, own.get(k), theirs.get(k), bool(right)) for k in own | theirs if k not in right]
     return min(
         gaps,
         key=lambda x: 2 if x.got is None or x.wanted is None else x.got.products == x.wanted.products,

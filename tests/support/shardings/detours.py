@@ -97,3 +97,28 @@ def a_fused_product_that_fills_a_cache(p):
     both = x @ own  # blame: across
     q, k = (y.reshape(1, heads, 1, D) for y in ge.Split(1, both, num_split=2))
     return ge.Scatter(cache, p.input(1, dtype=np.int64), k, reduce="update", axis=-2) * q
+
+
+@sharding("interleaved: wrong order", sizes=(2,), sharded={0: 0})
+def a_fused_product_that_is_unpacked(p):
+    heads, w = 4 // p.n, p.w("qk", H, 2, 4 * D)[..., p.span(4, D)].reshape(H, -1)
+    shape, order = ((T, heads, 2, D), (2, 1, 0, 3)) if p.m else ((T, 2, heads, D), (1, 2, 0, 3))
+    both = (p.input(T, H) @ w).reshape(*shape)  # blame: interleaved
+    q, k = ge.Unpack(both.transpose(*order))
+    return ge.SoftmaxV2(ge.BatchMatMul(q, k, adj_x2=True))
+
+
+@sharding("first: wrong offset", sizes=(3,), sharded={0: 0})
+def rows_of_a_banded_and_a_built_mask(p):
+    x, own = p.input(48, D), p.span(48)
+    band = np.where(np.abs(np.subtract.outer(np.arange(48), np.arange(48))) < 20, 0, -100).astype(p.dtype)
+    future = ge.Triu(p.b.create_const(np.ones((48 // p.n, 48), p.dtype)), diagonal=own.start + 1)
+    scores = x[own] @ x.T - future * p.k(100)
+    scores = scores + band[p.span(48, rank=0 if p.m else None)]  # blame: first
+    return ge.SoftmaxV2(scores) @ x
+
+
+@sharding(sizes=(2,))
+def a_divided_bias_that_starts_with_zero(p):
+    y = p.input(T, F // p.n) @ p.w("w", F, H)[p.span(F)]
+    return p.sum(y + np.arange(H, dtype=p.dtype) / p.n)

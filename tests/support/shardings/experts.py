@@ -105,7 +105,7 @@ def routed_to_fused_networks(p):
     return p.sum(finalized(rows, back, gates))
 
 
-@sharding("residual: counted on every rank", sizes=(2,))
+@sharding("residual: counted on every rank", "max: wrong reduction", sizes=(2,))
 def every_expert_split_with_a_residual(p):
     x, own = p.input(T, H), p.span(8)
     gates, ids = routed(p, x)
@@ -113,9 +113,9 @@ def every_expert_split_with_a_residual(p):
     rows = ge.FFN(
         rows, p.w("up", EXPERTS, H, 8)[..., own], p.w("down", EXPERTS, 8, H)[:, own], counts, activation="relu"
     )
-    skip = x if p.r == 0 or p.m else ge.ZerosLike(x)
+    skip = x if p.r == 0 or p.m == "residual" else ge.ZerosLike(x)
     y = ge.MoeFinalizeRoutingV2(rows, back, skip, scales=gates, drop_pad_mode=2)  # blame: residual
-    return p.sum(y)
+    return ge.HcomAllReduce(y, reduction="max", group=WORLD) if p.m == "max" else p.sum(y)  # blame: max
 
 
 @sharding("unreduced: missing reduction")
