@@ -6,6 +6,7 @@ import pytest
 import ge_builder
 from ge_builder import partition
 from ge_builder.es import all as ge
+from ge_builder.graph import Format
 from tests.support.partitioned import Builder, assert_like_one_rank, collectives, decoder, ids, share, variables
 from tests.support.processes import cli, script
 
@@ -46,6 +47,19 @@ def test_data_splits_a_state_that_is_shifted_and_assigned():
     ranks = partition(graph, 2, data=2)
     assert_like_one_rank(graph, ranks, *([x] for x in b.rng.random((3, 4, 1, 8), np.float32)))
     assert variables(ranks[0])["window"] == (2, 3, 8)
+
+
+@pytest.mark.parametrize("options", [{}, {"data": 2}, {"pipeline": 2}], ids=str)
+def test_operands_keep_the_formats_that_say_which_axis_is_which(options):
+    b = Builder("convolutions")
+    x = b.create_input(0, data_type=np.float32, shape=[4, 6, 6, 4])
+    for name in ("first", "second"):
+        weight = ge.Tanh(b.weight(name, 4, 4, 4, 4)).set_format(Format.FORMAT_NCHW)  # untagged, it would be HWCN
+        x = ge.Relu(ge.Conv2D(x, weight, strides=[1] * 4, pads=[1, 2, 1, 2]))
+    graph = b.build_and_reset([x])
+    ranks = partition(graph, 2, **options)
+    assert_like_one_rank(graph, ranks, [b.rng.normal(size=(4, 6, 6, 4)).astype(np.float32)])
+    assert ge_builder.prove(graph, ranks).verdict == "proved"
 
 
 def test_stages_agree_on_a_size_that_was_shared_out_and_gathered():

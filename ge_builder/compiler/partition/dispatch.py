@@ -10,7 +10,7 @@ from ge_builder.compiler.partition.emit import Emitter
 from ge_builder.compiler.partition.experts import BLOCK, BY_TOKEN, COUNTS, FIRST_OTHER, Block
 from ge_builder.compiler.partition.layouts import Stripe, along, places
 from ge_builder.compiler.partition.model import Model, Nature, Step
-from ge_builder.compiler.partition.moves import typed
+from ge_builder.compiler.partition.moves import keep_formats, typed
 from ge_builder.compiler.partition.regions import Seed, Ways, flood, ways_of
 from ge_builder.compiler.partition.rules import Way
 from ge_builder.error import ShardingError
@@ -127,7 +127,7 @@ class MixtureEmitter(Emitter):
             if node in block.row_factors:
                 self._restate_rows(node, block.row_factors[node], rows.type.shape[0], operands)
             twin = editor.copy_node(node, operands)
-            twin.input_descs = None
+            keep_formats(twin, node)
             for old, new in zip(node.outputs, twin.outputs, strict=True):
                 values[old], new.desc = typed(new, (rows.type.shape[0], *old.type.shape[1:])), None
         return values[block.result]

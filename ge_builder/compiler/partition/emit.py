@@ -11,7 +11,7 @@ import numpy as np
 
 from ge_builder.compiler.partition.layouts import Layout, Place, along
 from ge_builder.compiler.partition.model import Model, Step
-from ge_builder.compiler.partition.moves import Mover, RankEditor, WeightPart, typed
+from ge_builder.compiler.partition.moves import Mover, RankEditor, WeightPart, keep_formats, typed
 from ge_builder.compiler.partition.regions import Ways, held, needed
 from ge_builder.compiler.partition.rules import Way, factors_of
 from ge_builder.compiler.partition.sums import Sums
@@ -102,6 +102,8 @@ class Emitter:
         """A twin with these types, or else with the node's own, which a rank that holds it whole has too."""
         twin = node.copy()
         twin.inputs, twin.control_inputs = list(operands), ()
+        if not node.is_start:
+            keep_formats(twin, node)
         self.editor.insert(twin)
         for y, x in zip(twin.outputs, types, strict=False):
             y.type, y.desc = x, None
@@ -223,7 +225,7 @@ class Emitter:
                 operands[ports.index(name)] = self.replaced(vector, entries)
         twin = self._twins[step.node] = self._copy(step.node, operands, types)
         twin.attrs.update(attrs)
-        twin.stored, twin.input_descs, twin.vetted = None, None, False
+        twin.stored, twin.vetted = None, False
         return twin.outputs
 
     def _for_reshape(self, entries: list[int | None], y: TensorType, attrs: dict[str, Any]) -> list[int | None]:

@@ -16,7 +16,7 @@ from ge_builder._arrays import Array, frozen
 from ge_builder.compiler.collectives import Collectives
 from ge_builder.compiler.partition.layouts import Cut, Layout, Place, Span, cuts_on, fixed, places, without
 from ge_builder.compiler.partition.sizing import Sizer
-from ge_builder.ir import Graph, Node, Origin, Shape, TensorData, TensorType, Value, sizes
+from ge_builder.ir import Desc, Format, Graph, Node, Origin, Shape, TensorData, TensorType, Value, sizes
 from ge_builder.ir.weights import derived
 from ge_builder.ops.editing.editor import Editor
 
@@ -57,6 +57,16 @@ def typed(x: Value, shape: Shape) -> Value:
     """`x`, which was just added, with a shape that says more than inference found."""
     x.type = TensorType(x.type.dtype, shape)
     return x
+
+
+def keep_formats(twin: Node, node: Node) -> None:
+    """Tag the twin's operands as the node's are, since a format says which axis is which. Their shapes may differ."""
+    descs = (node.input_descs or {}).items()
+    twin.input_descs = {k: Desc(format=x.format, origin_format=x.origin_format) for k, x in descs} or None
+    for own, x in zip(twin.inputs, node.inputs, strict=True):
+        if own and x and x.desc and {x.desc.format, x.desc.origin_format} != {Format.FORMAT_ND}:
+            desc = own.declare()
+            desc.format, desc.origin_format = x.desc.format, x.desc.origin_format
 
 
 @dataclass(frozen=True, slots=True)

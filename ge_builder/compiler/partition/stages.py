@@ -13,7 +13,7 @@ import numpy as np
 
 from ge_builder.compiler.partition.emit import REASON
 from ge_builder.compiler.partition.model import Model, Nature, Step, byte_count
-from ge_builder.compiler.partition.moves import RankEditor, typed
+from ge_builder.compiler.partition.moves import RankEditor, keep_formats, typed
 from ge_builder.compiler.partition.prepare import STAGE
 from ge_builder.error import ShardingError
 from ge_builder.ir import DataType, Graph, Node, TensorType, Value, sizes
@@ -204,6 +204,8 @@ class StageBuilder:
         twin = self._twins[node] = node.copy()
         twin.inputs, twin.control_inputs = [x and self._own[x] for x in node.inputs], ()
         twin.attrs.pop(STAGE, None)
+        if not node.is_start:
+            keep_formats(twin, node)
         self.editor.insert(twin)
         for before in filter(None, map(self._twins.get, node.control_inputs)):
             self.editor.run_after(twin, before)
