@@ -82,7 +82,7 @@ def prove_imported(
     from ge_builder.analysis.proof.prover import prove_graphs
 
     sets, members = select_files(paths).sets, read_groups(groups, paths)
-    arguments = import_arguments(file.graph for file in sets[0].files if file)
+    arguments = import_arguments([file.graph for file in sets[0].files if file])
     graphs = ge_builder.from_transformers(model, **arguments)._asdict()
     if not (found := {step: x for step, x in graphs.items() if any(files.name == x.name for files in sets)}):
         wanted = " or ".join(f'"{graph.name}"' for graph in graphs.values())

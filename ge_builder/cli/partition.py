@@ -127,7 +127,11 @@ def _with_prompt(graphs: Mapping[str, Graph], sizes: dict[str, Any]) -> dict[str
     """A language model's prompt fills its cache, up to a usual length, unless a size is given."""
     import ge_builder
 
-    if sizes or list(graphs) != ["prefill_", "decode_"]:
+    if (
+        sizes
+        or list(graphs) != ["prefill_", "decode_"]
+        or graphs["prefill_"]._graph.inputs[0].outputs[0].declared.static
+    ):
         return sizes
     (step,) = ge_builder.estimate(graphs["decode_"]).steps.values()
     tokens = min(step.context or _USUAL_PROMPT, _USUAL_PROMPT)
@@ -157,7 +161,7 @@ def _graphs(models: Sequence[str], importing: dict[str, Any], data: int) -> dict
 
     paths = list(map(Path, models))
     if len(paths) == 1 and is_transformers_model(models[0]):
-        options: dict[str, Any] = {"batch": data} | importing
+        options: dict[str, Any] = {"batch": data, "allow_recurrent": True} | importing
         prefill, decode = ge_builder.from_transformers(models[0], **options)
         return {"prefill_": prefill, "decode_": decode}
     if importing:

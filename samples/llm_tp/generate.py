@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from checkpoint import Checkpoint
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from imported import partitioned
+from imported import partitioned, takes_one_token
 from models import build
 from numpy.typing import NDArray
 from settings import ModelError
@@ -67,9 +67,12 @@ class Model:
         options = {"ge.exec.deviceId": os.environ.get("DEVICE_ID", "0"), "ge.graphRunMode": "0"}
         GeApi.ge_initialize(options | ({"ge.exec.rankTableFile": TABLE, "ge.exec.rankId": str(RANK)} if TABLE else {}))
         self.session = Session()
-        self._takes_positions = not checkpoint.why_imported
+        self._takes_positions, self._is_recurrent = not checkpoint.why_imported, False
         for graph_id, (name, (graph,)) in enumerate(graphs_of(checkpoint, [RANK], dtype, capacity, quantize)):
             self.session.add_graph(graph_id, graph)
+            if checkpoint.why_imported and name == "prefill" and takes_one_token(graph):
+                say("the model keeps a recurrent state, so the prompt goes in one token at a time")
+                self._is_recurrent = True
             if dump:
                 say(f"dumped {graph.dump_to_file(DumpFormat.kOnnx, name)}")
         self._reported = 0
@@ -85,6 +88,10 @@ class Model:
 
     def logits(self, tokens: Sequence[int], start: int) -> NDArray[np.float32]:
         """The logits of what follows `tokens`, which come after the `start` tokens in the cache."""
+        if self._is_recurrent and len(tokens) > 1:
+            for position, token in enumerate(tokens[:-1], start):
+                self.logits([token], position)
+            return self.logits(tokens[-1:], start + len(tokens) - 1)
         end = start + (len(tokens) if self._takes_positions else 1)
         feeds = [np.array([tokens], np.int64), np.arange(start, end, dtype=np.int64)]
         graph_id = GRAPHS.index("decode" if start and len(tokens) == 1 else "prefill")

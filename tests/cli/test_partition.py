@@ -58,12 +58,18 @@ def test_an_onnx_file_is_split_and_its_folder_proved_and_checked():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", [["--data", "2", "--capacity", "16"], ["--no-weights", "--dtype", "float16"]], ids=str
+    ("architecture", "flags"),
+    [
+        ("llama", ["--data", "2", "--capacity", "16"]),
+        ("llama", ["--no-weights", "--dtype", "float16"]),
+        ("mamba", ["--no-weights", "--dtype", "float16", "--data", "2", "--board", "910B3"]),
+    ],
+    ids=str,
 )
-def test_a_transformers_folder_is_split_and_then_proved_with_no_flags(flags):
+def test_a_transformers_folder_is_split_and_then_proved_with_no_flags(architecture, flags):
     from tests.support.tiny_models import tiny_model
 
-    tiny_model("llama", num_hidden_layers=1).save_pretrained("model")
+    tiny_model(architecture, num_hidden_layers=1).save_pretrained("model")
     if "--no-weights" in flags:
         Path("model/model.safetensors").unlink()
     assert said("partition", "model", "-n", "4", "-o", "out", *flags).count("proved: ") == 2

@@ -64,6 +64,24 @@ def test_other_architectures_on_1_and_4_ranks(architecture, settings):
     assert max(collectives(ranks[0]).total() for ranks in results) <= 2 * per_layer + 3
 
 
+@pytest.mark.parametrize("architecture", ["mamba", "bamba", "qwen3_next"])
+def test_recurrent_models_take_a_token_at_a_time_and_split_their_states(architecture):
+    model = tiny_model(architecture)
+    graphs = ge_builder.from_transformers(model, capacity=16, allow_recurrent=True)
+    results, simulator = ge_builder.partition(graphs, 4), ge_builder.Simulator(4)
+    for number, ranks in enumerate(results):
+        simulator.add_graph(number, ranks)
+    for text in IDS[:, None]:  # the second text finds the first one's states
+        steps = [simulator.run_graph(k % 2, [[text[:, k : k + 1], np.array([k])]] * 4) for k in range(text.size)]
+        with torch.no_grad():
+            expected = model(torch.from_numpy(text), use_cache=False).logits
+        assert_same(np.concatenate([outputs[-1][0].numpy() for outputs in steps], 1), expected)
+    assert_proved(graphs, results)
+    assert share(graphs.decode, results[1]) <= 1 / 3 and collectives(results[1][0]).total() <= 7
+    whole, own = (np.prod(variables(graph)["cache.0.recurrent.0"]) for graph in (graphs.decode, results[1][0]))
+    assert whole == 4 * own
+
+
 def test_each_option_and_their_mix_with_caches():
     model = tiny_model("deepseek_v3")
     graphs = ge_builder.from_transformers(model, capacity=16, batch=2)

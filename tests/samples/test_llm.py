@@ -37,6 +37,9 @@ TINY = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA, head_dim=16, attention_bias=True, mlp_bias=True),
     "qwen2": lambda: transformers.Qwen2Config(**LLAMA, tie_word_embeddings=True),
     "mistral": lambda: transformers.MistralConfig(**LLAMA, head_dim=16, sliding_window=3),
+    "mamba": lambda: transformers.MambaConfig(
+        vocab_size=53, hidden_size=36, num_hidden_layers=2, tie_word_embeddings=False, eos_token_id=None
+    ),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=53,
         n_embd=48,
@@ -173,6 +176,11 @@ def test_it_streams_stops_at_the_end_token_and_needs_no_torch():
     assert " ".join(f"w{token}" for token in expected) in done.stdout
     assert "loading weights: 100%" in done.stderr
     assert len(list(Path().glob("ge_onnx_*.pbtxt"))) == 4
+
+
+@pytest.mark.slow
+def test_a_recurrent_model_reads_its_prompt_token_by_token():
+    assert_same_as_transformers("model", tiny_model("mamba"), PROMPT_IDS, 4, 2)
 
 
 @pytest.mark.slow

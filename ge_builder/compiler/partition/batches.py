@@ -16,12 +16,9 @@ from ge_builder.ir import Graph, Value, sizes
 def split_batch(model: Model, ranks: int) -> Ways:
     """The steps that run on a share of the batch, which is axis 0 of the first input that has enough rows."""
     ways: Ways = {}
-    stateful = set(model.state)
-    for reader in model.steps:
-        stateful.update(() if stateful.isdisjoint(reader.operands) else reader.node.outputs)
 
     def admits(step: Step, _: Found) -> bool:
-        return step.nature is not Nature.FIXED or not stateful.isdisjoint(step.operands)
+        return step.nature is not Nature.FIXED or model.reads_state(step)
 
     for number, graph in enumerate(model.graphs):
         batch = _batch(graph, ranks)

@@ -73,6 +73,8 @@ class Model:
         self.matrices: dict[Value, list[tuple[Step, int]]] = {}
         """The weights that are worth splitting, each with the steps that multiply by it or look up in it."""
         self._caches: set[Value] = set()
+        self._from_state: set[Value] = set()
+        """What is made from a written variable and constants alone."""
         self._sized: set[Value] = set()
         """What is made from sizes and constants alone."""
         for number, graph in enumerate(graphs):
@@ -122,6 +124,9 @@ class Model:
         """Whether a step looks up rows by sizes alone, as the first positions of a table. Few ranks would have any."""
         return step.rule is not None and any(step.operands[k] in self._sized for k in step.rule.found.indexed.values())
 
+    def reads_state(self, step: Step) -> bool:
+        return any(x in self.state or x in self._from_state for x in step.operands)
+
     def nature(self, x: Value) -> Nature:
         if x.node.is_start:
             return Nature.HEAVY if x in self._caches else Nature.LIGHT if x.node.is_input else Nature.FIXED
@@ -147,6 +152,7 @@ class Model:
         elif step.nature is Nature.FIXED:
             found = list(dict.fromkeys(weight for x in operands for weight in self._weights(x)))
             self.weights_in.update(dict.fromkeys(step.node.outputs, found))
+            self._from_state.update(node.outputs if self.reads_state(step) else ())
         elif matrices := list(self._matrices(step)):
             largest = max(byte_count(weight.type) for weight, _ in matrices)
             # Scales and offsets follow their weight.
@@ -156,7 +162,7 @@ class Model:
                 self.matrices.setdefault(weight, []).append((step, slot))
         if step.op.gives_shape or all(x in self._sized or self.nature(x) is Nature.FIXED for x in operands):
             self._sized.update(node.outputs if step.nature is Nature.LIGHT else ())
-        if any(x in self.state for x in operands) and step.nature is Nature.LIGHT and not step.op.gives_shape:
+        if step.nature is Nature.LIGHT and not step.op.gives_shape and self.reads_state(step):
             step.nature = Nature.HEAVY
 
     def _matrices(self, step: Step) -> Iterator[tuple[Value, int]]:

@@ -29,13 +29,15 @@ def from_transformers(
     dtype: Any = None,
     weights: bool = True,
     last_logits: bool = False,
+    allow_recurrent: bool = False,
 ) -> GenerationGraphs:
     """The graphs for generation of a causal language model: a model, a configuration, a folder or a name on the hub.
 
     The cache holds `capacity` tokens for each of `batch` sequences: by default 2048, or the model's limit if that is
     less. `dtype` is by default the model's own. A checkpoint's weights are read from safetensors when a run needs them;
     without `weights` the graphs have none, and `config.json` is enough. With `last_logits`, only the last token's
-    logits are computed.
+    logits are computed. With `allow_recurrent`, a model with a recurrent state, such as Mamba, is not refused, and its
+    `prefill` too takes one token at a time.
     """
     require_packages("from_transformers", "torch", "transformers", "safetensors")
     for name, count in (("capacity", capacity), ("batch", batch)):
@@ -44,4 +46,5 @@ def from_transformers(
     from ge_builder.importers.causal.generation import generation_graphs
     from ge_builder.importers.causal.loading import load
 
-    return GenerationGraphs(*generation_graphs(load(model, dtype, weights), capacity, batch, last_logits))
+    loaded = load(model, dtype, weights)
+    return GenerationGraphs(*generation_graphs(loaded, capacity, batch, last_logits, allow_recurrent))

@@ -1,7 +1,7 @@
 """A cache for tracing.
 
 A write of keys or values is one operator of ours, which converts to a variable and a Scatter. The states of causal
-convolutions are inputs of the trace, which the model changes in place.
+convolutions and of recurrences are inputs of the trace, which the model changes in place.
 """
 
 from __future__ import annotations
@@ -59,21 +59,26 @@ class _Keys:
         return self._length + tokens, 0
 
 
-def empty_cache(model: Any) -> Any:
+class RecurrenceError(UnsupportedError):
+    """The model keeps a recurrent state, so it can be traced only for one token."""
+
+
+def empty_cache(model: Any, recurrent: bool) -> Any:
     cache = cache_utils.DynamicCache(config=model.config)
     if others := {type(layer).__name__ for layer in cache.layers if type(layer) not in _KNOWN}:
         raise UnsupportedError(
             f"{type(model).__name__} keeps a cache of a kind that is not converted ({', '.join(sorted(others))}); "
             "try from_torch, which leaves the cache out"
         )
-    cache.get_recurrent_state = cache.update_recurrent_state = _no_recurrence  # type: ignore[method-assign]
+    if not recurrent:
+        cache.get_recurrent_state = cache.update_recurrent_state = _no_recurrence  # type: ignore[method-assign]
     return cache
 
 
 def _no_recurrence(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UnsupportedError(
+    raise RecurrenceError(
         "the model keeps a recurrent state, and scans its tokens in a loop that a trace can't leave open; "
-        "from_torch imports it for a fixed number of tokens"
+        "pass allow_recurrent=True for graphs that take one token at a time"
     )
 
 
@@ -81,28 +86,31 @@ def has_states(cache: Any) -> bool:
     return any(isinstance(layer, cache_utils.LinearAttentionLayer) for layer in cache.layers)
 
 
-def states_in(cache: Any) -> dict[str, torch.Tensor]:
-    """The states of convolutions, under names such as "cache.3.conv.0"."""
-    if any(x is not None for layer in cache.layers for x in getattr(layer, "recurrent_states", {}).values()):
-        _no_recurrence()
-    return {
-        f"cache.{index}.conv.{number}": state
+def states_in(cache: Any, recurrent: bool) -> dict[str, torch.Tensor]:
+    """The states of convolutions and recurrences, under names such as "cache.3.conv.0"."""
+    states = {
+        f"cache.{index}.{kind}.{number}": state
         for index, layer in enumerate(cache.layers)
-        for number, state in getattr(layer, "conv_states", {}).items()
+        for kind in ("conv", "recurrent")
+        for number, state in getattr(layer, f"{kind}_states", {}).items()
         if state is not None
     }
+    if not recurrent and any(".recurrent." in name for name in states):
+        _no_recurrence()
+    return states
 
 
-def traced_cache(model: Any, past: Any, states: Mapping[str, torch.Tensor]) -> Any:
+def traced_cache(model: Any, past: Any, states: Mapping[str, torch.Tensor], recurrent: bool) -> Any:
     """A cache that holds `past` tokens. If that is 0 the states are cleared, so that a new text begins."""
-    cache = empty_cache(model)
+    cache = empty_cache(model, recurrent)
     for index, layer in enumerate(cache.layers):
         _Keys(layer, f"cache.{index}", past)
     for name, state in states.items():
-        _, place, _, slot = name.split(".")
+        _, place, kind, slot = name.split(".")
         layer, number = cache.layers[int(place)], int(slot)
         is_new = torch.full((), past, device=state.device) == 0
-        layer.conv_states[number] = state.masked_fill_(is_new, 0)
-        layer.is_conv_states_initialized[number] = layer.has_previous_state[number] = True
-        layer.conv_kernel_size[number] = state.shape[-1]
+        getattr(layer, f"{kind}_states")[number] = state.masked_fill_(is_new, 0)
+        getattr(layer, f"is_{kind}_states_initialized")[number] = layer.has_previous_state[number] = True
+        if kind == "conv":
+            layer.conv_kernel_size[number] = state.shape[-1]
     return cache

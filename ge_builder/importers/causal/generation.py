@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from ge_builder.error import InvalidValueError
 from ge_builder.graph._weight import Weight
 from ge_builder.graph.graph import Graph
-from ge_builder.importers.causal.cache import empty_cache, has_states, states_in, traced_cache
+from ge_builder.importers.causal.cache import RecurrenceError, empty_cache, has_states, states_in, traced_cache
 from ge_builder.importers.causal.loading import Loaded
 from ge_builder.importers.pytorch.aliasing import Tensor
 from ge_builder.importers.pytorch.exporting import export, set_within
@@ -32,20 +32,23 @@ _EXAMPLE_TOKENS, _EXAMPLE_PAST = 3, 2
 class _Step(torch.nn.Module):
     """The model on new tokens. Only the length of `past` counts, which makes the cache's length a symbolic size."""
 
-    def __init__(self, model: Any, last_logits: bool) -> None:
+    def __init__(self, model: Any, last_logits: bool, recurrent: bool) -> None:
         super().__init__()
-        self.wrapped, self._last_logits = model, last_logits
+        self.wrapped, self._last_logits, self._recurrent = model, last_logits, recurrent
         self._takes = inspect.signature(model.forward).parameters
 
-    def logits(self, input_ids: torch.Tensor, cache: Any) -> Any:
-        options = {"logits_to_keep": 1} if self._last_logits and "logits_to_keep" in self._takes else {}
+    def logits(self, input_ids: torch.Tensor, cache: Any, past: Any = 0) -> Any:
+        options: dict[str, Any] = {"logits_to_keep": 1} if self._last_logits and "logits_to_keep" in self._takes else {}
+        if self._recurrent and "position_ids" in self._takes:  # some hybrids would count from 0 at every step
+            options["position_ids"] = torch.arange(past, past + 1, device=input_ids.device)[None]
         logits = self.wrapped(input_ids=input_ids, cache=cache, use_cache=True, **options).logits
-        if not options and logits.shape[1] != input_ids.shape[1]:
+        if "logits_to_keep" not in options and logits.shape[1] != input_ids.shape[1]:
             raise NotImplementedError("given a cache, the model does not take only the new tokens")
         return logits[:, -1:] if self._last_logits else logits
 
     def forward(self, input_ids: torch.Tensor, past: torch.Tensor, states: dict[str, torch.Tensor]) -> Any:
-        logits = self.logits(input_ids, cache := traced_cache(self.wrapped, past.shape[0], states))
+        cache = traced_cache(self.wrapped, past.shape[0], states, self._recurrent)
+        logits = self.logits(input_ids, cache, past.shape[0])
         if not states and all(getattr(layer, "keys", None) is None for layer in cache.layers):
             raise NotImplementedError("the model does not write to the cache that it is given")
         return logits
@@ -55,17 +58,26 @@ class _FirstStep(_Step):
     """The model on an empty cache, which shows the states that it keeps."""
 
     def forward(self, input_ids: torch.Tensor) -> Any:  # type: ignore[override]
-        self.logits(input_ids, cache := empty_cache(self.wrapped))
-        return states_in(cache)
+        self.logits(input_ids, cache := empty_cache(self.wrapped, self._recurrent))
+        return states_in(cache, self._recurrent)
 
 
-def _zero_states(model: Any, ids: torch.Tensor, progress: Progress) -> dict[str, torch.Tensor]:
-    if not has_states(empty_cache(model)):
+def _zero_states(model: Any, ids: torch.Tensor, recurrent: bool, progress: Progress) -> dict[str, torch.Tensor]:
+    if not has_states(empty_cache(model, recurrent)):
         return {}
-    program = export(_FirstStep(model, True), (ids,), {}, None, progress)
+    program = export(_FirstStep(model, True, recurrent), (ids,), {}, None, progress)
     examples = [node.meta["val"] for node in program.graph.output_node().args[0]]
     zeros = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in examples]
     return pytree.tree_unflatten(zeros, program.call_spec.out_spec)  # type: ignore[no-any-return]
+
+
+def _traced(model: Any, batch: int, last_logits: bool, recurrent: bool, progress: Progress) -> tuple[Any, list[str]]:
+    """The program of a step, and the names of its states. A `recurrent` model's step has one token."""
+    ids = torch.zeros(batch, 1 if recurrent else _EXAMPLE_TOKENS, dtype=torch.int64, device=model.device)
+    states, varying = _zero_states(model, ids, recurrent, progress), torch.export.Dim.DYNAMIC
+    examples = ids, ids.new_zeros(_EXAMPLE_PAST), states
+    sizes = None if recurrent else {1: varying}, {0: varying}, dict.fromkeys(states)
+    return export(_Step(model, last_logits, recurrent), examples, {}, sizes, progress), list(states)
 
 
 class _Conversion(Conversion):
@@ -106,11 +118,13 @@ class _StepImport(ProgramImport):
 
         That two sizes differ is left out: torch notes that to choose between a view and a copy.
         """
-        tokens, past = (self.examples[key].shape[-1].node.expr for key in self.program.graph_signature.user_inputs[:2])
+        names = self.program.graph_signature.user_inputs[:2]
+        tokens, past = (sympy.sympify(self.examples[key].shape[-1]) for key in names)
         guards = [guard.expr for guard in self.fake_mode.shape_env.guards if not isinstance(guard.expr, sympy.Ne)]
 
         def fails(length: int) -> bool:
             ends = [{tokens: length - 2, past: 2}, {tokens: 2, past: length - 2}]
+            ends = [{past: length - 1}] if tokens == 1 else ends
             return any(guard.subs(end) == sympy.false for guard in guards for end in ends)
 
         traced = _EXAMPLE_TOKENS + _EXAMPLE_PAST
@@ -149,22 +163,24 @@ class _StepImport(ProgramImport):
         return b.variable(name, weight._data()) if is_stored else super().hold(b, name, weight, is_stored)
 
 
-def generation_graphs(loaded: Loaded, capacity: int | None, batch: int, last_logits: bool) -> list[Graph]:
+def generation_graphs(
+    loaded: Loaded, capacity: int | None, batch: int, last_logits: bool, allow_recurrent: bool
+) -> list[Graph]:
     model, name = loaded.model, type(loaded.model).__name__
     limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or _USUAL_CAPACITY
     is_given, capacity = capacity is not None, capacity or min(limit if limit > 0 else _USUAL_CAPACITY, _USUAL_CAPACITY)
-    ids = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64, device=model.device)
-    varying = torch.export.Dim.DYNAMIC
+    tokens = -1
     with Progress(name) as progress:
         with _evaluating(model, capacity):
-            states = _zero_states(model, ids, progress)
-            examples, sizes = (
-                (ids, ids.new_zeros(_EXAMPLE_PAST), states),
-                ({1: varying}, {0: varying}, dict.fromkeys(states)),
-            )
-            program = export(_Step(model, last_logits), examples, {}, sizes, progress)
+            try:
+                program, states = _traced(model, batch, last_logits, False, progress)
+            except RecurrenceError:
+                if not allow_recurrent:
+                    raise
+                (program, states), tokens = _traced(model, batch, last_logits, True, progress), 1
         progress.stage("converting", 2 * len(program.graph.nodes))
-        importer = _StepImport(program, progress, loaded, capacity, list(states))
+        importer = _StepImport(program, progress, loaded, capacity, states)
+        importer.tokens = tokens
         importer.fit_capacity(name, is_given)
         prefill = importer.graph(f"{name}_prefill")
         importer.tokens = 1

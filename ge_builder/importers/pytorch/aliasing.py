@@ -66,6 +66,12 @@ def _put_back(b: Builder, whole: Value, view: Callable[[Value], Value], part: Va
     # Any other view, applied to the elements' numbers, tells where its elements lie.
     count = math.prod(shape)
     places = b.cast(view(b.reshape(b.arange(count), shape)), INT64)
+    if (
+        (listed := literal(places)) is not None
+        and listed.ravel().tolist() == list(range(listed.size))
+        and listed.size == count
+    ):
+        return b.reshape(part, shape)
     flat = [math.prod(shape_of(places))]
     updated = b.call("ScatterElements", b.reshape(whole, [count]), b.reshape(places, flat), b.reshape(part, flat))
     return b.reshape(updated, shape)
