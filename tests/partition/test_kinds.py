@@ -62,6 +62,13 @@ def test_operands_keep_the_formats_that_say_which_axis_is_which(options):
     assert ge_builder.prove(graph, ranks).verdict == "proved"
 
 
+def test_sequence_gathers_the_tokens_for_a_mean_over_them():
+    b = Builder("pooled")
+    x = b.create_input(0, data_type=np.float32, shape=[6, 8])
+    graph = b.build_and_reset([ge.ReduceMean(ge.Tanh(b.linear("down", ge.Relu(b.linear("up", x, 32)), 8)), [0])])
+    assert_like_one_rank(graph, partition(graph, 2, sequence=True), [b.rng.normal(size=(6, 8)).astype(np.float32)])
+
+
 def test_stages_agree_on_a_size_that_was_shared_out_and_gathered():
     assert not ge_builder.check(partition(decoder(), 6, pipeline=2, sequence=True)).warnings
 

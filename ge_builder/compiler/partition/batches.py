@@ -102,6 +102,8 @@ def _following(step: Step, slot: int, layout: Layout) -> Way | None:
     for stripe in cut.stripes:
         if not isinstance(found := step.rule.locate(slot, axis, stripe, cut.units), Found):
             return None
+        if found.factor in step.rule.normalised:
+            return None
         reached[step].setdefault(found.factor, set()).add(found.stripe)
     ways: Mapping[Step, Way] = ways_of(reached, cut.levels)
     way = ways.get(step)
