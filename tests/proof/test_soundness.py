@@ -193,3 +193,24 @@ def test_a_partial_sum_that_a_stage_leaves_unused_reaches_no_output(declared):
         return b.build_and_reset([ge.Relu(x)] if rank else [y] * declared)
 
     assert ("reaches an output" in str(ge_builder.check([build(0), build(1)]))) == declared
+
+
+@pytest.mark.parametrize(
+    "detour",
+    [
+        lambda x: ge.Square(ge.Sqrt(x)),
+        lambda x: ge.Sqrt(x) * ge.Sqrt(x),
+        lambda x: ge.Reciprocal(ge.Square(ge.Rsqrt(x))),
+        lambda x: ge.Exp(ge.Log(x)),
+        lambda x: x + np.float32(np.inf) - np.float32(np.inf),
+    ],
+)
+def test_a_nan_that_only_the_ranks_make_does_not_cancel(detour):
+    assert np.isnan(ge_builder.simulate([graph_of(lambda b, x: detour(x))], [[X.astype(np.float32)]])[0][0]).any()
+    assert verdict_of(lambda b, x: ge.Identity(x), lambda b, x: detour(x)) == "refuted"
+
+
+@pytest.mark.parametrize("positive", [lambda x: ge.Square(x) + 1.0, ge.Exp, ge.Abs])
+def test_the_root_of_what_is_never_negative_cancels(positive):
+    whole, own = (lambda b, x: x * positive(x)), (lambda b, x: x * ge.Square(ge.Sqrt(positive(x))))
+    assert verdict_of(whole, own) == "proved"

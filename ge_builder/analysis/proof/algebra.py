@@ -28,6 +28,7 @@ from ge_builder.analysis.proof.terms import (
 from ge_builder.ir import Array
 
 SUM, MAX, MIN, EXP, LOG, INDICES = ("sum",), ("max",), ("min",), ("Exp",), ("Log",), ("indices",)
+_NEVER_NEGATIVE = {"Exp", "Abs", "Relu", "Sigmoid", "SoftmaxV2", "zero"}
 _MOST_FACTORS = 10
 _MOST_EXPANDED = 48
 """The most kinds of product that multiplying out may give. Past it, a sum stays one factor."""
@@ -63,6 +64,9 @@ class Algebra:
         self.infinity = self.atoms.named(("infinity",), 0, Leaf("infinity", (), False))
         self.nan = self.atoms.named(("nan",), 0, Leaf("NaN", (), False))
         self._zero = self.atoms.named(("zero",), 0, Leaf("0", (), False))
+        self._roots: set[Atom] = set()
+        """The atoms of which the one-rank graph takes a root."""
+        self._has_infinity = False
         self._extent: Vector = ()
         self._work = _SPARE_WORK
 
@@ -87,6 +91,7 @@ class Algebra:
     def literal(self, number: float, digits: int, error: float = 0.0) -> Terms:
         if math.isfinite(number):
             return constant(number, digits, error)
+        self._has_infinity = True
         atom = self.infinity if math.isinf(number) else self.nan
         return (Term(-1.0 if number < 0 else 1.0, 0.0, ((atom, 1),), (), ((),) * digits),)
 
@@ -97,6 +102,8 @@ class Algebra:
         return (Term(1.0, 0.0, ((self.count, 1),), first, tuple(steps)),)
 
     def add(self, terms: Sequence[Term]) -> Terms:
+        if self._has_infinity and len({x.coefficient > 0 for x in terms if x.factors == ((self.infinity, 1),)}) > 1:
+            terms = [*terms, *self.literal(math.nan, len(terms[0].steps))]
         found = simplified(terms)
         counts = ((self.count, 1),)
         if not any(term.factors == counts for term in found):
@@ -150,6 +157,11 @@ class Algebra:
             (term,) = self.sealed(terms, digits)
         else:  # the root of a product is the product of the roots only if all are positive
             (term,) = self._as_atom(terms, digits, keep_sign=True)
+            base = term.factors[0][0]
+            if not self.atoms.on_ranks:
+                self._roots.add(base)
+            elif base not in self._roots and not _is_never_negative(terms):  # it may be NaN, which no power undoes
+                return self.function(("Pow", exponent), [terms], digits)
         if math.isfinite(exponent) and exponent * math.log2(abs(term.coefficient) or 1) >= 1023:
             raise Unsupported("a constant factor of its result is too large for float64")
         factors = tuple((atom, power * exponent) for atom, power in term.factors)
@@ -166,8 +178,9 @@ class Algebra:
             is_log = [(atom.key, power) for atom, power in first.factors] == [(LOG, 1)] and len(family.terms) == 1
             if is_log and not first.sums and abs(first.coefficient) == 1:
                 (inner,) = unfolded(first)
-                result = self.times(result, self.power(inner, first.coefficient, digits))
-                continue
+                if not first.factors[0][0].foreign or _is_never_negative(inner):
+                    result = self.times(result, self.power(inner, first.coefficient, digits))
+                    continue
             sign = math.copysign(1, family.weights[0].coefficient)
             (term,) = self.function(EXP, [tuple(x.scaled(sign) for x in family.terms)], digits)
             result = self.times(result, (term._replace(factors=((term.factors[0][0], sign),)),))
@@ -295,6 +308,17 @@ class Algebra:
                     block = block._replace(terms=found) if atom.reused else block
             blocks.append(block)
         return Tensor(tensor.digits, blocks)
+
+
+def _is_never_negative(terms: Iterable[Term], depth: int = 6) -> bool:
+    """Whether their form shows it: sums of squares, of powers of e, and the like."""
+
+    def holds_for(atom: Atom) -> bool:
+        if atom.key in (SUM, MAX, MIN) and depth:
+            return _is_never_negative((x for family in atom.arguments[0] for x in family.weights), depth - 1)
+        return atom.key[0] in _NEVER_NEGATIVE
+
+    return all(x.coefficient > 0 and all(power % 2 != 1 or holds_for(atom) for atom, power in x.factors) for x in terms)
 
 
 def _kinds(terms: Terms) -> int:
