@@ -45,6 +45,8 @@ class Walker(ABC, Generic[T]):
     """One rank's walk. A subclass says what the values are."""
 
     skips_quantisation = True
+    forgets = False
+    """Whether a value is dropped after the last node that reads it."""
 
     def __init__(self, rank: int, graph: Graph, groups: Members) -> None:
         self.rank, self.graph, self.groups = rank, graph, groups
@@ -94,9 +96,13 @@ class Walker(ABC, Generic[T]):
 
     def run(self, nodes: Sequence[Node] | None = None) -> Running[list[T]]:
         """The graph's outputs. Only `nodes` are computed, by default those that matter."""
-        for node in live_nodes(self.graph) if nodes is None else nodes:
+        nodes = live_nodes(self.graph) if nodes is None else nodes
+        last = _last_reads(nodes) | dict.fromkeys(self.graph.results(), len(nodes)) if self.forgets else {}
+        for position, node in enumerate(nodes):
             if not node.is_start:
                 yield from self.step(node, node)
+                if self.forgets:
+                    self.values = {x: held for x, held in self.values.items() if last.get(x, 0) > position}
             elif node.is_variable or node.is_written_input:
                 self.buffers[node], self._aliases[node.outputs[0]] = self.start(node), node
             else:
@@ -147,6 +153,16 @@ class Walker(ABC, Generic[T]):
         return [self.read(value) for value in as_list(made)]
 
 
+def _last_reads(nodes: Sequence[Node]) -> dict[Value, int]:
+    last = {}
+    for position, node in enumerate(nodes):
+        read = list(node.inputs)
+        if (scaled := scaled_before_rounding(node)) is not None:
+            read += [scaled, *(x for clamp in _narrow_clamps(node, scaled) for x in clamp.inputs)]
+        last.update({x: position for x in read if x is not None})
+    return last
+
+
 def scaled_before_rounding(node: Node) -> Value | None:
     """For the Cast that ends a quantisation, the scaled tensor that was rounded and clamped on the way to it."""
     if node.op_type != "Cast" or node.outputs[0].type.dtype not in QUANTISED:
@@ -183,6 +199,15 @@ def ranks_with_outputs(graphs: Sequence[Graph]) -> list[int]:
 def has_effect(proto: Proto) -> bool:
     kind = operators().get(proto.name)
     return kind is None or bool(kind.aliases or proto.subgraphs) or issubclass(kind, Collective)
+
+
+def is_transfer(node: Node) -> bool:
+    return "sr_tag" in node.proto.attr
+
+
+def groups_named(node: Node) -> list[str]:
+    """The groups that a collective calls, also one that is fused with a computation."""
+    return [name for attr, name in node.attrs.items() if attr.startswith("group") and isinstance(name, str)]
 
 
 def live_nodes(graph: Graph) -> list[Node]:

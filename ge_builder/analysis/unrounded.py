@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, live_nodes, run_together, scaled_before_rounding
+from ge_builder.analysis.low_rank import LowRank, dense, with_low_rank
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.error import CollectiveMismatch, OperatorError, UnsupportedError
 from ge_builder.exchange.layout import Members
@@ -23,12 +23,10 @@ from ge_builder.ops.compute.evaluate import evaluate
 from ge_builder.ops.compute.foreign import Foreign
 from ge_builder.ops.compute.operands import as_list, common_dtype, widened
 from ge_builder.ops.families.collective.base import Collective
-from ge_builder.ops.indexing.factors import factoring
 from ge_builder.ops.inference.infer import apply_rule, explained, input_types
 from ge_builder.ops.inference.vet import require_runnable
 
 _MOST_PASSES = 100_000
-_MOST_ELEMENTS = 1 << 27
 
 
 def wide(array: Array) -> Array:
@@ -38,22 +36,6 @@ def wide(array: Array) -> Array:
 def rounds(op: Op) -> bool:
     """Whether a call must run in its own dtypes: a user's kernel, or one that reads its operand's bits."""
     return isinstance(op, Foreign) or op.node.op_type == "Bitcast"
-
-
-class LowRank(NamedTuple):
-    """A matrix too large to hold, as `left @ right.T`. Products and gathers take it as it is."""
-
-    left: Array
-    right: Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.left), len(self.right)
-
-    def dense(self) -> Array:
-        if math.prod(self.shape) > _MOST_ELEMENTS:
-            raise MemoryError
-        return self.left @ self.right.T
 
 
 class Unrounded(Walker[Any]):
@@ -92,9 +74,11 @@ class Unrounded(Walker[Any]):
 
     def compute(self, op: Op, operands: Sequence[Any], at: Node) -> Sequence[Any]:
         node = op.node
-        if any(isinstance(x, LowRank) for x in operands) and (result := _with_low_rank(op, operands)) is not None:
-            return [result]
-        arrays = [x.dense() if isinstance(x, LowRank) else x for x in operands]
+        if any(isinstance(x, LowRank) for x in operands):
+            result = with_low_rank(op, operands, lambda arrays: self.compute(op, arrays, at))
+            if result is not None:
+                return [result]
+        arrays = [dense(x) for x in operands]
         types = [
             None if x is None else TensorType(x.type.dtype if x.type.typed else from_numpy(y.dtype), y.shape, y)
             for x, y in zip(node.inputs, arrays, strict=True)
@@ -136,7 +120,7 @@ class Unrounded(Walker[Any]):
 
     def communicate(self, op: Collective, operands: Sequence[Any], at: Node) -> Running[Sequence[Any]]:
         op.place = self.place(op)
-        arrays = [x.dense() if isinstance(x, LowRank) else x for x in operands]
+        arrays = [dense(x) for x in operands]
         exchange, answer = op.communicate(*op.operands(arrays)), None
         while True:
             try:
@@ -211,27 +195,6 @@ def _is_true(x: Array) -> bool:
     return bool(x.size if x.ndim else x)
 
 
-def _with_low_rank(op: Op, operands: Sequence[Any]) -> Any:
-    """A Cast, a transpose, a gather or a product that needs no dense matrix; None for any other call."""
-    name, x = op.node.op_type, operands[0]
-    if name == "Identity" or (name == "Cast" and op.node.outputs[0].type.dtype in FLOATING):
-        return x
-    if name == "Transpose":
-        return x if operands[1].ravel()[0] % 2 == 0 else LowRank(x.right, x.left)
-    if name == "GatherV2" and not op.batch_dims:
-        indices, axis = operands[1], operands[2].item() % 2
-        apply_rule(op, [TensorType(op.node.inputs[0].type.dtype, x.shape), *map(TensorType.of, operands[1:])])  # type: ignore[union-attr]
-        rows = x[axis][indices] @ x[1 - axis].T
-        return np.moveaxis(rows, -1, 0) if axis else rows
-    found = factoring(op, input_types(op.node), [y.type for y in op.node.outputs])
-    if found is None or not found.rule.product or found.linear != [[0], [1]] or isinstance(x, LowRank):
-        return None
-    if found.rule.inputs.get("x1") != "... m k" or found.rule.inputs.get("x2") not in ("... k n", "... n k"):
-        return None
-    inner, outer = operands[1] if found.rule.inputs["x2"] == "... k n" else operands[1][::-1]
-    return sum((operands[slot] for slot in found.added), (x @ inner) @ outer.T)
-
-
 def _complete(payloads: Sequence[tuple[Signature, Array | None]]) -> Sequence[Any]:
     calls = [call for call, _ in payloads]
     if len({call.count for call in calls}) > 1:
@@ -245,4 +208,4 @@ def _complete(payloads: Sequence[tuple[Signature, Array | None]]) -> Sequence[An
 def run_unrounded(walkers: Sequence[Unrounded], nodes: Sequence[Collection[Node]] | None = None) -> list[list[Array]]:
     """Each rank's outputs. Afterwards each walker's `values` and `buffers` hold the rest."""
     programs = [walker.run(None if nodes is None else list(nodes[rank])) for rank, walker in enumerate(walkers)]
-    return [[x.dense() if isinstance(x, LowRank) else x for x in own] for own in run_together(programs, _complete)]
+    return [[dense(x) for x in own] for own in run_together(programs, _complete)]

@@ -8,10 +8,10 @@ import zlib
 
 import numpy as np
 
-from ge_builder.analysis.unrounded import LowRank
+from ge_builder.analysis.low_rank import LowRank
 from ge_builder.ir import Array, DataType
 from ge_builder.ir.dtypes import FLOATING
-from ge_builder.ir.origin import Origin, Region, WeightSource
+from ge_builder.ir.origin import Origin, Piece, Region, WeightSource
 
 MOST_DENSE = 1 << 18
 _COMPONENTS, _WINDOWS = 4, 1 << 14
@@ -41,10 +41,8 @@ def made_up_region(source: WeightSource, region: Region) -> Array:
     shape = source.shape
     if source.zeros:
         return np.zeros([part.stop - part.start for part in region])
-    if math.prod(shape) > MOST_DENSE and len(shape) > 1:
-        vectors = [x[part] for x, part in zip(_components(source), region, strict=True)]
-        operands = [item for axis, x in enumerate(vectors) for item in (x, [axis, len(shape)])]
-        return np.einsum(*operands, list(range(len(shape))), optimize=True)  # type: ignore[no-any-return]
+    if _is_large(source):
+        return LowRank(tuple(x[part] for x, part in zip(_components(source), region, strict=True))).dense()
     if source.dtype not in FLOATING:
         return _rng(source).integers(0, 2 if source.dtype is DataType.DT_BOOL else 4, shape)[region]
     values = _rng(source).standard_normal(shape)
@@ -53,14 +51,32 @@ def made_up_region(source: WeightSource, region: Region) -> Array:
 
 def low_rank(origin: Origin) -> LowRank | None:
     pieces = [piece for piece in origin.pieces if not piece.source.zeros]
-    if len(pieces) > 64 or any(x.order is None or math.prod(x.source.shape) <= MOST_DENSE for x in pieces):
+    if len(pieces) > 64 or None in (parts := [_sides(piece) for piece in pieces]):
         return None
     if len(pieces) == 1 and pieces[0].shape == origin.shape:
-        return LowRank(*(_components(pieces[0].source)[axis][pieces[0].region[axis]] for axis in pieces[0].order or ()))
-    sides = [np.zeros((size, _COMPONENTS * len(pieces))) for size in origin.shape]
-    for k, piece in enumerate(pieces):
-        for side, at, size, axis in zip(sides, piece.at, piece.shape, piece.order or (), strict=True):
-            side[at : at + size, k * _COMPONENTS : (k + 1) * _COMPONENTS] = _components(piece.source)[axis][
-                piece.region[axis]
-            ]
-    return LowRank(*sides)
+        return parts[0]
+    sides = tuple(np.zeros((size, _COMPONENTS * len(pieces))) for size in origin.shape)
+    for k, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
+        for side, at, own in zip(sides, piece.at, part.sides if part else (), strict=True):
+            side[at : at + len(own), k * _COMPONENTS : (k + 1) * _COMPONENTS] = own
+    return LowRank(sides)
+
+
+def _sides(piece: Piece) -> LowRank | None:
+    """None unless the piece is of a large source, and no two of its axes walk along one of the source's."""
+    walked = [axis for runs in piece.axes for axis in {run.axis for run in runs}]
+    if len(set(walked)) < len(walked) or not _is_large(piece.source):
+        return None
+    components = _components(piece.source)
+    sides: list[Array] = []
+    for runs, size in zip(piece.axes, piece.shape, strict=True):
+        at = {axis: first for axis, first in enumerate(piece.start) if axis not in walked and not sides}
+        for run, steps in zip(runs, np.indices([run.length for run in runs]), strict=True):
+            at[run.axis] = at.get(run.axis, piece.start[run.axis]) + run.step * steps.ravel()
+        rows = (components[axis][indices] for axis, indices in at.items())
+        sides.append(functools.reduce(np.multiply, rows, np.ones((size, _COMPONENTS))))
+    return LowRank(tuple(sides))
+
+
+def _is_large(source: WeightSource) -> bool:
+    return math.prod(source.shape) > MOST_DENSE and len(source.shape) > 1

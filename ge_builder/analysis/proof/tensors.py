@@ -227,9 +227,9 @@ def arranged(tensor: Tensor, order: Sequence[int], digits: Sequence[Number]) -> 
 def _unit(tensors: Iterable[tuple[Tensor, range]], sizes: Sequence[Number]) -> Number:
     """The largest run of these tensors' inner digits that divides all of `sizes`: cutting there keeps it whole."""
     best: Number = 1
-    for tensor, digits in tensors:
-        for first in digits[1:]:
-            unit = count(tensor.digits[first : digits.stop])
+    for digits in dict.fromkeys(tuple(tensor.digits[own.start + 1 : own.stop]) for tensor, own in tensors):
+        for first in range(len(digits)):
+            unit = count(digits[first:])
             if all(divided(size, unit) is not None for size in sizes):
                 best = max(best, unit, key=lambda size: generic((size,)))
                 break

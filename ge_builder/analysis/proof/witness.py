@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 
 from ge_builder.analysis.cross_rank.replicas import same_data
+from ge_builder.analysis.low_rank import LowRank
 from ge_builder.analysis.proof.attempt import Attempt
 from ge_builder.analysis.proof.calls import shape_of
-from ge_builder.analysis.proof.cases import Case
+from ge_builder.analysis.proof.cases import IN_REFERENCE, Case
 from ge_builder.analysis.proof.choices import WeightSite
 from ge_builder.analysis.proof.contents import rounding, rounding_of
 from ge_builder.analysis.proof.made_up import MOST_DENSE, low_rank, made_up_region
 from ge_builder.analysis.proof.placement import Part, part_of_array
 from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
 from ge_builder.analysis.proof.weights import Catalogue, elements_of
-from ge_builder.analysis.unrounded import LowRank, Saturating, Unrounded, may_quantise_unseen, run_unrounded, wide
+from ge_builder.analysis.unrounded import Saturating, Unrounded, may_quantise_unseen, run_unrounded, wide
 from ge_builder.error import GeError, UnsupportedError
 from ge_builder.ir import Array, DataType, Node, TensorData, polynomial
 from ge_builder.ir.dtypes import FLOATING, to_numpy
@@ -64,7 +65,7 @@ def _work(problem: Problem) -> int:
 def is_too_large(attempt: Attempt) -> bool:
     """Whether the sizes that the graphs fix make a run take long."""
     nodes = sum(map(len, attempt.problem.live.values()))
-    return _work(attempt.problem) > _MOST_WORK / 10 + 2 * nodes * _WORK_PER_CALL
+    return _work(attempt.problem) > _MOST_WORK / 100 + 2 * nodes * _WORK_PER_CALL
 
 
 def small_sizes(problem: Problem) -> Iterator[Case]:
@@ -94,7 +95,7 @@ def departure(actual: Array, expected: Array) -> float:
 class _Search:
     def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case, failures_only: bool) -> None:
         self._catalogue, self._failures_only = catalogue, failures_only
-        named = {x.name: n for x, n in case.values.items() if not x.name.startswith("(")}
+        named = {x.name: n for x, n in case.values.items() if not x.name.startswith(("(", IN_REFERENCE))}
         self._sizes = ", ".join(f"{name} = {n}" for name, n in named.items())
         self._layout, self._layouts, self._walker = 0, 1, Unrounded
         try:
@@ -244,6 +245,8 @@ class _Search:
             )
             for rank, graph in graphs
         ]
+        for walker in walkers:
+            walker.forgets = True
         outputs = run_unrounded(walkers, [problem.live[rank] for rank, _ in graphs])
         return [
             dict(enumerate(own if rank == REFERENCE or problem.claim.has_outputs(rank) else ()))
@@ -326,7 +329,7 @@ class _Search:
         if not (all(made_up) or origin.readable):
             raise _NoRun
         if origin not in self._weights:
-            large = all(made_up) and len(origin.shape) == 2 and math.prod(origin.shape) > MOST_DENSE
+            large = all(made_up) and len(origin.shape) > 1 and math.prod(origin.shape) > MOST_DENSE
             self._weights[origin] = (low_rank(origin) if large else None) or self._read(origin)
         return self._weights[origin]
 
