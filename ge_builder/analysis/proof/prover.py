@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -29,13 +30,13 @@ from ge_builder.analysis.proof.report import Proof
 from ge_builder.analysis.proof.routing import SORTS
 from ge_builder.analysis.proof.shrinking import shrunken
 from ge_builder.analysis.proof.tensors import PastTheEnd
+from ge_builder.analysis.proof.thinning import thinned
 from ge_builder.analysis.proof.trails import suspects
-from ge_builder.analysis.proof.verdicts import Failure, found_nowhere, in_case, not_proved, proved
+from ge_builder.analysis.proof.verdicts import Failure, found_nowhere, in_case, not_proved, proved, splits_of
 from ge_builder.analysis.proof.weights import Catalogue
 from ge_builder.analysis.proof.witness import find_witness, is_too_large, small_sizes
 from ge_builder.error import GeError, InvalidValueError, OutOfRangeError, ShapeError
 from ge_builder.ir import Graph
-from ge_builder.ir.origin import WeightSource
 from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ops.inference.infer import apply_rule, input_types
 from ge_builder.ops.registry import op_for
@@ -89,8 +90,7 @@ def _by_repeated_layers(claim: Claim, groups: Mapping[str, Sequence[int]] | None
     proof = _decided(short.claim, groups, catalogue := Catalogue())
     if proof._is_final:
         return replace(proof, _splits=None)
-    unknown = {x.key for x in catalogue.entries.keys() - catalogue.found_by_contents if isinstance(x, WeightSource)}
-    if not (proof.ok and short.weights <= unknown):
+    if not (proof.ok and short.weights <= {x.key for x in catalogue.unknown}):
         return None
     whole = functools.cache(
         lambda: _decided(replace(claim, deadline=time.monotonic() + PROOF_TIMEOUT), groups, Catalogue())
@@ -206,6 +206,8 @@ class _Prover:
             if (cases := _cases_instead(failure.attempt)) is not None:
                 return cases
             best = failure if best is None or _tells_more(failure, best) else best
+            if best is failure and (refutation := self._refutation_with_fewer_layers(best)) is not None:
+                return refutation
             fuses_differently = way.depth is Depth.FUSED and problem.used_differently and self._nodes <= _SMALL
             may_cancel = best.blame is not None and best.blame.may_cancel and self._nodes <= _SMALL
             if _is_clear(best) and not (fuses_differently or may_cancel) and witness(best):
@@ -291,13 +293,27 @@ class _Prover:
 
     def _witness_with_fewer_tokens(self, failure: Failure) -> str | None:
         """It counts only if the smaller graphs make the same mistake at the same node."""
-        if failure.blame is None or (claim := shrunken(self._claim)) is None:
-            return None
+        problem = failure.attempt.problem
         way = Way(failure.attempt.algebra.depth, failure.attempt.routes is not None)
-        small = self._examined(Problem(claim, failure.attempt.problem.case), way, Choices(self._choices))
-        found = [x and (x.held.rank, x.held.at.name, x.mistake) for x in (small.blame, failure.blame)]
-        witness = find_witness(small.attempt, self._catalogue) if found[0] == found[1] else None
-        return witness and f"{witness}, with the input cut down to {claim.reference.inputs[0].outputs[0].type}"
+        for claim in shrunken(replace(self._claim, reference=problem.reference, ranks=problem.ranks)):
+            with contextlib.suppress(GeError, NeverRuns):
+                small = self._examined(Problem(claim, problem.case), way, Choices(self._choices))
+                found = [x and (x.held.rank, x.held.at.name, x.mistake) for x in (small.blame, failure.blame)]
+                if found[0] == found[1] and (witness := find_witness(small.attempt, self._catalogue)):
+                    first = small.attempt.problem.reference.inputs[0]
+                    return f"{witness}, with the input cut down to {first.outputs[0].type}"
+        return None
+
+    def _refutation_with_fewer_layers(self, failure: Failure) -> Proof | None:
+        attempt, is_large = failure.attempt, self._nodes > _SMALL or is_too_large(failure.attempt)
+        if not is_large or failure.blame is None or self._claim.seams or found_nowhere(attempt):
+            return None
+        if (claim := thinned(attempt, failure.blame.held, self._catalogue.unknown)) is None:
+            return None
+        if (proof := _Prover(claim, Catalogue()).run()).verdict != "refuted":
+            return None
+        evidence = f"{proof.evidence}, and with the weights of distant layers at 0"
+        return replace(proof, evidence=evidence, _splits=splits_of(attempt))
 
 
 def _cases_instead(attempt: Attempt) -> list[Case] | None:

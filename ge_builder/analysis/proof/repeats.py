@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ge_builder._collector import collector_paused
-from ge_builder.analysis.lockstep import written_nodes
+from ge_builder.analysis.lockstep import groups_named, is_transfer, written_nodes
 from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.outlines import Irregular, Numbers, Outline
 from ge_builder.analysis.proof.problem import Claim
@@ -194,10 +194,9 @@ def _require_own_collectives(cuts: Sequence[_Cut], kept: Sequence[int]) -> None:
     """Calls pair in order, so those of a stretch meet each other if the ranks of a group make equally many."""
 
     def calls(nodes: Sequence[Node]) -> Counter[str]:
-        if any("sr_tag" in node.proto.attr for node in nodes):
+        if any(map(is_transfer, nodes)):
             raise Irregular
-        named = ((x, name) for x in nodes for attr, name in x.attrs.items() if attr.startswith("group"))
-        return Counter(name for node, name in named if isinstance(name, str) for _ in range(len(node.outputs) or 1))
+        return Counter(name for node in nodes for name in groups_named(node) * (len(node.outputs) or 1))
 
     counts: dict[str, list[int]] = {}
     for cut in cuts:

@@ -45,7 +45,7 @@ def proved(attempt: Attempt, assumed: Iterable[str]) -> Proof:
     notes = [f"it holds where {x}; for other sizes a graph stops with an error" for x in assumed]
     reason = f"the {size} ranks compute" if size > 1 else "the rank computes"
     reason += " what the one-rank graph does, for all inputs and weights, over the real numbers"
-    return Proof("proved", size, reason, notes=(*notes, *_casts(attempt)), _splits=_splits_of(attempt))
+    return Proof("proved", size, reason, notes=(*notes, *_casts(attempt)), _splits=splits_of(attempt))
 
 
 def not_proved(failure: Failure, witness: str | None) -> Proof:
@@ -62,7 +62,7 @@ def not_proved(failure: Failure, witness: str | None) -> Proof:
         return Proof("undecided", size, reason, Culprit.of(stray.at, stray.rank))
     held = blame.held
     node = Culprit.of(held.at, held.rank, _operands(held, examiner.holdings))
-    proof = Proof("refuted", size, f"{held.at.label} {blame.text}", node, _splits=_splits_of(attempt))
+    proof = Proof("refuted", size, f"{held.at.label} {blame.text}", node, _splits=splits_of(attempt))
     if witness:
         return replace(proof, kind=blame.mistake.value, evidence=witness)
     reason = (
@@ -118,7 +118,7 @@ def _parts_of(held: Held) -> list[Held]:
     return found
 
 
-def _splits_of(attempt: Attempt) -> functools._lru_cache_wrapper[dict[str, str]]:
+def splits_of(attempt: Attempt) -> functools._lru_cache_wrapper[dict[str, str]]:
     @functools.cache
     def holdings() -> Holdings:
         return Examiner(attempt).holdings

@@ -51,6 +51,11 @@ class Catalogue:
         self._by_summary: dict[Hashable, list[Entry]] = {}
         self._cursor = 0
 
+    @property
+    def unknown(self) -> set[WeightSource]:
+        """The sources whose elements the formulas don't depend on."""
+        return {x for x in self.entries.keys() - self.found_by_contents if isinstance(x, WeightSource)}
+
     def add_source(self, source: WeightSource, origin: Origin, read: Reader, name: str) -> None:
         if source not in self._uses:
             gather = functools.partial(self._elements_of, source)
