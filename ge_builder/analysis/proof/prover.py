@@ -195,6 +195,8 @@ class _Prover:
         for with_arrays, way in itertools.product((False, True), ways):
             if best is not None and not self._may_help(way, with_arrays, best):
                 break
+            if best is not None and way.depth is Depth.MULTIPLIED_OUT and self._is_miscut(best) and witness(best):
+                break
             failure = self._examined(problem, way, choices)
             has_others = failure.blame and any(self._other_choices(failure, choices, with_arrays))
             # A run that differs does so for every part that an input or a variable may be.
@@ -217,6 +219,10 @@ class _Prover:
         if ends_at_a_size and (refutation := self._refutation_at_small_sizes(problem)) is not None:
             return refutation
         return replace(not_proved(best, witness(best)), _is_final=self._is_final(best))
+
+    def _is_miscut(self, best: Failure) -> bool:
+        """Multiplying out all the layers after a wrong part takes long, and names the same node."""
+        return self._nodes > _SMALL and best.blame is not None and best.blame.mistake is Mistake.WRONG_OFFSET
 
     def _is_final(self, best: Failure) -> bool:
         return time.monotonic() > self._claim.deadline or (_is_clear(best) and self._claim.stands_for > _MOST_NODES_RUN)
