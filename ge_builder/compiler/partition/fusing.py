@@ -11,9 +11,9 @@ from ge_builder.ops.inference.infer import input_types
 from ge_builder.ops.registry import op_for
 
 
-def fuse_matmuls(editor: RankEditor) -> None:
+def fuse_matmuls(editor: RankEditor, group: str) -> None:
     """Fuse where the product has two plain matrices, and a scatter or a gather has equal shares."""
-    for node in list(editor.graph.nodes):
+    for node in [node for node in editor.graph.nodes if node.attrs.get("group") == group]:
         if node.op_type == "HcomAllGather":
             _fuse_gather(editor, node)
         elif node.op_type in ("HcomAllReduce", "HcomReduceScatter") and node.attrs["reduction"] == "sum":
@@ -58,10 +58,11 @@ def _rows(editor: RankEditor, x: Value) -> Value:
 
 
 def _fuse_sum(editor: RankEditor, node: Node) -> None:
+    """A rank that repeats another's work adds zeros. It fuses as that one does, so that their calls match."""
     old, term = [node], node.inputs[0]
     while term and len(editor.uses(term)) == 1:
         old.append(term.node)
-        if not _keeps_order(term.node):
+        if not (_keeps_order(term.node) or term.node.op_type == "ZerosLike"):
             break
         term = term.node.inputs[0]
     if (found := _product(old[-1])) is None or found[2] is not None:
@@ -69,6 +70,8 @@ def _fuse_sum(editor: RankEditor, node: Node) -> None:
     x, weight, _, attrs = found
     attrs |= {"group": node.attrs["group"], REASON: node.attrs.get(REASON, "")}
     with editor.before(node) as added:
+        if any(step.op_type == "ZerosLike" for step in old):
+            x = editor.call("ZerosLike", x)
         if node.op_type == "HcomAllReduce":
             y = editor.call("MatmulAllReduce", x if x.type.rank == 3 else _rows(editor, x), weight, **attrs)
         else:

@@ -210,11 +210,12 @@ class Job:
         return self._templates[replica].graph(number, self._group(rank, "tensor")[1])
 
     def _emitted(self, plan: Plan, number: int, place: Place) -> RankEditor:
-        emitter = MixtureEmitter(plan, number, self._group(0, "tensor")[0], place, "tensor")
+        group = self._group(0, "tensor")[0]
+        emitter = MixtureEmitter(plan, number, group, place, "tensor")
         emitter.graph()
         if self.options.fused:
-            fuse_matmuls(emitter.editor)
-        merge_all_reduces(emitter.editor)
+            fuse_matmuls(emitter.editor, group)
+        merge_all_reduces(emitter.editor, group)
         return emitter.editor
 
     def stage(self, all_stages: Graph, rank: int) -> Graph:

@@ -19,16 +19,16 @@ class _Bucket:
     """The members and all that is made from them, which must wait for the last member's operand."""
 
 
-def merge_all_reduces(editor: RankEditor) -> None:
+def merge_all_reduces(editor: RankEditor, group: str) -> None:
     """The operands lie side by side along their last axis, so they must have as many rows."""
-    buckets = [members for members in _buckets(editor.graph) if len(members) > 1]
+    buckets = [members for members in _buckets(editor.graph, group) if len(members) > 1]
     for members in buckets:
         _merge(editor, members)
     if buckets:
         editor.sort()
 
 
-def _buckets(graph: Graph) -> Iterator[list[Node]]:
+def _buckets(graph: Graph, group: str) -> Iterator[list[Node]]:
     """A bucket closes before a write, a read of what is written or a collective would have to wait for it."""
     state, buckets = State(graph), dict[Hashable, _Bucket]()
     written = {buffer for buffers in state.writes.values() for buffer in buffers}
@@ -45,7 +45,7 @@ def _buckets(graph: Graph) -> Iterator[list[Node]]:
                     or any(x and state.buffer.get(x) in written for x in node.inputs)
                 ):
                     yield buckets.pop(key).members
-        if (key := _key(node, stages[node])) is not None:
+        if node.attrs.get("group") == group and (key := _key(node, stages[node])) is not None:
             bucket = buckets.setdefault(key, _Bucket())
             bucket.members.append(node)
             bucket.waiting.add(node)
@@ -58,7 +58,7 @@ def _key(node: Node, stage: int) -> Hashable | None:
     if not x.type.rank or x.type.shape[-1] < 1 or not all(map(sizes.is_expressed, x.type.shape)):
         return None
     rows = tuple(sizes.number_of(size) for size in x.type.shape[:-1] if size != 1)
-    return node.attrs["group"], node.attrs["reduction"], stage, x.type.dtype, rows
+    return node.attrs["reduction"], stage, x.type.dtype, rows
 
 
 def _merge(editor: RankEditor, members: Sequence[Node]) -> None:
