@@ -69,6 +69,25 @@ def test_sequence_gathers_the_tokens_for_a_mean_over_them():
     assert_like_one_rank(graph, partition(graph, 2, sequence=True), [b.rng.normal(size=(6, 8)).astype(np.float32)])
 
 
+def test_each_state_stays_in_one_stage_although_all_are_read_first_and_written_last():
+    b = Builder("recurrent")
+    x, states = b.create_input(0, data_type=np.float32, shape=[2, 8]), [b.weight(f"state{k}", 2, 8) for k in range(2)]
+    new = [x := ge.Tanh(b.linear(f"w{k}", x, 8) + old) for k, old in enumerate([state * 0.5 for state in states])]
+    for state, value in zip(states, new, strict=True):
+        ge.Assign(state, value)
+    graph = b.build_and_reset([x, states[0]])
+    ranks = partition(graph, 2, pipeline=2)
+    assert_like_one_rank(graph, ranks, *([x] for x in b.rng.random((3, 2, 8), np.float32)))
+    assert sorted(name for rank in ranks for name in variables(rank)) == ["state0", "state1", "w0", "w1"]
+
+
+def test_a_rank_that_repeats_anothers_head_fuses_too():
+    graph = decoder(layers=1, heads=2)
+    ranks = partition(graph, 3, fused=True)
+    assert_like_one_rank(graph, ranks, [ids()])
+    assert ge_builder.prove(graph, ranks).verdict == "proved"
+
+
 def test_stages_agree_on_a_size_that_was_shared_out_and_gathered():
     assert not ge_builder.check(partition(decoder(), 6, pipeline=2, sequence=True)).warnings
 

@@ -29,7 +29,7 @@ def assign_stages(model: Model, count: int) -> None:
     """Give each step that is not computed wherever it is needed the attribute `STAGE`."""
     homes: dict[Value, set[int]] = {}
     for number, graph in enumerate(model.graphs):
-        steps = [step for step in model.steps if step.graph == number and _is_placed(step)]
+        steps = _compact(model, [step for step in model.steps if step.graph == number and _is_placed(model, step)])
         if written := next((x for x in model.state if x.node.is_input and x.node in graph.inputs), None):
             raise ShardingError(f"only one stage could write to the input {written.node.label}; make it a variable")
         read = [[x for x in _reads(model, step) if x.node.is_variable] for step in steps]
@@ -48,10 +48,41 @@ def assign_stages(model: Model, count: int) -> None:
                         f'the graphs use the variable "{x.node.name}" in different stages, and it is written; make '
                         "them use their variables in the same order, or use pipeline=1"
                     )
+    for y in (y for graph in model.graphs for y in graph.outputs if y.node.is_variable):
+        if model.value(y) in model.state:
+            y.node.attrs[STAGE] = min(homes[model.value(y)])
 
 
-def _is_placed(step: Step) -> bool:
-    return step.nature is Nature.HEAVY and not step.node.is_net_output
+def _is_placed(model: Model, step: Step) -> bool:
+    """Only the stage that writes a variable has its present value."""
+    is_stateful = step.nature is Nature.FIXED and model.reads_state(step)
+    return (step.nature is Nature.HEAVY or is_stateful) and not step.node.is_net_output
+
+
+def _compact(model: Model, steps: Sequence[Step]) -> list[Step]:
+    """The steps with each write as early as it can be, and what only prepares a state for use as late.
+
+    No cut may part the uses of a written variable, and a graph may read all its states first and write them last.
+    """
+    times: dict[Step, int] = {}
+    earlier: dict[Step, list[Step]] = {}
+    users: dict[Value, list[Step]] = defaultdict(list)
+    preparing: set[Step] = set()
+    for k, step in enumerate(steps):
+        earlier[step] = [model.step_of[node] for node in step.node.predecessors() if model.step_of.get(node) in times]
+        if preparing.issuperset(earlier[step]) and not (step.matrices or step.written or step.node.subgraphs):
+            preparing.add(step)
+        for x in model.state.keys() & _reads(model, step):
+            earlier[step] += users[x][-1:]
+            users[x].append(step)
+        times[step] = max(map(times.__getitem__, earlier[step]), default=k) if step.written else k
+    needed: dict[Step, int] = {}
+    for step in reversed(steps):
+        if step in preparing:
+            times[step] = needed.get(step, times[step])
+        for before in earlier[step]:
+            needed[before] = min(needed.get(before, len(steps)), times[step])
+    return sorted(steps, key=times.__getitem__)
 
 
 def _reads(model: Model, step: Step) -> list[Value]:
