@@ -304,7 +304,7 @@ class Algebra:
                 found = tensor.sealed.blocks[k].terms if known else self._as_atom(block.terms, digits, add=False)  # type: ignore[union-attr]
                 if found and len(found[0].factors) == 1:
                     atom = found[0].factors[0][0]
-                    atom.reused |= not self.atoms.on_ranks
+                    atom.reused |= not self.atoms.on_ranks or _is_long_past_a_mistake(block.terms)
                     block = block._replace(terms=found) if atom.reused else block
             blocks.append(block)
         return Tensor(tensor.digits, blocks)
@@ -323,6 +323,10 @@ def _is_never_negative(terms: Iterable[Term], depth: int = 6) -> bool:
 
 def _kinds(terms: Terms) -> int:
     return len({term.factors for term in terms})
+
+
+def _is_long_past_a_mistake(terms: Terms) -> bool:
+    return len({x.factors for x in terms if any(atom.foreign for atom, _ in x.factors)}) >= 2 * _LONG_SUM
 
 
 def _has_sums(terms: Terms) -> bool:
