@@ -10,16 +10,21 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import ge_builder
-from ge_builder.graph import DataType
+from ge_builder.graph import DataType, Graph
+from ge_builder.parallel import TensorParallel
 
 SHAPES = {
     "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},
     "405B": {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128},
 }
 RUNS = [("70B", 20, 8, "decode"), ("70B", 80, 8, "decode"), ("70B", 80, 8, "prefill"), ("405B", 126, 16, "decode")]
+RUNS += [("70B", 80, 8, "mistake")]
 
 
 def measure(shape: str, layers: int, ranks: int, graph: str) -> None:
@@ -33,6 +38,9 @@ def measure(shape: str, layers: int, ranks: int, graph: str) -> None:
         model = Checkpoint(folder, with_weights=False)
     warnings.simplefilter("ignore")
     prove = ge_builder.prove
+    if graph == "mistake":
+        refute(lambda rank, size: build(model, "decode", rank, size, DataType.DT_FLOAT16, 8192), ranks, layers // 2)
+        return
     start = time.process_time()
     places = [(0, 1), *((rank, ranks) for rank in range(ranks))]
     whole, *parts = (build(model, graph, rank, size, DataType.DT_FLOAT16, 8192) for rank, size in places)
@@ -44,6 +52,21 @@ def measure(shape: str, layers: int, ranks: int, graph: str) -> None:
         f"{shape:>4} {graph:7} {layers:3} layers {ranks:2} ranks: built in {building:.2f} s, proved in {proving:.2f} s "
         f"({proving / building:.2f}x, {proving / layers * 1e3:.1f} ms a layer), {memory:.0f} MB at the peak"
     )
+
+
+def refute(build: Callable[[int, int], Graph], ranks: int, layer: int) -> None:
+    """One layer's attention loses its all-reduce."""
+    reduce = TensorParallel._sum
+
+    def but_one(tp: TensorParallel, x: Any) -> Any:
+        return x if x._value.node.scope.startswith(f"layers.{layer}.attn") else reduce(tp, x)
+
+    with mock.patch.object(TensorParallel, "_sum", but_one):
+        whole, parts = build(0, 1), [build(rank, ranks) for rank in range(ranks)]
+    start = time.process_time()
+    proof = ge_builder.prove(whole, parts)
+    seconds, memory = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"without one all-reduce: {proof.verdict} in {seconds:.1f} s, {memory:.0f} MB at the peak")
 
 
 def main() -> None:
