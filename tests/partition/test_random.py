@@ -17,6 +17,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::ge_builder.error.PortabilityWar
 OPTIONS = [{}, {}, {"sequence": True}, {"data": 2}, {"pipeline": 2}, {"fused": True}]
 
 
+def remembered(b, name, x):
+    """A product with the `x` of the run before, where the sizes are fixed."""
+    if -1 in x.shape:
+        return x
+    before = ge.Tanh(state := b.weight(name, *x.shape))
+    ge.Assign(state, x)
+    return b.linear(name + "a", before, 12)
+
+
 def grow(b, values):
     """Add one operator on a recent value."""
     rng = b.rng
@@ -28,6 +37,8 @@ def grow(b, values):
     moves = [
         *[lambda: b.linear(name, x, int(rng.choice([7, 12, 24, 36])), bias=rng.random() < 0.5)] * 6,
         lambda: b.linear(name, ge.Tanh(b.linear(name + "a", x, 24)), width) + x,
+        lambda: ge.Tanh(b.linear(name, ge.Tanh(b.linear(name + "a", x, 2)), width)) * b.linear(name + "b", x, width),
+        lambda: remembered(b, name, x),
         lambda: x + other,
         lambda: x - other,
         lambda: x * ge.Sigmoid(other),
@@ -39,6 +50,7 @@ def grow(b, values):
         lambda: ge.Cumsum(x, axis),
         lambda: ge.ReduceSum(x, [axis], keep_dims=True) + x,
         lambda: ge.ReduceMean(x, [axis], keep_dims=True) * x,
+        lambda: ge.ReduceMean(x, [axis]),
         lambda: x - ge.ReduceMax(x, [axis], keep_dims=True),
         lambda: ge.Reshape(x, [*[0] * (len(shape) - 1), parts, -1]),
         lambda: ge.Reshape(x, [*[0] * (len(shape) - 2), -1]),
@@ -78,7 +90,7 @@ def test_random_graphs_give_one_ranks_results(first):
         try:
             with contextlib.suppress(ShardingError):
                 ranks = ge_builder.partition(graph, count, **options)
-                assert_like_one_rank(graph, ranks, [x])
+                assert_like_one_rank(graph, ranks, [x], [-x])
                 communicating += bool(collectives(ranks[0])) and "Collectives" in str(ranks)
         except Exception as error:
             error.add_note(f"seed {seed}, {count} ranks, {options}")
