@@ -90,6 +90,12 @@ def test_each_option_and_their_mix_with_caches():
         assert_proved(graphs, assert_generates(model, graphs, count, batch=2, **options))
 
 
+def test_data_restates_shapes_that_depend_on_the_caches_length():
+    model = tiny_model("opt")
+    graphs = ge_builder.from_transformers(model, capacity=16, batch=2)
+    assert_proved(graphs, assert_generates(model, graphs, 2, batch=2, data=2))
+
+
 def test_quantised_weights_and_experts():
     sizes = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 160, "num_local_experts": 4}
     graph = ge_builder.from_transformers(tiny_model("mixtral", num_hidden_layers=1, **sizes), capacity=16).prefill

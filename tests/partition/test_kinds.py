@@ -88,6 +88,13 @@ def test_a_rank_that_repeats_anothers_head_fuses_too():
     assert ge_builder.prove(graph, ranks).verdict == "proved"
 
 
+def test_a_convolution_with_one_group_on_each_rank_is_proved():
+    b = Builder("grouped")
+    x, settings = b.create_input(0, data_type=np.float32, shape=[1, 8, 5, 5]), {"strides": [1] * 4, "pads": [0] * 4}
+    graph = b.build_and_reset([ge.Conv2D(x, b.weight("w", 8, 4, 3, 3), groups=2, data_format="NCHW", **settings)])
+    assert ge_builder.prove(graph, partition(graph, 2)).verdict == "proved"
+
+
 def test_stages_agree_on_a_size_that_was_shared_out_and_gathered():
     assert not ge_builder.check(partition(decoder(), 6, pipeline=2, sequence=True)).warnings
 

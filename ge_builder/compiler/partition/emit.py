@@ -194,8 +194,14 @@ class Emitter:
                 return self.editor.const(np.array(mixed, to_numpy(x.dtype)).reshape(x.shape))
             new = self.editor.sizer.vector([item or 0 for item in mixed], x.dtype)
             return new if x.rank == 1 else self.editor.reshaped(new, x.shape)
-        kept = self.editor.call("Mul", vector, np.array([entry is None for entry in entries], to_numpy(x.dtype)))
-        return self.editor.node("Add", kept, self.editor.sizer.vector([n or 0 for n in entries], x.dtype)).outputs[0]
+        if all(entry is None for entry in entries):
+            return vector
+        flat = self.editor.shaped(vector, (len(entries),))
+        parts = [
+            self.editor.call("Slice", flat, [k], [1]) if n is None else self.editor.sizer.vector([n], x.dtype)
+            for k, n in enumerate(entries)
+        ]
+        return self.editor.shaped(self.editor.node("ConcatV2", parts, 0).outputs[0], x.shape)
 
     def on_parts(self, step: Step, way: Way) -> list[Value]:
         operands = self.operands(step)

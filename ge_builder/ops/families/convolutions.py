@@ -120,17 +120,17 @@ class _Convolution(Op):
 
     def rule(self, filter_n: str, filter_c: str, shape_in: Sequence[str] = ()) -> IndexRule:
         """The index rule, in which x's channels are c and y's are o. `shape_in` names an input that holds y's shape."""
-        grouped = {name: name if self.groups == 1 else f"(g {name})" for name in "co"}
+        grouped = {name: f"(g {name})" for name in "co"}
         inputs = {"x": _spelt(self.data_format, "n", grouped["c"]), "bias": grouped["o"]}
         y = _spelt(self.data_format, "n", grouped["o"])
         return IndexRule(
             inputs | {"filter": _spelt(self.filter_format, grouped[filter_n], filter_c)},
             {"y": y},
-            {} if self.groups == 1 else {"g": self.groups},
+            {"g": self.groups},
             reduced={"c": "sum"},
             linear=["x", "filter"],
             added=["bias"],
-            states=dict.fromkeys(shape_in, y) | ({} if self.groups == 1 else {"groups": "g"}),
+            states=dict.fromkeys(shape_in, y) | {"groups": "g"},
         )
 
     def slides(self, sizes: Sequence[int], window: Sequence[int]) -> list[Slide]:

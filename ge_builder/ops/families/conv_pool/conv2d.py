@@ -143,7 +143,7 @@ class Conv2D(Sliding):
         return convolution(x, weights, self.results[0], self.data_format)
 
     def index_rule(self, x: TensorType, weights: TensorType, *_: object) -> IndexRule:
-        inputs, outputs = ("c", "o") if self.groups == 1 else ("(g c)", "(g o)")
+        inputs, outputs = "(g c)", "(g o)"
         slides = dict(zip("HW", self._slides(x.shape, weights.shape), strict=True))
         pointwise = {axis: axis.lower() for axis, slide in slides.items() if slide[1:5] == (1, 1, 0, 0)}
         return IndexRule(
@@ -153,11 +153,11 @@ class Conv2D(Sliding):
                 "bias": outputs,
             },
             {"y": self.spelt(N="n", C=outputs, **pointwise)},
-            {} if self.groups == 1 else {"g": self.groups},
+            {"g": self.groups},
             reduced={"c": "sum"},
             linear=["filter"] if self.offset_x else ["x", "filter"],
             added=["bias"],
-            states={} if self.groups == 1 else {"groups": "g"},
+            states={"groups": "g"},
             product=len(pointwise) == 2 and not self.offset_x,
         )
 
