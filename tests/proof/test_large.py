@@ -167,3 +167,15 @@ def padded_tokens(rank, size, tokens=32767):
 
 def test_tokens_are_not_cut_down_where_the_ranks_would_keep_others():
     assert ge_builder.prove(padded_tokens(0, 1), [padded_tokens(rank, 2) for rank in range(2)]).verdict == "undecided"
+
+
+def test_tokens_are_not_cut_down_where_a_collective_would_then_mismatch():
+    def build(rank, size):
+        builder, shape = GraphBuilder(), [32768, HIDDEN]
+        x = builder.create_input(0, data_type=np.float16, shape=shape)
+        if size > 1:
+            own = ge.Fill(shape, builder.create_const(np.float16(0))) if rank else ge.Sinh(ge.Asinh(x))
+            (x,) = ge.HcomBroadcast([own], root_rank=0, group=WORLD)
+        return builder.build_and_reset([ge.Tanh(x)])
+
+    assert ge_builder.prove(build(0, 1), [build(rank, 2) for rank in range(2)]).verdict == "undecided"

@@ -34,7 +34,7 @@ from ge_builder.analysis.proof.thinning import thinned
 from ge_builder.analysis.proof.trails import suspects
 from ge_builder.analysis.proof.verdicts import Failure, found_nowhere, in_case, not_proved, proved, splits_of
 from ge_builder.analysis.proof.weights import Catalogue
-from ge_builder.analysis.proof.witness import find_witness, is_too_large, small_sizes
+from ge_builder.analysis.proof.witness import Sign, find_witness, is_too_large, small_sizes
 from ge_builder.error import GeError, InvalidValueError, OutOfRangeError, ShapeError
 from ge_builder.ir import Graph
 from ge_builder.ir.polynomial import Undecidable
@@ -291,7 +291,7 @@ class _Prover:
             return None
         if attempt.stuck is not None:
             fails = isinstance(attempt.stuck.error, OutOfRange)
-            return find_witness(attempt, self._catalogue, failures_only=True) if fails else None
+            return find_witness(attempt, self._catalogue, Sign.FAILURE) if fails else None
         if found_nowhere(attempt):
             return None
         small = self._witness_with_fewer_tokens(failure) if is_too_large(attempt) else None
@@ -305,7 +305,7 @@ class _Prover:
             with contextlib.suppress(GeError, NeverRuns):
                 small = self._examined(Problem(claim, problem.case), way, Choices(self._choices))
                 found = [x and (x.held.rank, x.held.at.name, x.mistake) for x in (small.blame, failure.blame)]
-                if found[0] == found[1] and (witness := find_witness(small.attempt, self._catalogue)):
+                if found[0] == found[1] and (witness := find_witness(small.attempt, self._catalogue, Sign.DIFFERENCE)):
                     first = small.attempt.problem.reference.inputs[0]
                     return f"{witness}, with the input cut down to {first.outputs[0].type}"
         return None

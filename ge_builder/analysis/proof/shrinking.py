@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ge_builder.analysis.cross_rank.checker import check_graphs
 from ge_builder.analysis.proof.problem import Claim
 from ge_builder.analysis.state import aliased_slots
 from ge_builder.error import GeError
@@ -51,7 +52,8 @@ def shrunken(claim: Claim) -> Iterator[Claim]:
         try:
             if step > 1:
                 reference, *own = (_Shrinking(claim, x, long, step).graph for x in (claim.reference, *claim.ranks))
-                yield replace(claim, reference=reference, ranks=own)
+                if not check_graphs(own, claim.groups).errors:
+                    yield replace(claim, reference=reference, ranks=own)
         except (GeError, _Unfit):
             continue
 

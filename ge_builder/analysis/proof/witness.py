@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import warnings
@@ -42,12 +43,20 @@ class _NoRun(Exception):
     """These graphs can't be run here."""
 
 
-def find_witness(attempt: Attempt, catalogue: Catalogue, *, failures_only: bool = False) -> str | None:
+class Sign(enum.Flag):
+    """What a run may show of the ranks."""
+
+    DIFFERENCE = enum.auto()
+    FAILURE = enum.auto()
+    EITHER = DIFFERENCE | FAILURE
+
+
+def find_witness(attempt: Attempt, catalogue: Catalogue, signs: Sign = Sign.EITHER) -> str | None:
     """How the ranks were seen to differ from the one-rank graph or to stop where it runs; None if they were not."""
     with warnings.catch_warnings(action="ignore"):
         for case in small_sizes(attempt.problem):
             try:
-                if found := _Search(attempt, catalogue, case, failures_only).run():
+                if found := _Search(attempt, catalogue, case, signs).run():
                     return found
             except (_NoRun, NeverRuns, MemoryError, UnsupportedError):
                 continue
@@ -93,8 +102,8 @@ def departure(actual: Array, expected: Array) -> float:
 
 
 class _Search:
-    def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case, failures_only: bool) -> None:
-        self._catalogue, self._failures_only = catalogue, failures_only
+    def __init__(self, attempt: Attempt, catalogue: Catalogue, case: Case, signs: Sign) -> None:
+        self._catalogue, self._signs = catalogue, signs
         named = {x.name: n for x, n in case.values.items() if not x.name.startswith(("(", IN_REFERENCE))}
         self._sizes = ", ".join(f"{name} = {n}" for name, n in named.items())
         self._layout, self._layouts, self._walker = 0, 1, Unrounded
@@ -174,9 +183,11 @@ class _Search:
         except UnsupportedError:
             raise
         except GeError as error:
+            if Sign.FAILURE not in self._signs:
+                return None
             return f"in a run on random inputs that one rank takes, the ranks stop: {str(error).splitlines()[0]}"
         found = sorted(self._departures(actual, expected), key=lambda item: -item[0])
-        if self._failures_only or not found or found[0][0] <= _MARGIN * _NOISE:
+        if Sign.DIFFERENCE not in self._signs or not found or found[0][0] <= _MARGIN * _NOISE:
             return None
         try:
             noisy = self._results(0, feeds, disturbed=True), self._results(REFERENCE, feeds, disturbed=True)[0]
