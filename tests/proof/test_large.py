@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ge_builder
+from ge_builder.analysis.proof import prover
 from ge_builder.es import GraphBuilder
 from ge_builder.es import all as ge
 from ge_builder.parallel import Weight
@@ -169,13 +170,15 @@ def test_tokens_are_not_cut_down_where_the_ranks_would_keep_others():
     assert ge_builder.prove(padded_tokens(0, 1), [padded_tokens(rank, 2) for rank in range(2)]).verdict == "undecided"
 
 
-def test_tokens_are_not_cut_down_where_a_collective_would_then_mismatch():
+def test_tokens_are_not_cut_down_where_a_collective_would_then_mismatch(monkeypatch):
+    monkeypatch.setattr(prover, "is_too_large", lambda _: True)
+
     def build(rank, size):
-        builder, shape = GraphBuilder(), [32768, HIDDEN]
+        builder, shape = GraphBuilder(), [12, 8]
         x = builder.create_input(0, data_type=np.float16, shape=shape)
         if size > 1:
             own = ge.Fill(shape, builder.create_const(np.float16(0))) if rank else ge.Sinh(ge.Asinh(x))
             (x,) = ge.HcomBroadcast([own], root_rank=0, group=WORLD)
-        return builder.build_and_reset([ge.Tanh(x)])
+        return builder.build_and_reset([x if size > 1 else ge.Identity(x)])
 
     assert ge_builder.prove(build(0, 1), [build(rank, 2) for rank in range(2)]).verdict == "undecided"
