@@ -214,3 +214,12 @@ def test_a_nan_that_only_the_ranks_make_does_not_cancel(detour):
 def test_the_root_of_what_is_never_negative_cancels(positive):
     whole, own = (lambda b, x: x * positive(x)), (lambda b, x: x * ge.Square(ge.Sqrt(positive(x))))
     assert verdict_of(whole, own) == "proved"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(2.0, "proved"), (3.0, "refuted")])
+def test_a_reshape_to_a_fixed_shape_settles_a_size_that_varies(factor, verdict):
+    def build(compute):
+        b = GraphBuilder("g")
+        return b.build_and_reset([compute(ge.Reshape(b.create_input(0, data_type=FLOAT, shape=[-1, 8]), [5, 2, 4]))])
+
+    assert ge_builder.prove(build(lambda x: x + x), [build(lambda x: x * factor)]).verdict == verdict

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ge_builder.analysis.proof.algebra import MAX, MIN, Algebra, Depth, common_lookup
-from ge_builder.analysis.proof.calls import Operation, flat, shape_of
+from ge_builder.analysis.proof.calls import Mismatch, Operation, flat, shape_of
 from ge_builder.analysis.proof.frames import Frame, Operand, Shape, zeros
 from ge_builder.analysis.proof.functions import as_function
 from ge_builder.analysis.proof.lookups import Lookups, is_gathered, is_lookup, taken
@@ -120,6 +120,8 @@ class Laws:
         if found is None:
             return as_function(self.algebra, call, operands, slot)
         if found.rule.reshapes:
+            if (given := count(operands[0].digits)) != count(shape_of(y)) and isinstance(count(shape_of(y)), int):
+                raise Mismatch(given, count(shape_of(y)))  # a fixed shape leaves one value to a size that varies
             regrouped(operands[0], [count(shape_of(y))])  # raises unless the sizes are known to be equal
             return operands[0]  # type: ignore[no-any-return]
         if name in _GATHERS and found.indexed:
