@@ -92,6 +92,23 @@ def test_a_chain_takes_the_fewest_collectives():
     assert share(graph, ranks) == 1 / 4
 
 
+@pytest.mark.parametrize(("order", "calls"), [([0, 0, 1, 1], 1), ([1, 0, 0, 1], None)])
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_kv_heads_that_a_gather_repeats_are_split_and_proved(count, order, calls):
+    b, x = start()
+
+    def heads(name, number):
+        return ge.Transpose(ge.Reshape(b.linear(name, x, number * 8), [-1, number, 8]), [1, 0, 2])
+
+    q, k, v = heads("q", 4), *(ge.GatherV2(heads(name, 2), order, 0) for name in "kv")
+    y = ge.Transpose(ge.SoftmaxV2(ge.BatchMatMul(q, k, adj_x2=True), axes=[-1]) @ v, [1, 0, 2])
+    graph = b.build_and_reset([b.linear("o", ge.Reshape(y, [-1, 32]), 32)])
+    ranks = partition(graph, count)
+    assert_like_one_rank(graph, ranks, [X])
+    assert ge_builder.prove(graph, ranks).ok
+    assert calls in (None, collectives(ranks[0]).total())
+
+
 def test_terms_that_are_joined_count_as_one_collective():
     b, x = start()
     up, down = b.weight("up", 3, 32, 64), b.weight("down", 3, 64, 32)

@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from ge_builder.compiler.partition.model import Model
 from ge_builder.compiler.partition.regions import Ways
 from ge_builder.compiler.partition.rules import REDUCED, Rules, factors_of
@@ -45,7 +47,27 @@ def working_copy(source: Graph, *, splits_rows: bool) -> Graph:
         has_unused = splits_rows and node in editor and not all(map(editor.uses, node.outputs))
         if (has_weight or has_unused) and op_for(node).index_rule is None:
             _decompose(editor, node)
+        elif node.op_type in ("Gather", "GatherV2") and node in editor:
+            _tile_instead(editor, node)
     return graph
+
+
+def _tile_instead(editor: Editor, node: Node) -> None:
+    """A gather that repeats each index of an axis, as of KV heads, becomes a Tile, which a split passes through."""
+    x, indices, *others = node.inputs
+    axis = others[0].type.value if others and others[0] else np.array(0)
+    if not (x and indices and x.type.ranked) or axis is None or op_for(node).batch_dims or indices.type.value is None:
+        return
+    shape, at = x.type.shape, int(axis.item()) % x.type.rank
+    times = indices.type.size // max(shape[at], 1)
+    if times < 2 or not np.array_equal(indices.type.value, np.arange(shape[at]).repeat(times)):
+        return
+    with editor.before(node) as added:
+        multiples = [times if k == at + 1 else 1 for k in range(len(shape) + 1)]
+        y = editor.call("Tile", editor.call("Unsqueeze", x, axes=[at + 1]), multiples)
+        y = editor.call("FlattenV2", y, axis=at, end_axis=at + 1)
+    editor.replace([node], [(node.outputs[0], y)], added)
+    editor.remove_dead(x.node for x in node.inputs if x)
 
 
 def _parts(node: Node) -> tuple[Expansion, list[Value]] | None:
