@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -194,7 +195,7 @@ class _Formulas(Walker[Held]):
         if twin is None:
             kind = "variable" if node.is_variable else "input"
             raise Unsupported(f"the one-rank graph has no such {kind}, so what it holds is not known; name them alike")
-        part = attempt.choices.pick(problem.site_of(self.rank, node), lambda: problem.parts(self.rank, node, twin))
+        part = attempt.choices.pick(problem.site_of(self.rank, node), lambda: self._parts(node, twin))
         if part is None or kind_of(node.outputs[0].type.dtype) != kind_of(twin.outputs[0].type.dtype):
             raise Unsupported(
                 f"{node.outputs[0].type} is no part in rank order of the one-rank graph's {twin.outputs[0].type}"
@@ -206,6 +207,13 @@ class _Formulas(Walker[Held]):
         if (key := (twin, part)) not in attempt.results:
             attempt.results[key] = part_of(attempt.unknown(twin), shape, part)
         return attempt.results[key]
+
+    def _parts(self, node: Node, twin: Node) -> Iterator[Part]:
+        """A variable's first value rules parts out. If it rules out all, the likeliest stays, to be refused."""
+        problem = self._attempt.problem
+        parts = list(problem.parts(self.rank, node, twin))
+        alike = (x for x in parts if not node.is_variable or problem.start_alike(node, twin, x, self.graph.folder))
+        return itertools.chain(first, alike) if (first := list(itertools.islice(alike, 1))) else iter(parts[:1])
 
     def step(self, node: Node, at: Node) -> Running[None]:
         if self._attempt.unknowns is not None:

@@ -32,6 +32,7 @@ from ge_builder.analysis.proof.trails import (
     has_padding,
     holds_gathered,
     is_linear,
+    is_made_of_padding,
     last_step,
     moves_before,
     multiplies,
@@ -97,6 +98,9 @@ class Examiner:
             return self._made(first, *self._in_the_light_of(bad, first, self._at_node(first)))
         if wrong.expected is None:
             return self._made(wrong.held, *self._misshapen(wrong))
+        if wrong.held.at.is_variable and not wrong.held.sources and wrong.reference.sources:
+            text = f"is never written on this rank, and the one-rank graph writes it at {wrong.reference.at.label}."
+            return self._made(wrong.held, wrong.held, Mistake.OTHER, f"{text} Write the rank's part.")
         for cell in cells:
             if (gap := gap_between(*cell.operands)) and (found := self._totals.explain(wrong.held, gap, None)):
                 return self._made(wrong.held, *self._in_the_light_of([], wrong.held, found))
@@ -107,8 +111,13 @@ class Examiner:
         held, mistake, _ = found
         if mistake in _VAGUE and (scaled_back := _after_own_quantisation(first, bad)):
             return scaled_back
+        if mistake in (*_VAGUE, Mistake.WRONG_ORDER, Mistake.PADDING) and (
+            pad := self._layouts.padded_elsewhere(first)
+        ):
+            return pad
         if mistake is Mistake.PADDING:
-            return self._layouts.kept_padding(held) or padding_let_in(held, bad, self._is_junk) or found
+            kept = self._peers.cut_out_of_order(held) or self._layouts.kept_padding(held)
+            return kept or padding_let_in(held, bad, self._is_junk) or found
         if mistake in (Mistake.NONLINEAR_ON_PARTIAL, Mistake.MISSING_REDUCTION) and first.tensor.foreign:
             later = onward(first, bad, lambda x: x.at is first.at or not multiplies(x))
             sums = [x for x in later if x.sums_ranks]
@@ -123,7 +132,7 @@ class Examiner:
         if mistake is Mistake.WRONG_OFFSET and (in_indices := self._masks.explain(held, bad)):
             return in_indices
         if mistake in _VAGUE:
-            return self._after_local_extreme(first, bad) or found
+            return self._masks.other_experts(first) or self._after_local_extreme(first, bad) or found
         return found
 
     def _is_junk(self, block: Block) -> bool:
@@ -166,6 +175,8 @@ class Examiner:
             return held, Mistake.WRONG_REDUCTION, text
         if held.sums_ranks:
             return self._layouts.before_a_sum(held) or self._totals.sum_of_different_parts(held)
+        if is_made_of_padding(held):
+            return held, Mistake.PADDING, READS_PADDING
         if not is_linear(held) and (found := self._totals.in_operands(held)):
             return found
         if found := self._too_little_of_an_axis(held):
@@ -178,9 +189,8 @@ class Examiner:
         ):
             text = "gives rows for indices that are not this rank's, or the wrong rows for its own."
             return held, Mistake.WRONG_OFFSET, f"{text} Subtract the rank's first row, and mask the others' indices."
-        if any(not block.terms for x in held.sources for block in x.tensor.blocks) and has_padding(
-            held, multiplied=True
-        ):
+        with_zeros = [x for x in held.sources if not all(block.terms for block in x.tensor.blocks)]
+        if any(x.sources or atoms_of(x) for x in with_zeros) and has_padding(held, multiplied=True):
             return held, Mistake.PADDING, READS_PADDING
         like = call_like(held, self.landmarks)
         is_new = like is None and held.tensor.foreign
@@ -272,7 +282,7 @@ def _after_own_quantisation(first: Held, bad: Sequence[Held]) -> Finding | None:
 
 
 def _reads_padding(held: Held) -> bool:
-    return any(has_padding(x) and not all(block.terms for block in x.tensor.blocks) for x in held.sources)
+    return any(not all(y.terms for y in x.tensor.blocks) and has_padding(x, multiplied=True) for x in held.sources)
 
 
 def _whole_axes(call: Operation) -> list[int]:

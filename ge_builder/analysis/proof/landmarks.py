@@ -30,6 +30,12 @@ class Amount(NamedTuple):
     products: int
     coefficient: float
     """Their mean one."""
+    error: float = 0.0
+    """How far rounding may have moved it, relatively."""
+
+    def is_as_large(self, other: Amount) -> bool:
+        leeway = min(0.004, self.error + other.error + 1e-6)
+        return abs(self.coefficient - other.coefficient) <= leeway * abs(other.coefficient)
 
 
 def by_factors(terms: Terms) -> dict[Factors, list[Term]]:
@@ -44,7 +50,7 @@ def amounts(terms: Terms) -> dict[Factors, Amount]:
     for factors, own in by_factors(terms).items():
         counts = generic(tuple(term.products for term in own))
         mean = sum(term.coefficient * (n / sum(counts)) for term, n in zip(own, counts, strict=True))
-        found[factors] = Amount(sum(counts), mean)
+        found[factors] = Amount(sum(counts), mean, max(term.error for term in own))
     return found
 
 
@@ -84,9 +90,7 @@ class Landmarks:
 
     def fits(self, block: Block) -> bool:
         """Whether the one-rank graph combines these atoms at these coordinates, in whatever amounts."""
-        own = {
-            factors: terms for factors, terms in by_factors(block.terms).items() if factors and not _is_a_size(terms)
-        }
+        own = {factors: terms for factors, terms in by_factors(block.terms).items() if not _is_a_number(terms)}
         if not all(self.having(factors) or self.is_part_of_a_product(factors) for factors in own):
             return False
         own = {factors: terms for factors, terms in own.items() if self.having(factors)}
@@ -143,9 +147,10 @@ class Landmarks:
         return None
 
 
-def _is_a_size(terms: Sequence[Term]) -> bool:
-    """Whether they are one number that the sizes decide. A rank's own is as right as any."""
-    return all([atom.key for atom, _ in x.factors] == [("count",)] and not any(map(any, x.steps)) for x in terms)
+def _is_a_number(terms: Sequence[Term]) -> bool:
+    """Whether they are one number, such as a size or a mask's infinity. A rank's own is as right as any."""
+    numbers: list[list[object]] = [[], [("count",)], [("infinity",)]]
+    return all([atom.key for atom, _ in x.factors] in numbers and not any(map(any, x.steps)) for x in terms)
 
 
 def _sums_alike(term: Term, theirs: Sequence[tuple[Term, Vector]]) -> bool:

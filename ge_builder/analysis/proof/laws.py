@@ -318,7 +318,9 @@ class Laws:
             shift = whole((), self.algebra.counting((first,), ()))  # a table that only renumbers
             return self.cellwise([(operands[slot], picks), (shift, [])], shape, self._linear((1, 1)))
         hot, size, rows = self.lookups.picks(operands[slot], sizes[axis])
-        x = self.algebra.seal(x) if self.algebra.depth is not Depth.MULTIPLIED_OUT else x
+        # From its own row of logits, a token picks its maximum and its log-sum-exp unchanged, if those stay terms.
+        stays_a_sum = Depth.SPELT_OUT if dict(picks).keys() & dict(own).keys() else Depth.MULTIPLIED_OUT
+        x = x if self.algebra.depth >= stays_a_sum else self.algebra.seal(x)
         x = x if rows is None else taken(x, sizes, axis, rows)
         factors = [(hot, [*picks, (factor, size)]), (x, [(name, size if name == factor else n) for name, n in own])]
         picked = self.cellwise(factors, shape, lambda x, _: self.algebra.times(*x), [(factor, size)])

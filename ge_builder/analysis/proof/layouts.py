@@ -21,12 +21,13 @@ from ge_builder.analysis.proof.trails import (
     call_like,
     drops_elements,
     has_padding,
+    is_linear,
     kinds_of,
     last_step,
     moves_before,
 )
 from ge_builder.analysis.proof.values import Held
-from ge_builder.ir.polynomial import Undecidable
+from ge_builder.ir.polynomial import Number, Undecidable
 
 _FURTHEST = 400
 """How many values back the start of a wrong order or part is looked for."""
@@ -41,10 +42,22 @@ class Layouts:
 
     def in_operands(self, held: Held) -> Finding:
         """For a node whose operands are right, each by itself, and don't belong together."""
+        if found := self._peers.mixed_pieces(held):
+            return self._peers.fused_cut(held) or found
         for operand in held.sources:
             if found := self._moved_wrongly(operand, f"{held.at.label} takes them"):
                 return found
         return self.cause(held) or (held, Mistake.WRONG_OFFSET, PAIRS_WRONGLY)
+
+    def padded_elsewhere(self, held: Held) -> Finding | None:
+        """For a node whose operands were padded at opposite ends: the later padding."""
+        pads = [x for x in back_from(held, lambda x: x.rank == held.rank, _FURTHEST) if _pads(x)]
+        pads = sorted((x for x in pads if all(y.call is x.call for y in self._peers.of(x))), key=lambda x: x.order)
+        odd = next((x for x in pads if _begins_with_zeros(x) != _begins_with_zeros(pads[0])), None)
+        if odd is None or odd not in back_from(held, is_linear, _NEAR) or any(map(_pads, self._landmarks.values)):
+            return None
+        text = f"pads the other end than {pads[0].at.label} does, so {held.at.label} pairs the wrong rows."
+        return odd, Mistake.PADDING, f"{text} Pad the same end everywhere."
 
     def cause(self, held: Held) -> Finding | None:
         """For a node that is given the wrong elements: the earlier cut or reshape that chose them, if there is one."""
@@ -56,6 +69,7 @@ class Layouts:
         yield self._peers.odd_cut(held)
         yield self._peers.fused_cut(held)
         yield self._peers.mixed_pieces(held)
+        yield self._peers.wrong_piece(held)
         like = call_like(held, self._landmarks)
         if like and like.call and held.call and like.call.settings[0] == held.call.settings[0]:
             for own, theirs in zip(held.sources, like.sources, strict=True):
@@ -113,6 +127,8 @@ class Layouts:
             return found
         if found := self._peers.odd_cut(held):
             return found
+        if backwards := [x for x in moves if x.group and _runs_backwards(x) > any(map(_runs_backwards, x.sources))]:
+            return _out_of_order(backwards[-1], then)
         first = next((x for x in trail if x.sources and not any(map(self.is_disordered, x.sources))), None)
         if first is None or not any(moves_before(first)):
             return None
@@ -202,7 +218,7 @@ def padding_let_in(reader: Held, later: Sequence[Held], is_junk: Callable[[Block
 def _is_a_ranks_block(cut: Held, later: Sequence[Held]) -> bool:
     """Whether other ranks take other elements at the same line."""
     peers = (x for x in later if x.rank != cut.rank and (x.at.source, x.at.name) == (cut.at.source, cut.at.name))
-    return any(x.type == cut.type and not same(x.tensor, cut.tensor) for x in peers)
+    return any(x.type == cut.type and x.call is not cut.call and not same(x.tensor, cut.tensor) for x in peers)
 
 
 def _out_of_order(held: Held, then: str) -> Finding:
@@ -214,6 +230,16 @@ def _out_of_order(held: Held, then: str) -> Finding:
             f"{text} Check which rank has which part, and how they are joined.",
         )
     return held, Mistake.WRONG_ORDER, f"{text} Collectives join and cut axis 0: check the reshape and the transpose."
+
+
+def _pads(held: Held) -> bool:
+    """Whether a call puts zeros beside its operand's elements."""
+    adds = held.call is not None and held.call.name.startswith(("Pad", "Concat"))
+    return adds and len({not block.terms for block in held.tensor.blocks}) > 1
+
+
+def _begins_with_zeros(held: Held) -> bool:
+    return not min(held.tensor.blocks, key=lambda block: generic(block.start)).terms
 
 
 def _holds_padding(held: Held) -> bool:
@@ -240,16 +266,19 @@ def _has_axes_swapped(held: Held, like: Held) -> bool:
 def _strides(held: Held) -> list[tuple[Factors, Vector, int]]:
     """The step and the length of each run of elements along an axis, in the order of the axes."""
     try:
-        tensor = coalesced(regrouped(held.tensor, shape_of(held.type))[0])
+        tensor, axes = regrouped(held.tensor, shape_of(held.type))
+        tensor = coalesced(tensor)
     except (Undecidable, Unsupported):
         return []
-    return [
-        (term.factors, step, size)
-        for block in tensor.blocks[:16]
-        for term in block.terms
-        for step, size in zip(term.steps, generic(block.extent), strict=True)
-        if any(step)
-    ]
+    found = []
+    for block in tensor.blocks[:16]:
+        for term, axis in itertools.product(block.terms, axes):
+            runs: list[tuple[Vector, Number]] = []
+            for step, size in ((term.steps[k], block.extent[k]) for k in axis if any(term.steps[k])):
+                goes_on = runs and runs[-1][0] == stretched(step, size)  # a gather's digit for the ranks is no new run
+                runs.append((step, size * runs.pop()[1] if goes_on else size))
+            found += [(term.factors, step, generic((size,))[0]) for step, size in runs]
+    return found
 
 
 def _layout(held: Held) -> tuple[int, set[tuple[Factors, tuple[Vector, ...]]]]:

@@ -111,15 +111,19 @@ class Lookups:
 
     def completed(self, tensor: Tensor) -> Tensor:
         """Exactly one row is picked, so a sum over all the rows of what is the same in each is that value."""
-        if self._algebra.depth is not Depth.MULTIPLIED_OUT or not any(map(self._without_pick, tensor.terms)):
+        if self._algebra.depth is Depth.FUSED or not any(map(self._without_pick, tensor.terms)):
             return tensor
         return mapped(tensor, lambda terms: simplified([self._without_pick(term) or term for term in terms]))
 
     def _without_pick(self, term: Term) -> Term | None:
         """The term's value, if it sums over all the rows and only its pick depends on the row."""
-        if not (place := _hot_place(term)) or (rows := _Rows.of(term)) is None:
+        hots = (atom for atom, _ in term.factors if atom.key[0] == PICKS)
+        return next(filter(None, (self._without(term, hot) for hot in hots)), None)
+
+    def _without(self, term: Term, hot: Atom) -> Term | None:
+        if not (place := _hot_place(term, hot)) or (rows := _Rows.of(term, hot)) is None:
             return None
-        base, end = term.factors[place - 1][0].key[1], rows.first + rows.length
+        base, end = hot.key[1], rows.first + rows.length
         if base not in self._all_in_range or not isinstance(rows.first, int) or not isinstance(end, int):
             return None
         if sum(x != 0 for x in rows.term.steps[-1]) != 1 or not rows.first <= base.range[0] < base.range[1] <= end:
@@ -220,7 +224,7 @@ class Lookups:
         like = self._as_base(mask, base)
         parts = []
         hot = self._algebra.atoms.find((PICKS, base))
-        for rows in map(_Rows.of, picked):
+        for rows in (_Rows.of(term, hot) for term in picked):
             if rows is None or rows.indices != (hot, like.reference(slice(None))):
                 return None
             first = rows.first - (base.range or (0,))[0]
@@ -248,9 +252,13 @@ def _is_all_of(indices: Tensor, atom: Atom) -> bool:
     return all(any(step) for term in indices.terms if term.factors for step in term.steps)
 
 
-def _hot_place(term: Term) -> int:
-    """One more than the position of the term's factor that says which row is picked; 0 if it has none."""
-    return next((k for k, (atom, power) in enumerate(term.factors, 1) if atom.key[0] == PICKS and power == 1), 0)
+def _hot_place(term: Term, hot: Atom | None = None) -> int:
+    """One more than the position of the term's factor that says which row is picked; 0 if it has none.
+
+    Of several, such as a token's and its target's, it is `hot` or else the first.
+    """
+    places = (k for k, (atom, power) in enumerate(term.factors, 1) if atom.key[0] == PICKS and power == 1)
+    return next((k for k in places if hot in (None, term.factors[k - 1][0])), 0)
 
 
 class _Rows(NamedTuple):
@@ -263,8 +271,9 @@ class _Rows(NamedTuple):
     length: Any
 
     @classmethod
-    def of(cls, term: Term) -> _Rows | None:
-        k = _hot_place(term) - 1
+    def of(cls, term: Term, hot: Atom | None = None) -> _Rows | None:
+        if (k := _hot_place(term, hot) - 1) < 0:
+            return None
         span = term.spans()[k]
         own, row = slice(span.start, span.stop - 1), span.stop - 1
         moving = [at for at, (_, vector) in enumerate(term.sums) if any(vector[span])]

@@ -1,20 +1,27 @@
-"""Random elements for weights that have none. A large one is of low rank, so that it takes no memory."""
+"""Random elements for integer inputs, and for weights that have none.
+
+A large weight is of low rank, so that it takes no memory.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
+import itertools
 import math
 import zlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ge_builder.analysis.low_rank import LowRank
-from ge_builder.ir import Array, DataType
+from ge_builder.ir import Array, DataType, Node
 from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ir.origin import Origin, Piece, Region, WeightSource
 
 MOST_DENSE = 1 << 18
 _COMPONENTS, _WINDOWS = 4, 1 << 14
+_MOST_MIXED = 81
 
 
 def _rng(source: WeightSource) -> np.random.Generator:
@@ -80,3 +87,41 @@ def _sides(piece: Piece) -> LowRank | None:
 
 def _is_large(source: WeightSource) -> bool:
     return math.prod(source.shape) > MOST_DENSE and len(source.shape) > 1
+
+
+class Draw(enum.Enum):
+    """A way to choose the elements of an integer input."""
+
+    ANY = enum.auto()
+    SMALL = enum.auto()
+    DISTINCT = enum.auto()
+    """As the slots of a paged cache must be."""
+    ONES = enum.auto()
+    """As lengths may be."""
+    ENDS = enum.auto()
+    """Cumulative lengths that end at the number of tokens, as those of packed sequences do."""
+    LEAST = enum.auto()
+
+
+def ways_to_draw(inputs: Sequence[Node], taken: Sequence[dict[Node, Draw]]) -> Iterator[dict[Node, Draw]]:
+    """Ways for all inputs, the most telling first. Those in `taken` have made a graph run before."""
+    yield from (dict.fromkeys(inputs, way) for way in (Draw.ANY, Draw.SMALL)[: 1 + bool(inputs)])
+    yield from list(taken)
+    ways = Draw.DISTINCT, Draw.ONES, Draw.ENDS
+    mixed = list(itertools.islice(itertools.product(ways, repeat=len(inputs)), _MOST_MIXED))
+    if inputs:
+        yield from (dict(zip(inputs, own, strict=True)) for own in mixed)
+        yield dict.fromkeys(inputs, Draw.LEAST)
+
+
+def drawn(way: Draw, rng: np.random.Generator, span: tuple[int, int], shape: Sequence[int], tokens: int) -> Array:
+    """Integers within `span`, as far as the way allows."""
+    (low, high), size = span, math.prod(shape)
+    if way is Draw.ENDS:
+        return np.asarray(np.arange(1, size + 1) * tokens // max(size, 1)).reshape(shape)
+    if way is Draw.DISTINCT:
+        return np.asarray(low + rng.permutation(size).reshape(shape))
+    if way is Draw.ONES:
+        return np.full(shape, min(max(low, 1), high - 1))
+    end = {Draw.ANY: high, Draw.SMALL: high // 4, Draw.LEAST: low}[way]
+    return np.asarray(rng.integers(low, max(low + 1, end), shape))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -35,10 +35,10 @@ class Masks:
         near = sorted(back_from([held, *masks][-1], lambda x: x.rank == held.rank, _NEAR), key=lambda x: x.order)
         if found := self._wrong_step(near):
             return found
-        if masks and self._has_right_rows(held):  # the others' rows do no harm until the mask fails to hide them
+        if masks and any(self._fitting_rows(held)):  # the others' rows do no harm until the mask fails to hide them
             text = "lets through rows for indices that are not this rank's. Check the mask."
             return masks[0], Mistake.WRONG_OFFSET, text
-        return self._other_experts(held)
+        return self.other_experts(held)
 
     def after_indices(self, indices: Held, later: Sequence[Held]) -> Finding | None:
         """A rank's own arithmetic on indices is no mistake by itself. The rows that it picks or masks tell."""
@@ -93,17 +93,18 @@ class Masks:
         spans = {x and x[1][0] for x in found}
         return spans.pop() if len(spans) == 1 and len(found) == len(stacks) else None
 
-    def _has_right_rows(self, held: Held) -> bool:
+    def _fitting_rows(self, held: Held) -> Iterator[bool]:
+        """For each gathered term of a value, whether the one-rank graph has it."""
         blocks = held.tensor.blocks[:1]
         picked = ((block, x) for block in blocks for x in block.terms if any(a.key[0] == PICKS for a, _ in x.factors))
-        return any(self._landmarks.fits(block._replace(terms=(term,))) for block, term in picked)
+        return (self._landmarks.fits(block._replace(terms=(term,))) for block, term in picked)
 
-    def _other_experts(self, held: Held) -> Finding | None:
-        """For a node that puts routed rows back, and none of them right: the first product of their experts."""
+    def other_experts(self, held: Held) -> Finding | None:
+        """For a node that puts routed rows back, and not all of them right: the first product of their experts."""
         routed = list(back_from(held, lambda x: x.sorted is not None))[1:]
         products = [x for x in routed if any(y.at.is_start and y.type.rank > 1 for y in x.sources[1:])]
         products = [x for x in products if x.sources[0].sorted is not None]
-        if held.sorted is not None or not products or held.tensor.foreign or self._has_right_rows(held):
+        if held.sorted is not None or not products or held.tensor.foreign or all(self._fitting_rows(held)):
             return None
         text = "has the weights of other experts than those whose rows it is given. Check which experts the rank holds."
         return min(products, key=lambda x: x.order), Mistake.WRONG_OFFSET, text

@@ -18,7 +18,16 @@ from ge_builder.analysis.proof.landmarks import Landmarks, by_factors, corners, 
 from ge_builder.analysis.proof.mistakes import PAIRS_WRONGLY, Finding, Mistake
 from ge_builder.analysis.proof.tensors import coalesced
 from ge_builder.analysis.proof.terms import Factors, Term, Vector, generic, moved
-from ge_builder.analysis.proof.trails import back_from, has_kind, is_linear, kinds_of, moves_before, multiplies, selects
+from ge_builder.analysis.proof.trails import (
+    back_from,
+    calls_like,
+    has_kind,
+    is_linear,
+    kinds_of,
+    moves_before,
+    multiplies,
+    selects,
+)
 from ge_builder.analysis.proof.values import Held
 
 _FURTHEST = 120
@@ -103,6 +112,28 @@ class Peers:
             if any(oddity := self._oddity(cut)[:2]):
                 text = f"{_takes(cut)}, and {_WORDS[oddity.index(True)]}. Give each rank its own, in rank order."
                 return _named_for(cut, trail), Mistake.WRONG_OFFSET, text
+        return None
+
+    def cut_out_of_order(self, held: Held) -> Finding | None:
+        """As `odd_cut`, if the parts are not in rank order. That moves the padding in among the data."""
+        found = self.odd_cut(held)
+        if found is None or not (self.is_cut(found[0]) and self._oddity(found[0]).out_of_order):
+            return None
+        return found[0], Mistake.WRONG_ORDER, found[2]
+
+    def wrong_piece(self, held: Held) -> Finding | None:
+        """For a node that is given another piece of a fused product than such nodes are: the step that took it."""
+        likes = list(calls_like(held, self._landmarks))
+        for k, operand in enumerate(held.sources):
+            cut = next(filter(selects, moves_before(operand)), None)
+            weights = [y for x in (_product_before(cut) if cut else ()) for y in x.sources if not y.sources]
+            if cut is None or not any(sum(bool(y.terms) for y in coalesced(x.tensor).blocks) > 1 for x in weights):
+                continue
+            given = [x.sources[k] for x in likes]
+            own = [(x, block.extent) for block in operand.tensor.blocks[:1] for x in block.terms if x.sums]
+            if given and own and not any(lies_within(*own[0], *box) for box in _boxes(given, own[0][0].factors)):
+                text = f"takes another piece of a fused product than the one-rank graph gives to {held.at.label}."
+                return cut, Mistake.WRONG_ORDER, f"{text} Take the pieces apart as their weights were joined."
         return None
 
     def fused_cut(self, held: Held) -> Finding | None:

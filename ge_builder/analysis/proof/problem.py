@@ -15,7 +15,7 @@ from ge_builder.analysis.lockstep import live_nodes, ranks_with_outputs, written
 from ge_builder.analysis.proof.calls import Operation, shape_of
 from ge_builder.analysis.proof.cases import Case
 from ge_builder.analysis.proof.placement import Part, Range, anywhere, by_origin, in_rank_order, part_of_array
-from ge_builder.analysis.proof.terms import Vector
+from ge_builder.analysis.proof.terms import Vector, generic
 from ge_builder.analysis.proof.unknowns import has_unknowns
 from ge_builder.analysis.proof.weights import elements_of
 from ge_builder.error import GeError
@@ -225,10 +225,15 @@ class Problem:
 
     @cached_property
     def used_differently(self) -> set[str]:
-        """The fused operators that a rank calls more or less often than the one-rank graph, or along other axes."""
+        """The fused operators that a rank calls more or less often than the one-rank graph, or along other axes.
+
+        A softmax over padding counts too: only its steps show that a mask hides that.
+        """
         fused = {name for name, kind in operators().items() if kind.decompose is not None}
         whole, *own = (Counter(_use(x) for x in nodes if x.op_type in fused) for nodes in self.live.values())
-        return {name for counts in own for name, _ in (counts - whole) + (whole - counts)}
+        lengths, *others = map(_softmax_lengths, self.live.values())
+        padded = {name for found in others for name, n in found - lengths if any(n > x for _, x in lengths)}
+        return padded | {name for counts in own for name, _ in (counts - whole) + (whole - counts)}
 
 
 def require_settled(a: Sequence[Number], b: Sequence[Number]) -> None:
@@ -240,6 +245,12 @@ def require_settled(a: Sequence[Number], b: Sequence[Number]) -> None:
 
 def _use(node: Node) -> tuple[str, str]:
     return node.op_type, str([node.attrs.get(name) for name in ("axes", "dim", "begin_norm_axis")])
+
+
+def _softmax_lengths(nodes: Sequence[Node]) -> set[tuple[str, int]]:
+    calls = (x for x in nodes if x.op_type in ("SoftmaxV2", "LogSoftmaxV2") and x.outputs[0].type.shape)
+    shapes = ((x, generic(shape_of(x.outputs[0].type))) for x in calls if x.outputs[0].type.ranked)
+    return {(x.op_type, math.prod(shape[k] for k in x.attrs.get("axes", [-1]))) for x, shape in shapes}
 
 
 def _numbers_read(nodes: Sequence[Node]) -> Counter[float]:

@@ -99,7 +99,7 @@ class Totals:
             if gap.got is None and consumer is not None and lacks_terms_in_places(held):
                 return consumer, Mistake.PADDING, READS_PADDING
             if gap.got is None and not has_padding(held):
-                if any(has_kind(x, gap.factors) for x in self._peers.of(held)):
+                if not has_kind(held, gap.factors) and any(has_kind(x, gap.factors) for x in self._peers.of(held)):
                     return self._shared_out(held)
                 text = f"lacks {product_words(gap.factors)}, which the one-rank graph adds. Add it, once."
                 made = [held, *(x.sources[0] for x in moves_before(held))][-1]
@@ -107,14 +107,12 @@ class Totals:
             if gap.got is None:
                 return padding_kept(last_step(held))
             joined = next((x for x in chain if not any(kinds_of(y) >= kinds_of(x) for y in x.sources)), held)
-            return (
-                joined,
-                Mistake.OTHER,
-                f"adds {product_words(gap.factors)}, which the one-rank graph does not add there.",
-            )
+            text = f"adds {product_words(gap.factors)}, which the one-rank graph does not add there."
+            return joined, Mistake.OTHER, text
         sums = [x for x in chain if x.sums_ranks]
         if gap.got.products < gap.wanted.products:
-            return self._partial(held, chain, sums, consumer)
+            found = self._partial(held, chain, sums, consumer)
+            return None if found[0] is consumer and not self._holdings.partial_sum(held) else found
         if gap.got.products > gap.wanted.products:
             if sums and any(holds_gathered(x) for x in chain):
                 text = "lets through indices that are another rank's, so their rows are counted more than once."
@@ -147,7 +145,8 @@ class Totals:
                 return self._partial(operand, own, [x for x in own if x.sums_ranks], chain[-1])
         for step in reversed(chain):
             is_sent = step.group and step.at.op_type != "HcomReceive"
-            if cut := next((x for x in moves_before(step) if selects(x) and (is_sent or self._peers.is_cut(x))), None):
+            cuts = (x for x in moves_before(step) if selects(x) and self._holdings.partial_sum(x))
+            if cut := next((x for x in cuts if is_sent or self._peers.is_cut(x)), None):
                 text = "takes the rank's part of a partial sum, and leaves out the other ranks' terms of it."
                 return cut, Mistake.MISSING_REDUCTION, f"{text} Use a reduce-scatter."
             if is_sent and consumer and consumer.call and consumer.call.name in ("ReduceMax", "ReduceMin"):
@@ -211,6 +210,9 @@ class Totals:
             text = f"takes a value that other ranks add too, so the all-reduce at {where} counts it {times}."
             return user, Mistake.COUNTED_ON_EVERY_RANK, f"{text} Add it on one rank, or after the all-reduce."
         if not parts and not self._holdings.partial_sum(step.sources[0]):
+            if step.at.op_type == "HcomReduceScatter" and (total := _just_summed(step)):
+                text = f"completes a sum that {step.at.label} reduces again, which counts it {times}. Remove it."
+                return total, Mistake.SURPLUS_REDUCTION, text
             text = f"sums a value that the ranks of {group_words(step)} all hold, which counts it {times}. Remove it."
             return step, Mistake.SURPLUS_REDUCTION, text
         own = next(x for x in step.sources if has_kind(x, factors))
@@ -282,6 +284,13 @@ def _taken_in_by(total: Held, later: Sequence[Held]) -> Held | None:
     return next((x for x in users if any(y.sums_ranks and _addends_differ(y) for y in x.sources)), None)
 
 
+def _just_summed(scatter: Held) -> Held | None:
+    """The all-reduce whose result a reduce-scatter takes. Only the scatter gives the shape that is needed."""
+    own = next((x for x in scatter.sources if x.rank == scatter.rank), scatter.sources[0])
+    made = [own, *(x.sources[0] for x in moves_before(own) if not x.group)][-1]
+    return made if made.sums_ranks and made.type.size == made.sources[0].type.size else None
+
+
 def _sum_of_means(mean: Held, near: Sequence[Held], ratio: float) -> Held | None:
     """The mean of a rank's part is right so far, if a sum over equal parts takes it."""
     later = onward(mean, near, is_linear)
@@ -302,7 +311,7 @@ def _counts_twice(total: Held, factors: Factors) -> bool:
 
 
 def _equal(a: Amount, b: Amount) -> bool:
-    return a.products == b.products and abs(a.coefficient - b.coefficient) <= 0.004 * abs(b.coefficient)
+    return a.products == b.products and a.is_as_large(b)
 
 
 def gap_between(got: Terms, wanted: Terms) -> Gap | None:

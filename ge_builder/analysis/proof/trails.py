@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ge_builder.analysis.proof.atoms import PICKS, Atom
-from ge_builder.analysis.proof.landmarks import Amount, Landmarks, amounts, by_factors, nearly
+from ge_builder.analysis.proof.landmarks import Amount, Landmarks, amounts, by_factors
 from ge_builder.analysis.proof.segments import Rows
 from ge_builder.analysis.proof.tensors import Tensor, count, joined
 from ge_builder.analysis.proof.terms import Factors, Terms, Unsupported
@@ -46,11 +46,15 @@ def onward(held: Held, among: Sequence[Held], follows: Callable[[Held], bool]) -
     return list(found)
 
 
-def call_like(held: Held, landmarks: Landmarks) -> Held | None:
-    """The one-rank graph's call of the same operator on the same kinds of product."""
+def calls_like(held: Held, landmarks: Landmarks) -> Iterator[Held]:
+    """The one-rank graph's calls of the same operator on the same kinds of product."""
     own = [kinds_of(x) for x in held.sources]
     calls = (x for x in landmarks.values if x.call and held.call and x.call.name == held.call.name)
-    return next((x for x in calls if [kinds_of(y) for y in x.sources] == own), None)
+    return (x for x in calls if [kinds_of(y) for y in x.sources] == own)
+
+
+def call_like(held: Held, landmarks: Landmarks) -> Held | None:
+    return next(calls_like(held, landmarks), None)
 
 
 def atoms_within(sums: Sequence[Terms], *, through_sums: bool = False) -> set[Atom]:
@@ -123,6 +127,20 @@ def has_padding(held: Held, *, multiplied: bool = False) -> bool:
     )
 
 
+def is_made_of_padding(held: Held) -> bool:
+    """Whether what only a rank computes in it comes from padded rows: from weights alone, and from no input."""
+    strange = [x for x in held.tensor.blocks if any(atom.foreign for term in x.terms for atom, _ in term.factors)]
+    seen = set(pending := [atom for block in strange for term in block.terms for atom, _ in term.factors])
+    while pending:
+        atom = pending.pop()
+        if atom.key[0] in ("input", PICKS):
+            return False
+        pending += (fresh := atom.parts() - seen)
+        seen |= fresh
+    before = back_from(held, lambda _: True)
+    return bool(strange) and any(len({not y.terms for y in x.tensor.blocks}) > 1 for x in before if x.sources)
+
+
 def lacks_terms_in_places(held: Held) -> bool:
     """Whether some elements are sums of fewer kinds than the others because an operand was padded."""
     if len({frozenset(by_factors(block.terms)) for block in held.tensor.blocks}) < 2:
@@ -173,12 +191,7 @@ def scalings_in(held: Held) -> Iterator[tuple[float, Factors]]:
     centred = {k for x in (held, *held.sources) for block in x.tensor.blocks[:16] for k in of_both_signs(block.terms)}
     for factors, own in after.items():
         old = before.get(factors, None if held.sources or not factors else Amount(1, 1.0))
-        if (
-            old is not None
-            and old.coefficient
-            and factors not in centred
-            and not nearly(own.coefficient, old.coefficient)
-        ):
+        if old is not None and old.coefficient and factors not in centred and not own.is_as_large(old):
             yield own.coefficient / old.coefficient, factors
 
 

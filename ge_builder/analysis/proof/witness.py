@@ -20,7 +20,7 @@ from ge_builder.analysis.proof.calls import shape_of
 from ge_builder.analysis.proof.cases import IN_REFERENCE, Case
 from ge_builder.analysis.proof.choices import WeightSite
 from ge_builder.analysis.proof.contents import rounding, rounding_of
-from ge_builder.analysis.proof.made_up import MOST_DENSE, low_rank, made_up_region
+from ge_builder.analysis.proof.made_up import MOST_DENSE, Draw, drawn, low_rank, made_up_region, ways_to_draw
 from ge_builder.analysis.proof.placement import Part, part_of_array
 from ge_builder.analysis.proof.problem import REFERENCE, NeverRuns, Problem
 from ge_builder.analysis.proof.weights import Catalogue, elements_of
@@ -115,6 +115,7 @@ class _Search:
         self._edges = {
             node.name: sorted(attempt.laws.lookups.edges.get(atom, ())) for node, atom in attempt.inputs.items()
         }
+        self._taken: list[dict[Node, Draw]] = []
         self._made_up: set[WeightSource] = set()
         self._starts = {rank: [node for node in nodes if node.is_start] for rank, nodes in self._problem.live.items()}
         self._weights: dict[Origin, Array | LowRank] = {}
@@ -165,10 +166,11 @@ class _Search:
         return found
 
     def _trial(self, seed: int) -> str | None:
-        for shrink in (1, 4, 1 << 62):  # integers of unknown meaning are tried smaller until the graph takes them
-            feeds = self._feeds(seed, shrink)
+        for draws in self._draws():
+            feeds = self._feeds(seed, draws)
             try:
                 expected = self._results(REFERENCE, feeds, disturbed=False)[0]
+                self._taken += [draws] * (len(set(draws.values())) > 1 and draws not in self._taken)
                 break
             except UnsupportedError:
                 raise
@@ -222,9 +224,16 @@ class _Search:
                 sizes = (departure(array, part_of_array(expected[twin], part)) for part in parts)
                 yield min(sizes, default=math.inf), rank, key, twin
 
-    def _feeds(self, seed: int, shrink: int) -> dict[Node, Array]:
+    def _draws(self) -> Iterator[dict[Node, Draw]]:
+        """Integers of unknown meaning are drawn in other ways until the graph takes them."""
+        starts = dict.fromkeys((*self._problem.reference.inputs, *self._starts[REFERENCE]))
+        fed = [x for x in starts if x.outputs[0].type.dtype not in FLOATING and (x.is_input or x.is_variable)]
+        return ways_to_draw(fed, self._taken)
+
+    def _feeds(self, seed: int, draws: dict[Node, Draw]) -> dict[Node, Array]:
         """Arrays for the one-rank graph's inputs, and for its variables that have no value."""
         rng, feeds = np.random.default_rng(seed), {}
+        tokens = next((size for node in self._problem.reference.inputs for size in node.outputs[0].type.shape or ()), 1)
         for node in (*self._problem.reference.inputs, *self._starts[REFERENCE]):
             x = node.outputs[0].type
             if node in feeds or not (node.is_input or (node.is_variable and _data(node) is None)):
@@ -237,9 +246,9 @@ class _Search:
             if x.dtype in FLOATING:
                 feeds[node] = rng.standard_normal(x.shape) * (1, 1, 0.2, 3)[seed % 4] - (0, 0, 0.4, 0)[seed % 4]
                 continue
-            low, high = self._ranges.get(node.name) or (0, 2 if x.dtype is DataType.DT_BOOL else 8)
-            feeds[node] = np.asarray(rng.integers(low, max(low + 1, high // shrink), x.shape)).astype(to_numpy(x.dtype))
-            if (edges := self._edges.get(node.name)) and shrink == 1 and seed:
+            span = self._ranges.get(node.name) or (0, 2 if x.dtype is DataType.DT_BOOL else 8)
+            feeds[node] = drawn(draws[node], rng, span, x.shape, tokens).astype(to_numpy(x.dtype))
+            if (edges := self._edges.get(node.name)) and draws[node] is Draw.ANY and seed:
                 feeds[node][...] = np.resize(np.roll(edges, -seed), x.shape)  # where a rank's mask or shift changes
         return feeds
 

@@ -41,7 +41,7 @@ def routed(p, x):
 def grouped(p, rows, counts, own=slice(None)):
     def product(x, weight):
         options = {"split_item": 3, "group_type": 0, "group_list_type": 1}
-        return ge.GroupedMatmul([x], [weight[own]], [], [], [], [], [], counts, None, y_num=1, **options)[0]
+        return ge.GroupedMatmul([x], [weight[own]], *[[]] * 5, counts, None, y_num=1, **options)[0]  # blame: experts
 
     return product(ge.SwiGlu(product(rows, p.w("up", EXPERTS, H, 16))), p.w("down", EXPERTS, 8, H))
 
@@ -52,7 +52,7 @@ def sorted_rows(x, ids, experts=EXPERTS):
 
 
 def finalized(rows, back, gates):
-    return ge.MoeFinalizeRoutingV2(rows, back, scales=gates, drop_pad_mode=2)  # blame: experts unreduced
+    return ge.MoeFinalizeRoutingV2(rows, back, scales=gates, drop_pad_mode=2)  # blame: unreduced
 
 
 def exchange(rows, sent, received):
