@@ -228,7 +228,8 @@ class _Formulas(Walker[Held]):
         return always or op.proto.name in self._attempt.decomposed
 
     def unrounded(self, scaled: Held, node: Node, at: Node) -> Held:
-        return Held(self.label, at, node.outputs[0].type, scaled.tensor, [scaled])
+        value = scaled.tensor if scaled.sorted is None else scaled.sorted
+        return Held.routed(self.label, at, node.outputs[0].type, value, [scaled])
 
     def branch(self, op: Op, operands: Sequence[Held | None]) -> Running[Sequence[Held]]:
         self._attempt.at = self.label, op.node
@@ -246,15 +247,15 @@ class _Formulas(Walker[Held]):
         attempt.algebra.allow(_WORK_PER_CALL)
         if isinstance(op, Foreign):
             raise Unsupported(f"{node.op_type} is not built in, so nothing is known of what it computes")
+        quantises = node in self._divisors or (node is not at and at.outputs[0].type.dtype in QUANTISED)
+        if quantises and _replaces_zero(node):
+            return [operands[2]]  # type: ignore[list-item]  # a row whose scale is 0 is all zeros, whatever divides it
         if attempt.routes is not None and (routed := attempt.routes.results(op, operands, self.graph)) is not None:
             return [Held.routed(self.label, at, x.type, y, operands) for x, y in zip(node.outputs, routed, strict=True)]
         if (known := self._known(op, operands, at)) is not None:
             return known
         if (mask := self._triangle(op, operands, at)) is not None:
             return [mask]
-        quantises = node in self._divisors or (node is not at and at.outputs[0].type.dtype in QUANTISED)
-        if quantises and _replaces_zero(node):
-            return [operands[2]]  # type: ignore[list-item]  # a row whose scale is 0 is all zeros, whatever divides it
         key = signature(node)
         if (call := attempt.calls.get(key)) is None:
             if refusal := refusal_of(op):

@@ -265,12 +265,13 @@ def _is_own_extreme(held: Held) -> bool:
 
 def _after_own_quantisation(first: Held, bad: Sequence[Held]) -> Finding | None:
     """A rank may quantise its part with a scale of its own. What fails to scale that back is wrong."""
-    if not (first.at.op_type.startswith("DynamicQuant") and first.tensor.foreign and first.call):
+    if not (first.at.op_type.startswith("DynamicQuant") and first.tensor.foreign):
         return None
     later = [x for x in onward(first, bad, lambda _: True) if x.at is not first.at]
     if (product := next(filter(multiplies, later), None)) is None:
         return None
-    if first.call.name == first.at.op_type:  # only its steps show whether the scale drops out
+    is_fused = any(atom.key[0] == first.at.op_type for atom in atoms_of(first))
+    if is_fused:  # only its steps show whether the scale drops out
         return first, Mistake.OTHER, "quantises other values than the one-rank graph does."
     is_scaled = product.at.outputs[0].type.dtype in FLOATING
     shared = next((x for x in later if x.group and (x.order < product.order or not is_scaled)), None)

@@ -278,17 +278,19 @@ class Laws:
         call.require_equal_sizes()
         assert call.found is not None
         slots = [slot for (slot,) in call.found.linear]
-        factors = [
-            (self._as_factor(operands[k], [operands[other] for other in slots if other != k]), call.shape(k))
-            for k in slots
-        ]
+        factors = [(operands[k], call.shape(k)) for k in slots]
         shape = flat(call.outputs[0])
         summed = {name: size for _, own in factors for name, size in own if name not in dict(shape)}
-        result = self.lookups.completed(self.cellwise(factors, shape, self._multiply, list(summed.items())))
+        result = self.summed_product(factors, shape, list(summed.items()))
         added = [(operands[slot], call.shape(slot)) for slot in call.found.added]
         return (
             self.cellwise([(result, shape), *added], shape, self._linear([1] * (1 + len(added)))) if added else result
         )
+
+    def summed_product(self, factors: Sequence[Operand], shape: Shape, summed: Shape) -> Tensor:
+        tensors = [x for x, _ in factors]
+        sealed = [(self._as_factor(x, tensors[:k] + tensors[k + 1 :]), own) for k, (x, own) in enumerate(factors)]
+        return self.lookups.completed(self.cellwise(sealed, shape, self._multiply, summed))
 
     def _reduce_to_extreme(self, call: Operation, x: Tensor, kind: Any) -> Tensor:
         shape, own = flat(call.outputs[0]), call.shape(0)

@@ -106,5 +106,8 @@ class Masks:
         products = [x for x in products if x.sources[0].sorted is not None]
         if held.sorted is not None or not products or held.tensor.foreign or all(self._fitting_rows(held)):
             return None
+        weights = (y for x in products for y in x.sources[1:] if y.at.is_start and y.type.rank > 1)
+        if not any(map(self._peers.is_odd, weights)):
+            return None
         text = "has the weights of other experts than those whose rows it is given. Check which experts the rank holds."
         return min(products, key=lambda x: x.order), Mistake.WRONG_OFFSET, text

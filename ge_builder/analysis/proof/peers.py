@@ -114,6 +114,10 @@ class Peers:
                 return _named_for(cut, trail), Mistake.WRONG_OFFSET, text
         return None
 
+    def is_odd(self, held: Held) -> bool:
+        """Whether a rank's share is chosen here, and something speaks against the ranks' shares."""
+        return self.is_cut(held) and any(self._oddity(held))
+
     def cut_out_of_order(self, held: Held) -> Finding | None:
         """As `odd_cut`, if the parts are not in rank order. That moves the padding in among the data."""
         found = self.odd_cut(held)

@@ -212,7 +212,8 @@ class _Prover:
                 return refutation
             fuses_differently = way.depth is Depth.FUSED and problem.used_differently and self._nodes <= _SMALL
             may_cancel = best.blame is not None and best.blame.may_cancel and self._nodes <= _SMALL
-            if _is_clear(best) and not (fuses_differently or may_cancel) and witness(best):
+            may_route = not way.routed and Way(way.depth, True) in ways and _is_at_routed_rows(best)
+            if _is_clear(best) and not (fuses_differently or may_cancel or may_route) and witness(best):
                 break
         assert best is not None
         ends_at_a_size = best.attempt.stuck and isinstance(best.attempt.stuck.error, Undecidable)
@@ -335,6 +336,12 @@ def _cases_instead(attempt: Attempt) -> list[Case] | None:
 
 def _is_clear(failure: Failure) -> bool:
     return failure.blame is not None and failure.blame.mistake in _CLEAR
+
+
+def _is_at_routed_rows(failure: Failure) -> bool:
+    """Whether it showed at an operator for experts, through which only the laws of routed rows see."""
+    is_routed = failure.attempt.routes is not None
+    return not is_routed and failure.blame is not None and op_for(failure.blame.noticed.at).family == "moe"
 
 
 def _tells_more(deeper: Failure, best: Failure) -> bool:

@@ -15,7 +15,8 @@ from ge_builder.analysis.proof.segments import Rows, Segment, cut, lengths_in, r
 from ge_builder.analysis.proof.tensors import EMPTY, Tensor, count, narrowed
 from ge_builder.analysis.proof.terms import Unsupported
 from ge_builder.analysis.proof.values import Held
-from ge_builder.ir import Node, TensorType, Value, sizes
+from ge_builder.ir import DataType, Node, TensorType, Value, sizes
+from ge_builder.ir.dtypes import FLOATING
 from ge_builder.ops.base import Op
 from ge_builder.ops.indexing.factors import Role
 from ge_builder.ops.indexing.rule import IndexRule
@@ -53,8 +54,29 @@ class RoutedCalls:
         for g, (first, segments) in enumerate(zip(_starts(groups), groups, strict=True)):
             for k, segment in enumerate(segments, first):
                 own = [self._of_group(op, ports, slot, x, g, len(groups), rows, k) for slot, x in enumerate(operands)]
-                found.append(segment._replace(data=self._applied(op.node, own, 0)))
+                data = self._scaled_product(op, ports, own) or self._applied(op.node, own, 0)
+                found.append(segment._replace(data=data))
         return Rows(tuple(found), shape_of(op.node.outputs[0].type)[-1], zeros_follow=True)
+
+    def _scaled_product(self, op: Op, ports: Sequence[str], operands: Operands) -> Tensor | None:
+        """An int8 product of one group times its scales, so that a rank's own scale for each row can drop out."""
+        given = {port: x for port, x in zip(ports, operands, strict=True) if x and x[0].size and port != "group_list"}
+        if op.proto.name != "GroupedMatmul" or given.keys() != {"x", "weight", "scale", "per_token_scale"}:
+            return None
+        x, weight, scale, per_token = (given[port][0] for port in ("x", "weight", "scale", "per_token_scale"))
+        is_plain = {scale.dtype, per_token.dtype, op.node.outputs[0].type.dtype} <= FLOATING and not op.act_type
+        if not (is_plain and x.dtype is weight.dtype is DataType.DT_INT8 and x.rank == 2 and weight.rank == 3):
+            return None
+        (m, k), n = zip("mk", shape_of(x), strict=True), ("n", shape_of(op.node.outputs[0].type)[-1])
+        if shape_of(scale) != (1, n[1]) or shape_of(per_token) != (m[1],):
+            return None
+        shapes = {
+            "x": [m, k],
+            "weight": [n, k] if op.transpose_weight else [k, n],
+            "scale": [n],
+            "per_token_scale": [m],
+        }
+        return self._laws.summed_product([(given[port][1], shape) for port, shape in shapes.items()], [m, n], [k])
 
     def _of_group(
         self, op: Op, ports: Sequence[str], slot: int, x: Held | None, g: int, groups: int, rows: Rows, k: int

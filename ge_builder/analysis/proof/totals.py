@@ -111,7 +111,9 @@ class Totals:
             return joined, Mistake.OTHER, text
         sums = [x for x in chain if x.sums_ranks]
         if gap.got.products < gap.wanted.products:
-            found = self._partial(held, chain, sums, consumer)
+            if self._is_complete_in_places(held, gap):  # the sums that completed those are right
+                chain = [x for x in chain if not x.sums_ranks or self._holdings.partial_sum(x)]
+            found = self._partial(held, chain, [x for x in chain if x.sums_ranks], consumer)
             return None if found[0] is consumer and not self._holdings.partial_sum(held) else found
         if gap.got.products > gap.wanted.products:
             if sums and any(holds_gathered(x) for x in chain):
@@ -122,6 +124,11 @@ class Totals:
             text = "adds up terms that overlap, or more of them than the one-rank graph. Check each rank's range."
             return (sums or chain)[0], Mistake.WRONG_OFFSET, text
         return self._scale(held, gap, consumer)
+
+    @staticmethod
+    def _is_complete_in_places(held: Held, gap: Gap) -> bool:
+        found = (amounts(block.terms).get(gap.factors) for block in held.tensor.blocks)
+        return any(x and gap.wanted and x.products == gap.wanted.products for x in found)
 
     def _shared_out(self, held: Held) -> Finding:
         """For a sum of which other ranks have whole terms, such as their experts' or a bias, that this one lacks."""

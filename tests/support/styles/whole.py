@@ -4,6 +4,7 @@ import numpy as np
 
 from ge_builder.es import all as ge
 from tests.support.shardings import F, H, T, V
+from tests.support.shardings.ranks import int8
 from tests.support.styles.registry import style
 
 TOKENS = 10
@@ -108,3 +109,28 @@ def attention_of_packed_sequences(p):
     if p.m:
         y = ge.HcomAllReduce(y, reduction="sum", group="hccl_world_group")  # blame: twice
     return p.gather(p.scatter(y))
+
+
+@style("unscaled: wrong scale", "norm: nonlinear operator on a partial sum", sizes=(2,))
+def quantised_experts_each_split(p):
+    x, own = p.input(T, H), p.span(F)
+    gates, ids, rows = ge.MoeGatingTopKSoftmax(x @ p.w("router", H, 3), k=2)
+    y, back, experts = ge.MoeInitRouting(x, rows, ids, active_num=T)
+    ends = ge.MoeComputeExpertTokens(experts, num_experts=3).astype(np.int64)
+
+    def product(y, weight, scale, *, scaled=True):
+        y, per_token = ge.DynamicQuant(y)
+        operands = [y], [weight], [], [np.abs(scale) / 99], [], [], [], ends, per_token if scaled else None
+        return ge.GroupedMatmul(*operands, y_num=1, split_item=3, group_type=0, dtype=3)[0]  # blame: unscaled
+
+    y = ge.Gelu(product(y, int8("up", 3, H, F)[..., own], p.w("up_scale", 3, F)[:, own]))
+    y = product(y, int8("down", 3, F, H)[:, own], p.w("down_scale", 3, H), scaled=p.m != "unscaled")
+    y = ge.MoeFinalizeRoutingV2(y, back, scales=gates)
+    return p.sum(ge.Tanh(y)) if p.m == "norm" else ge.Tanh(p.sum(y))  # blame: norm
+
+
+@style("half: missing reduction", sizes=(3,))
+def sum_in_two_halves(p):
+    y = ge.Gelu(p.input(T, H) @ p.w("up", H, F)[:, p.span(F)]) @ p.w("down", F, H)[p.span(F)]
+    first, second = y[: T // 2], y[T // 2 :]
+    return ge.Tanh(ge.ConcatV2([p.sum(first), second if p.m else p.sum(second)], 0))  # blame: half
