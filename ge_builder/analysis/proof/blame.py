@@ -20,7 +20,14 @@ from ge_builder.analysis.proof.landmarks import Landmarks, ancestors
 from ge_builder.analysis.proof.layouts import Layouts, padding_let_in
 from ge_builder.analysis.proof.lookups import is_lookup
 from ge_builder.analysis.proof.masks import Masks
-from ge_builder.analysis.proof.mistakes import READS_PADDING, TAKES_PARTIAL, Finding, Mistake, group_words
+from ge_builder.analysis.proof.mistakes import (
+    ADDS_TO_PARTIAL,
+    READS_PADDING,
+    TAKES_PARTIAL,
+    Finding,
+    Mistake,
+    group_words,
+)
 from ge_builder.analysis.proof.peers import Peers
 from ge_builder.analysis.proof.tensors import Block, Tensor
 from ge_builder.analysis.proof.totals import Totals, gap_between
@@ -126,6 +133,8 @@ class Examiner:
                 return _not_a_sum(other)
             if any(y and y.type.size == held.type.size for x in sums for y in x.at.inputs[:1]):
                 return first, Mistake.NONLINEAR_ON_PARTIAL, TAKES_PARTIAL
+            if not sums and mistake is Mistake.MISSING_REDUCTION and (join := self._after_deferring(held, bad)):
+                return join, mistake, ADDS_TO_PARTIAL
             if not sums and mistake is Mistake.NONLINEAR_ON_PARTIAL and op_for(held.at).family != "activation":
                 text = "is not linear, and takes a partial sum that no all-reduce completes. All-reduce it first."
                 return held, Mistake.MISSING_REDUCTION, text
@@ -134,6 +143,14 @@ class Examiner:
         if mistake in _VAGUE:
             return self._masks.other_experts(first) or self._after_local_extreme(first, bad) or found
         return found
+
+    def _after_deferring(self, scaled: Held, bad: Sequence[Held]) -> Held | None:
+        """A scaled partial sum that joins another is meant to be reduced later, before a whole value joins."""
+        later = onward(scaled, bad, lambda x: bool(x.call and x.call.name == "Add"))
+        joins = [(x, y) for x in later[1:] for y in x.sources if y not in later and atoms_of(y)]
+        if not joins or self._peers.agree(joins[0][1]):
+            return None
+        return next((x for x, y in joins if self._peers.agree(y)), None)
 
     def _is_junk(self, block: Block) -> bool:
         atoms = [atom for term in block.terms for atom, _ in term.factors]

@@ -107,7 +107,7 @@ class Masks:
         if held.sorted is not None or not products or held.tensor.foreign or all(self._fitting_rows(held)):
             return None
         weights = (y for x in products for y in x.sources[1:] if y.at.is_start and y.type.rank > 1)
-        if not any(map(self._peers.is_odd, weights)):
+        if any(self._fitting_rows(held)) and not any(map(self._peers.is_odd, weights)):
             return None
         text = "has the weights of other experts than those whose rows it is given. Check which experts the rank holds."
         return min(products, key=lambda x: x.order), Mistake.WRONG_OFFSET, text

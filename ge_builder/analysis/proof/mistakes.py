@@ -10,6 +10,10 @@ from ge_builder.analysis.proof.values import Held
 
 READS_PADDING = "reads padding as if it were data. Cut the padding off first, or mask it."
 PAIRS_WRONGLY = "pairs parts that don't belong together. Give the rank the same range of each, along the same axis."
+ADDS_TO_PARTIAL = (
+    "adds a value that is complete to a partial sum, and no all-reduce completes that sum. "
+    "All-reduce the partial sum first."
+)
 TAKES_PARTIAL = "is not linear, and takes a partial sum. All-reduce the sum first."
 
 

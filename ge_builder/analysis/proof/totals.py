@@ -11,6 +11,7 @@ from ge_builder.analysis.proof.holdings import Holdings
 from ge_builder.analysis.proof.landmarks import Amount, Landmark, Landmarks, amounts, by_factors, nearly
 from ge_builder.analysis.proof.layouts import padding_kept
 from ge_builder.analysis.proof.mistakes import (
+    ADDS_TO_PARTIAL,
     READS_PADDING,
     TAKES_PARTIAL,
     Finding,
@@ -165,8 +166,7 @@ class Totals:
             if is_bias and any(x.group and step in x.sources for x in chain):
                 continue  # a bias may join a partial sum, if the collective after it sums
             if is_linear(step) and any(partial) and not all(partial) and not step.group:
-                text = "adds a value that is complete to a partial sum, and no all-reduce completes that sum."
-                return step, Mistake.MISSING_REDUCTION, f"{text} All-reduce the partial sum first."
+                return step, Mistake.MISSING_REDUCTION, ADDS_TO_PARTIAL
         if consumer is None:
             text = "gives a partial sum, which reaches an output with no reduction. All-reduce it."
             return chain[-1], Mistake.MISSING_REDUCTION, text

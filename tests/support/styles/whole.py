@@ -134,3 +134,11 @@ def sum_in_two_halves(p):
     y = ge.Gelu(p.input(T, H) @ p.w("up", H, F)[:, p.span(F)]) @ p.w("down", F, H)[p.span(F)]
     first, second = y[: T // 2], y[T // 2 :]
     return ge.Tanh(ge.ConcatV2([p.sum(first), second if p.m else p.sum(second)], 0))  # blame: half
+
+
+@style("missing: missing reduction", sizes=(2,))
+def gated_partial_sums_reduced_at_once(p):
+    x, own = p.input(T, H), p.span(F)
+    a, b = (ge.Gelu(x @ p.w(f"up{k}", H, F)[:, own]) @ p.w(f"down{k}", F, H)[own] for k in (0, 1))
+    y = a + b * ge.Sigmoid(x @ p.w("gate", H, 1))
+    return x + (y if p.m else p.sum(y))  # blame: missing
