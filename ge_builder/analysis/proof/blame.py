@@ -148,7 +148,7 @@ class Examiner:
         """A scaled partial sum that joins another is meant to be reduced later, before a whole value joins."""
         later = onward(scaled, bad, lambda x: bool(x.call and x.call.name == "Add"))
         joins = [(x, y) for x in later[1:] for y in x.sources if y not in later and atoms_of(y)]
-        if not joins or self._peers.agree(joins[0][1]):
+        if not (scaled.call and scaled.call.name == "Mul" and joins) or self._peers.agree(joins[0][1]):
             return None
         return next((x for x, y in joins if self._peers.agree(y)), None)
 
