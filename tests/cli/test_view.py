@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -132,8 +133,14 @@ def test_chinese_names_are_drawn_from_ge_proto(browser, chinese):
 
 
 def is_on_one_screen(page):
-    box, screen = page.locator("#origin").bounding_box(), page.viewport_size
-    return 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] <= screen["height"] - box["height"]
+    """The nodes are drawn before the page is fitted to the window, so this waits for it."""
+    deadline, screen = time.monotonic() + 30, page.viewport_size
+    while time.monotonic() < deadline:
+        box = page.locator("#origin").bounding_box()
+        if 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] <= screen["height"] - box["height"]:
+            return True
+        time.sleep(0.05)
+    return False
 
 
 @pytest.mark.slow
