@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from ge_builder import _html, ir
+from ge_builder._collector import collector_paused
 from ge_builder.compiler.partition.job import Job, Options
 from ge_builder.compiler.partition.report import Report
 from ge_builder.error import InvalidValueError
@@ -48,12 +49,20 @@ class Partition(Sequence[Graph]):
 
     def __getitem__(self, rank: int | slice) -> Graph | list[Graph]:
         if isinstance(rank, slice):
-            return [self[number] for number in range(len(self))[rank]]
+            with collector_paused():
+                return [self[number] for number in range(len(self))[rank]]
         if not -len(self) <= (rank := expect_int("rank", rank)) < len(self):
             raise IndexError(f"there is no rank {rank}; the ranks are 0 to {len(self) - 1}")
         if (rank := rank % len(self)) not in self._graphs:
             self._graphs[rank] = Graph._view(self._build(rank))
         return self._graphs[rank]
+
+    def __iter__(self) -> Iterator[Graph]:
+        """It builds ahead in batches that double, so that the cycle collector walks the earlier graphs less often."""
+        done = 0
+        while batch := self[done : 2 * done + 1]:
+            yield from batch
+            done += len(batch)
 
     def __str__(self) -> str:
         return str(Report(self._job, self._number))
