@@ -139,6 +139,8 @@ BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
 COMPUTABLE = frozenset(_NAMES)
 """The dtypes that have an array type on the CPU."""
 NARROW_FLOATS = frozenset({DataType.DT_FLOAT16, DataType.DT_BF16, DataType.DT_FLOAT8_E5M2, DataType.DT_FLOAT8_E4M3FN})
+STRUCTURE = (DataType.DT_INT32, DataType.DT_INT64, DataType.DT_BOOL)
+"""Constants of these dtypes are indices and masks, and are computed with rather than taken as unknown."""
 FLOATING = NARROW_FLOATS | {DataType.DT_FLOAT, DataType.DT_DOUBLE}
 INTEGRAL = frozenset(dtype for dtype, name in _NAMES.items() if "int" in name)
 COMPLEX = frozenset({DataType.DT_COMPLEX64, DataType.DT_COMPLEX128})

@@ -13,7 +13,7 @@ import numpy as np
 from ge_builder.analysis.lockstep import QUANTISED, Running, Walker, run_together, scaled_before_rounding
 from ge_builder.analysis.proof.algebra import Algebra, Depth
 from ge_builder.analysis.proof.atoms import Atom, Leaf
-from ge_builder.analysis.proof.calls import STRUCTURE, Operation, kind_of, shape_of, signature
+from ge_builder.analysis.proof.calls import Operation, kind_of, shape_of, signature
 from ge_builder.analysis.proof.choices import Choices, WeightSite
 from ge_builder.analysis.proof.collectives import Collectives, Side
 from ge_builder.analysis.proof.frames import differences, same
@@ -29,7 +29,7 @@ from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.proof.weights import Catalogue, Weights
 from ge_builder.error import GeError
 from ge_builder.ir import Graph, Node, TensorType
-from ge_builder.ir.dtypes import FLOATING, to_numpy
+from ge_builder.ir.dtypes import FLOATING, STRUCTURE, to_numpy
 from ge_builder.ir.polynomial import Undecidable
 from ge_builder.ir.sizes import number_of
 from ge_builder.ops.base import Op

@@ -20,8 +20,6 @@ from ge_builder.ops.indexing.factors import Axis, Factoring, Role, factoring
 
 Axes: TypeAlias = Sequence[Sequence[Shape]]
 """For each axis its pieces, and for each piece its factors with their sizes."""
-STRUCTURE = (DataType.DT_INT32, DataType.DT_INT64, DataType.DT_BOOL)
-"""Constants of these dtypes are indices and masks, and are computed with rather than taken as unknown."""
 _INDEX = (DataType.DT_INT32, DataType.DT_INT64)
 
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ge_builder.analysis.lockstep import has_effect
-from ge_builder.analysis.proof.calls import STRUCTURE
 from ge_builder.analysis.proof.laws import keeps_numbers
 from ge_builder.ir import Array, Desc, Graph, Node, Origin, Proto, TensorData, Value
+from ge_builder.ir.dtypes import STRUCTURE
 from ge_builder.ops.families.collective.base import Collective
 from ge_builder.ops.inference.fold import MOST_ELEMENTS
 from ge_builder.ops.registry import op_for, operators

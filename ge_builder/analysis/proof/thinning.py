@@ -12,12 +12,12 @@ from dataclasses import replace
 
 from ge_builder.analysis.lockstep import Walker, groups_named, is_transfer
 from ge_builder.analysis.proof.attempt import Attempt
-from ge_builder.analysis.proof.calls import STRUCTURE
 from ge_builder.analysis.proof.landmarks import ancestors
 from ge_builder.analysis.proof.problem import Claim
 from ge_builder.analysis.proof.values import Held
 from ge_builder.analysis.state import Buffer, State
 from ge_builder.ir import Graph, Node, sizes
+from ge_builder.ir.dtypes import STRUCTURE
 from ge_builder.ir.origin import WeightSource
 from ge_builder.ops.editing.editor import Editor
 

@@ -16,12 +16,13 @@ from ge_builder._arrays import Array, frozen
 from ge_builder.compiler.collectives import Collectives
 from ge_builder.compiler.partition.layouts import Cut, Layout, Place, Span, cuts_on, fixed, places, without
 from ge_builder.compiler.partition.sizing import Sizer
-from ge_builder.ir import DataType, Desc, Format, Graph, Node, Origin, Shape, TensorData, TensorType, Value, sizes
+from ge_builder.ir import Desc, Format, Graph, Node, Origin, Shape, TensorData, TensorType, Value, sizes
+from ge_builder.ir.dtypes import STRUCTURE
 from ge_builder.ir.weights import derived
 from ge_builder.ops.editing.editor import Editor
 
 ByPlace: TypeAlias = Callable[[Place], TensorData]
-_INDICES, _MOST_INDICES = (DataType.DT_INT32, DataType.DT_INT64, DataType.DT_BOOL), 1 << 22
+_MOST_INDICES = 1 << 22
 
 
 class RankEditor(Editor):
@@ -88,11 +89,8 @@ class WeightPart:
         part = derived(taken, self.data)
         assert part is not None
         part.format = self.data.format
-        if self.data.array is not None and part.dtype in _INDICES and self.data.array.size <= _MOST_INDICES:
-            part.array, part.loader = (
-                frozen(np.asarray(part.read())),
-                None,
-            )  # shape rules and the proof compute with these
+        if self.data.array is not None and part.dtype in STRUCTURE and self.data.array.size <= _MOST_INDICES:
+            part.array, part.loader = frozen(np.asarray(part.read())), None
         return part
 
 
